@@ -1,0 +1,1 @@
+"""What a saved layer holds beside its weights."""

@@ -1,0 +1,77 @@
+"""The stamp in a layer's state dict: the format version and the layer's config.
+
+It is JSON, padded with spaces, one byte per element of an int32 tensor. A plain tensor of fixed
+size passes through every checkpoint format, and its small integers survive casts and averaging.
+"""
+
+import json
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_layers.config import MoEConfig
+from moe_layers.options import ConfigError, flatten, options_of
+
+FORMAT_VERSION = 1
+# Tools that keep moving averages of weights leave keys with "version" in them alone.
+KEY = "version_stamp"
+ALLOW_VARIABLE = "MOE_LAYERS_ALLOW_CHANGES"
+_LENGTH = 2048
+
+
+def _settings(config: MoEConfig) -> dict[str, Any]:
+    options = options_of(MoEConfig)
+    values = flatten(config) | {"routing.renormalize": config.renormalizes}
+    return {path: value for path, value in values.items() if options[path].rule.affects != "speed"}
+
+
+def encode(config: MoEConfig) -> Tensor:
+    text = json.dumps({"format": FORMAT_VERSION, "config": _settings(config)})
+    return torch.tensor(list(text.ljust(_LENGTH).encode()), dtype=torch.int32, device="cpu")
+
+
+def decode(stamp: Tensor, layer: str) -> dict[str, Any]:
+    """The saved config, by path."""
+    try:
+        content = json.loads(bytes(stamp.float().round().int().tolist()))
+        version, settings = int(content["format"]), dict(content["config"])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"the {KEY} of {layer} is damaged: load another checkpoint, "
+            "or delete that key to load the weights unchecked"
+        ) from error
+    if version > FORMAT_VERSION:
+        raise ConfigError(
+            f"{layer} was saved in format {version}, and this release reads formats up to "
+            f"{FORMAT_VERSION}: upgrade moe-layers"
+        )
+    return settings
+
+
+def check(stamp: Tensor, config: MoEConfig, prefix: str = "") -> None:
+    """Refuse weights that were trained for another function; warn of a change in training."""
+    layer = f"the MoE layer {prefix}".strip()
+    saved, options = decode(stamp, layer), options_of(MoEConfig)
+    allowed = {name.strip() for name in os.environ.get(ALLOW_VARIABLE, "").split(",")}
+    current = _settings(config)
+    refused, noted = {}, []
+    for path in sorted({*saved, *current}):
+        # An option that is newer than the checkpoint had its default then.
+        before = saved[path] if path in saved else options[path].default
+        if before == current.get(path):
+            continue
+        change = f"{path} is {current.get(path)!r} here and {before!r} in the checkpoint"
+        if path in allowed or (path in options and options[path].rule.affects == "training"):
+            noted.append(change)
+        else:
+            refused[path] = change
+    if refused:
+        raise ConfigError(
+            f"cannot load {layer}: {'; '.join(refused.values())}. Use the checkpoint's values. "
+            f"To change an option on purpose, set {ALLOW_VARIABLE}={','.join(refused)}"
+        )
+    if noted:
+        warnings.warn(f"moe-layers: {'; '.join(noted)}", stacklevel=1)

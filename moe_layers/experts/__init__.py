@@ -1,0 +1,1 @@
+"""The experts: their weights, and the call into a back end."""

@@ -1,0 +1,90 @@
+"""Initial weights. Each matrix of each expert is drawn from a seed of its own."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_layers.experts.module import Experts
+from moe_layers.options import ConfigError
+from moe_layers.routing.router import Router
+
+Filler = Callable[[Tensor], Any]
+
+
+def _like_linear(weight: Tensor) -> None:
+    bound = weight.shape[-1] ** -0.5
+    weight.uniform_(-bound, bound)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Init:
+    """Functions that fill a tensor in place, as those of `torch.nn.init` do.
+
+    Each is given one expert's whole matrix (or bias) at a time, so fan-in and fan-out are right.
+    """
+
+    router: Filler = _like_linear
+    w_in: Filler = _like_linear
+    w_out: Filler = _like_linear
+    router_bias: Filler = nn.init.zeros_
+    b_in: Filler = nn.init.zeros_
+    b_out: Filler = nn.init.zeros_
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if not callable(value := getattr(self, field.name)):
+                raise ConfigError(
+                    f"Init.{field.name}={value!r} is not allowed: "
+                    "use a function that fills a tensor in place"
+                )
+
+    @staticmethod
+    def of(init: "Init | Filler | None") -> "Init":
+        if init is None:
+            return Init()
+        if isinstance(init, Init):
+            return init
+        if callable(init):
+            return Init(router=init, w_in=init, w_out=init)
+        raise ConfigError(
+            f"init={init!r} is not allowed: use an Init, or a function that fills a matrix in place"
+        )
+
+
+def draw_seed() -> int:
+    """The layer's one draw from the global random state."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _draw(fill: Filler, shape: torch.Size, like: Tensor, *seed: object) -> Tensor:
+    """An fp32 tensor on `like`'s device that depends on `seed` alone."""
+    number = int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:7], "big")
+    device = like.device
+    tensor = torch.full(shape, torch.nan, device=device, dtype=torch.float32)
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, device_type=device.type):
+        torch.default_generator.manual_seed(number)
+        if devices:
+            state = torch.Generator(device).manual_seed(number).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        fill(tensor)
+    if tensor.isnan().any():
+        raise ConfigError(f"init={fill!r} left {seed[1]} unset: it must fill its tensor in place")
+    return tensor
+
+
+@torch.no_grad()
+def initialize(router: Router, experts: Experts, init: Init, seed: int) -> None:
+    if router.weight.is_meta:
+        return
+    for name, weight in (("router", router.weight), ("router_bias", router.bias)):
+        if weight is not None:
+            weight.copy_(_draw(getattr(init, name), weight.shape, weight, seed, name))
+    for name in ("w_in", "w_out", "b_in", "b_out"):
+        stacked = getattr(experts, name)
+        for expert, weight in enumerate(() if stacked is None else stacked):
+            weight.copy_(_draw(getattr(init, name), weight.shape, weight, seed, name, expert))

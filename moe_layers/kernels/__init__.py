@@ -1,0 +1,1 @@
+"""The back ends, and the one place that picks, builds and checks them."""

@@ -1,0 +1,283 @@
+// The experts' fused feed-forward. T tokens of width D; E experts of hidden width H; R rows,
+// sorted by expert; P is 2H with a gate, and H without. All arithmetic is fp32.
+//
+// Every element of a result belongs to one task, which sums it in a fixed order. So there are no
+// atomics, nothing of size R x D, and the bits do not depend on the number of threads.
+#include "activations.h"
+#include "product.h"
+
+namespace {
+
+// The fields of these three structs are in the order in which experts.py passes them.
+struct Problem {
+  i64 threads;
+  Dtype dtype;
+  Function function;
+  i64 gated, num_tokens, width, hidden, num_experts, dropout_threshold;
+  double dropout_scale;
+  const float *x, *scores;
+  const void *w_in, *b_in, *w_out;
+  const int32_t *tokens, *offsets;
+  const uint32_t* keys;
+  void* pre;           // [R, P]; null when no backward pass will follow
+  float* activations;  // [R, H] scratch: activation x dropout x score
+
+  i64 projected() const { return gated ? 2 * hidden : hidden; }
+  const float* token_of(const float* matrix, i64 row) const { return matrix + tokens[row] * width; }
+  Array typed(const void* data) const { return {data, dtype}; }
+
+  INLINE Vec dropout(i64 row, i64 column) const {
+    if (!keys) return splat(1);
+    return dropout_multipliers(Bits{} + keys[row], lane_numbers() + static_cast<uint32_t>(column),
+                               dropout_threshold, dropout_scale);
+  }
+};
+
+struct Forward : Problem {
+  void* y;
+};
+
+struct Backward : Problem {
+  const float* grad;
+  float* grad_pre;  // [R, P] scratch
+  void* grad_x;     // like the weights' gradients, null when it is not wanted
+  float* grad_scores;
+  void *grad_w_in, *grad_b_in, *grad_w_out;
+};
+
+// Enough rows to repay the packing of a panel, and few enough to share out a crowded expert.
+constexpr i64 kBlockRows = 576;
+
+struct Block {
+  i64 expert, first, count;
+};
+
+void add_blocks(std::vector<Block>& blocks, i64 expert, i64 first, i64 end) {
+  for (i64 left = ceil_div(end - first, kBlockRows); left > 0; --left) {
+    const i64 count = std::min(whole_strips(ceil_div(end - first, left)), end - first);
+    blocks.push_back({expert, first, count});
+    first += count;
+  }
+}
+
+// Calls task(block, first column) for each block of rows and each `step` columns of H.
+template <class Task>
+void for_each_hidden_tile(const Problem& p, i64 step, const Task& task) {
+  std::vector<Block> blocks;
+  for (i64 e = 0; e < p.num_experts; ++e) add_blocks(blocks, e, p.offsets[e], p.offsets[e + 1]);
+  const i64 panels = ceil_div(p.hidden, step);
+  parallel_for(p.threads, blocks.size() * panels,
+               [&](i64 index) { task(blocks[index / panels], index % panels * step); });
+}
+
+// pre = x[token] @ w_in.T + b_in, then the activation. With a gate, a panel's first half holds
+// gate columns and its second half the columns that they gate.
+void project_in(const Problem& p) {
+  const int vectors = p.gated ? kPanelVectors / 2 : kPanelVectors;
+  for_each_hidden_tile(p, vectors * kLanes, [&](const Block& block, i64 column) {
+    const auto unit_of = [&](int v) { return column + v % vectors * kLanes; };
+    const auto projection_of = [&](int v) { return v / vectors * p.hidden + unit_of(v); };
+    const i64 top = block.expert * p.projected();
+    const Line* out = product(
+        block.count, p.width, [&](i64 r) { return p.token_of(p.x, block.first + r); },
+        [&](Line* panel, i64 first, i64 depth) {
+          for (int v = 0; v < kPanelVectors; ++v) {
+            pack_transposed(&panel->part[v], kPanelVectors, depth, p.hidden - unit_of(v), [&](i64 l) {
+              return p.typed(p.w_in) + ((top + projection_of(v) + l) * p.width + first);
+            });
+          }
+        });
+    Line bias = {};
+    for (int v = 0; p.b_in && v < kPanelVectors; ++v) {
+      bias.part[v] = p.typed(p.b_in).load(top + projection_of(v), p.hidden - unit_of(v));
+    }
+    for (int v = 0; v < vectors && unit_of(v) < p.hidden; ++v) {
+      const i64 unit = unit_of(v), left = p.hidden - unit;
+      for (i64 r = 0, row = block.first; r < block.count; ++r, ++row) {
+        const Vec gate = out[r].part[v] + bias.part[v];
+        Vec value = evaluate(p.function, gate).value;
+        if (p.pre) p.typed(p.pre).store(row * p.projected() + unit, gate, left);
+        if (p.gated) {
+          const Vec up = out[r].part[v + vectors] + bias.part[v + vectors];
+          if (p.pre) p.typed(p.pre).store(row * p.projected() + p.hidden + unit, up, left);
+          value *= up;
+        }
+        value *= p.dropout(row, unit) * p.scores[row];
+        Array(p.activations).store(row * p.hidden + unit, value, left);
+      }
+    }
+  });
+}
+
+// out[token] = sum over the token's rows of rows[row] @ the expert's [depth, D] matrix, which
+// pack(expert, first column, panel, first, depth) supplies. A task owns one panel of columns for a
+// range of tokens, and goes through the experts in order.
+template <class Pack>
+void project_and_combine(const Problem& p, const float* rows, i64 depth, void* out, const Pack& pack) {
+  const i64 panels = ceil_div(p.width, kPanel);
+  const i64 ranges = std::min(ceil_div(4 * p.threads, panels), ceil_div(p.num_tokens, kBlockRows));
+  parallel_for(p.threads, panels * ranges, [&](i64 index) {
+    const i64 column = index % panels * kPanel, range = index / panels;
+    const i64 begin = p.num_tokens * range / ranges, end = p.num_tokens * (range + 1) / ranges;
+    std::vector<Block> blocks;
+    for (i64 e = 0; e < p.num_experts; ++e) {
+      const int32_t *from = p.tokens + p.offsets[e], *to = p.tokens + p.offsets[e + 1];
+      add_blocks(blocks, e, std::lower_bound(from, to, begin) - p.tokens,
+                 std::lower_bound(from, to, end) - p.tokens);
+    }
+    thread_local Scratch<Line> memory;
+    Line* sums = memory.take(end - begin);
+    std::fill_n(sums, end - begin, Line{});
+    for (const Block& block : blocks) {
+      const Line* part = product(
+          block.count, depth, [&](i64 r) { return rows + (block.first + r) * depth; },
+          [&](Line* panel, i64 first, i64 piece) { pack(block.expert, column, panel, first, piece); });
+      for (i64 r = 0; r < block.count; ++r) {
+        Line& sum = sums[p.tokens[block.first + r] - begin];
+        for (int v = 0; v < kPanelVectors; ++v) sum.part[v] += part[r].part[v];
+      }
+    }
+    for (i64 token = begin; token < end; ++token) {
+      store_line(p.typed(out) + (token * p.width + column), sums[token - begin], p.width - column);
+    }
+  });
+}
+
+// With G = grad[token] @ w_out, a score's gradient is G . activation, so the experts' outputs are
+// never needed. Fills grad_pre, grad_scores and the activations.
+void pull_back(const Backward& p) {
+  const i64 panels = ceil_div(p.hidden, kPanel), used_rows = p.offsets[p.num_experts];
+  std::vector<float> score_parts(used_rows * panels);
+  for_each_hidden_tile(p, kPanel, [&](const Block& block, i64 column) {
+    const Line* pulled = product(
+        block.count, p.width, [&](i64 r) { return p.token_of(p.grad, block.first + r); },
+        [&](Line* panel, i64 first, i64 depth) {
+          pack_rows(panel, depth, p.hidden - column, [&](i64 d) {
+            return p.typed(p.w_out) + ((block.expert * p.width + first + d) * p.hidden + column);
+          });
+        });
+    for (i64 r = 0, row = block.first; r < block.count; ++r, ++row) {
+      const Array pre = p.typed(p.pre) + row * p.projected();
+      const Array grad_pre(p.grad_pre + row * p.projected());
+      Vec score_part = {};
+      for (i64 v = 0, unit = column; v < kPanelVectors && unit < p.hidden; ++v, unit += kLanes) {
+        const i64 left = p.hidden - unit;
+        const Point gate = evaluate(p.function, pre.load(unit, left));
+        const Vec up = p.gated ? pre.load(p.hidden + unit, left) : splat(1);
+        const Vec kept = p.dropout(row, unit), value = gate.value * up * kept;
+        const Vec grad_value = pulled[r].part[v] * kept * p.scores[row];
+        score_part += pulled[r].part[v] * value;
+        Array(p.activations).store(row * p.hidden + unit, value * p.scores[row], left);
+        grad_pre.store(unit, grad_value * up * gate.slope, left);
+        if (p.gated) grad_pre.store(p.hidden + unit, grad_value * gate.value, left);
+      }
+      score_parts[column / kPanel * used_rows + row] = sum_lanes(score_part);
+    }
+  });
+  for (i64 panel = 0; panel < panels; ++panel) {
+    for (i64 row = 0; row < used_rows; ++row) p.grad_scores[row] += score_parts[panel * used_rows + row];
+  }
+}
+
+// out[expert] = sum over the expert's rows of the outer product of left(row) and right(row).
+template <class Left, class Right>
+void sum_outer_products(const Problem& p, void* out, i64 height, i64 width, const Left& left,
+                        const Right& right) {
+  constexpr i64 kHeight = 288, kPanels = 512 / kPanel, kDepth = 320;
+  constexpr i64 kStride = kDepth / kLanes + 1;  // an odd stride spreads rows over the cache's sets
+  const i64 down = ceil_div(height, kHeight), across = ceil_div(width, kPanels * kPanel);
+  const i64 step = ceil_div(ceil_div(height, down), kLanes) * kLanes;
+  parallel_for(p.threads, p.num_experts * down * across, [&](i64 index) {
+    const i64 expert = index / (down * across), top = index / across % down * step;
+    const i64 count = std::min(step, height - top), first_column = index % across * kPanels * kPanel;
+    const i64 panels = std::min(kPanels, ceil_div(width - first_column, kPanel));
+    const i64 begin = p.offsets[expert], end = p.offsets[expert + 1];
+    thread_local Scratch<Vec> transposed_memory;
+    thread_local Scratch<Line> panel_memory, sum_memory;
+    Vec* transposed = transposed_memory.take(kHeight * kStride);
+    Line *panel = panel_memory.take(kDepth), *sums = sum_memory.take(kPanels * kHeight);
+    const float* rows[kHeight];
+    for (i64 i = 0; i < count; ++i) rows[i] = reinterpret_cast<const float*>(transposed + i * kStride);
+    // An idle expert makes one pass of depth 0, which stores exact zeros.
+    const i64 passes = std::max<i64>(ceil_div(end - begin, kDepth), 1);
+    for (i64 pass = 0; pass < passes; ++pass) {
+      const i64 first = begin + (end - begin) * pass / passes;
+      const i64 depth = begin + (end - begin) * (pass + 1) / passes - first;
+      for (i64 d = 0; d < depth; d += kLanes) {
+        pack_transposed(transposed + d / kLanes, kStride, count, depth - d,
+                        [&](i64 l) { return Array(left(first + d + l) + top); });
+      }
+      for (i64 n = 0, column = first_column; n < panels; ++n, column += kPanel) {
+        Line* sum = sums + (passes > 1 ? n * kHeight : 0);
+        pack_rows(panel, depth, width - column, [&](i64 d) { return Array(right(first + d) + column); });
+        multiply(rows, count, 0, depth, panel, sum, pass > 0);
+        for (i64 i = 0; pass == passes - 1 && i < count; ++i) {
+          store_line(p.typed(out) + ((expert * height + top + i) * width + column), sum[i], width - column);
+        }
+      }
+    }
+  });
+}
+
+void sum_bias_gradients(const Backward& p) {
+  const i64 width = p.projected(), parts = ceil_div(width, kLanes);
+  parallel_for(p.threads, p.num_experts * parts, [&](i64 index) {
+    const i64 expert = index / parts, column = index % parts * kLanes, end = p.offsets[expert + 1];
+    Vec total = {};
+    // Summing in two levels keeps the rounding error of a crowded expert small.
+    for (i64 first = p.offsets[expert]; first < end; first += kBlockRows) {
+      Vec sum = {};
+      for (i64 row = first; row < std::min(first + kBlockRows, end); ++row) {
+        sum += Array(p.grad_pre).load(row * width + column, width - column);
+      }
+      total += sum;
+    }
+    p.typed(p.grad_b_in).store(expert * width + column, total, width - column);
+  });
+}
+
+void forward(const Forward& p) {
+  project_in(p);
+  project_and_combine(
+      p, p.activations, p.hidden, p.y, [&](i64 expert, i64 column, Line* panel, i64 first, i64 depth) {
+        for (int v = 0; v < kPanelVectors; ++v, column += kLanes) {
+          pack_transposed(&panel->part[v], kPanelVectors, depth, p.width - column, [&](i64 l) {
+            return p.typed(p.w_out) + ((expert * p.width + column + l) * p.hidden + first);
+          });
+        }
+      });
+}
+
+void backward(const Backward& p) {
+  pull_back(p);
+  const i64 projected = p.projected();
+  if (p.grad_w_out) {
+    sum_outer_products(
+        p, p.grad_w_out, p.width, p.hidden, [&](i64 row) { return p.token_of(p.grad, row); },
+        [&](i64 row) { return p.activations + row * p.hidden; });
+  }
+  if (p.grad_w_in) {
+    sum_outer_products(
+        p, p.grad_w_in, projected, p.width, [&](i64 row) { return p.grad_pre + row * projected; },
+        [&](i64 row) { return p.token_of(p.x, row); });
+  }
+  if (p.grad_b_in) sum_bias_gradients(p);
+  if (p.grad_x) {
+    project_and_combine(
+        p, p.grad_pre, projected, p.grad_x, [&](i64 expert, i64 column, Line* panel, i64 first, i64 depth) {
+          pack_rows(panel, depth, p.width - column, [&](i64 d) {
+            return p.typed(p.w_in) + ((expert * projected + first + d) * p.width + column);
+          });
+        });
+  }
+}
+
+}  // namespace
+
+EXPORT int experts_forward(const Forward* problem) {
+  return status_of([&] { forward(*problem); });
+}
+
+EXPORT int experts_backward(const Backward* problem) {
+  return status_of([&] { backward(*problem); });
+}

@@ -1,0 +1,96 @@
+"""Pick a back end: load it, check it once against `torch`, and fall back if `auto` allows."""
+
+import importlib
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from moe_layers.precision import no_autocast
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_FASTEST = {"cuda": "triton", "cpu": "cpp"}
+# Wide enough for TF32 and for the rounding of the half types; a faulty kernel is off by far more.
+_TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+# Runs a back end on a fixed problem, forward and backward, and returns every result.
+Trial = Callable[[ModuleType], Sequence[Tensor]]
+
+_chosen: dict[Hashable, str] = {}
+_warned: set[str] = set()
+
+
+class BackendError(RuntimeError):
+    """A back end cannot run here. The message gives the cause and the cure."""
+
+
+def load(backend: str, kernel: str) -> ModuleType:
+    """The module that implements `kernel` in `backend`."""
+    try:
+        return importlib.import_module(f"moe_layers.kernels.{backend}_backend.{kernel}")
+    except ImportError as error:
+        raise BackendError(f"{error}: install it with `pip install {backend}`") from error
+
+
+def choose(
+    requested: str,
+    kernel: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    variant: Hashable,
+    trial: Trial,
+) -> str:
+    """The back end to use. `variant` tells apart calls that run different code."""
+    key = (requested, kernel, device, dtype, variant)
+    if key not in _chosen:
+        _chosen[key] = _first_choice(requested, kernel, device, dtype, trial)
+    return _chosen[key]
+
+
+def _first_choice(
+    requested: str, kernel: str, device: torch.device, dtype: torch.dtype, trial: Trial
+) -> str:
+    backend = requested
+    if requested == "auto":
+        backend = _FASTEST.get(device.type, "torch") if dtype in _TOLERANCE else "torch"
+    if backend == "torch" or device.type == "meta":
+        return backend
+    try:
+        if dtype not in _TOLERANCE:
+            raise BackendError(f"it has no {dtype} kernels: use backend='torch' or 'auto'")
+        module = load(backend, kernel)
+        module.prepare(device)
+        if requested == "auto":
+            _compare(trial, module, load("torch", kernel), device, _TOLERANCE[dtype])
+    except torch.OutOfMemoryError:
+        raise  # says nothing about the back end, and must not condemn it for the whole run
+    except Exception as error:
+        if requested != "auto":
+            raise BackendError(f"backend={backend!r} cannot run: {error}") from error
+        if backend not in _warned:
+            _warned.add(backend)
+            warnings.warn(
+                f"moe-layers: using the slower 'torch' back end, because {backend!r} cannot run: "
+                f"{error}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return "torch"
+    return backend
+
+
+def _compare(
+    trial: Trial, module: ModuleType, reference: ModuleType, device: torch.device, tolerance: float
+) -> None:
+    # No autograd here: a surrounding activation checkpoint would count what the trial saved.
+    with torch.no_grad(), no_autocast(device):
+        for found, expected in zip(trial(module), trial(reference), strict=True):
+            error = (found.float() - expected.float()).norm()
+            scale = expected.float().norm()
+            if not error <= tolerance * scale:
+                raise BackendError(
+                    f"its self-check is off by {error / scale:.2g} from PyTorch's result in "
+                    f"{expected.dtype}; please report this, with your device and versions"
+                )

@@ -1,0 +1,1 @@
+"""Triton kernels for CUDA, compiled on first use."""

@@ -1,0 +1,1 @@
+"""Logits -> choices -> capacity -> plan, and the losses that balance them."""

@@ -1,0 +1,39 @@
+"""Sort the choices by expert. Only indices move; the kernels gather the tokens themselves.
+
+T tokens, k choices per token, E experts on this rank, R rows. A row is one choice.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Plan(NamedTuple):
+    """Expert e owns rows `offsets[e]:offsets[e + 1]`, in token order. Later rows are unused."""
+
+    tokens: Tensor  # [R] int32, the token of each row
+    offsets: Tensor  # [E + 1] int32
+    rows: Tensor  # [T, k] int32, the row of each choice, or -1
+
+
+def make_plan(
+    experts: Tensor, num_experts: int, max_rows: int | None = None
+) -> tuple[Plan, Tensor]:
+    """Return the plan, and for each row the index of its choice in `experts.flatten()`.
+
+    Choices of `num_experts` get no row. `max_rows` trims R if the caller knows a bound.
+    """
+    if experts.numel() >= 2**31:
+        raise ValueError(
+            f"tokens x top_k = {experts.numel()} in one call is not allowed: "
+            "use a smaller batch, with fewer than 2**31"
+        )
+    sorted_experts, choices = experts.flatten().int().sort(stable=True)
+    labels = torch.arange(num_experts + 1, device=experts.device, dtype=torch.int32)
+    offsets = torch.searchsorted(sorted_experts, labels, out_int32=True)
+    numbers = torch.arange(len(choices), device=experts.device, dtype=torch.int32)
+    numbers.masked_fill_(sorted_experts == num_experts, -1)
+    rows = torch.empty_like(numbers).scatter_(0, choices, numbers).view(experts.shape)
+    choices = choices[:max_rows].int()
+    return Plan(choices // experts.shape[1], offsets, rows), choices

@@ -1,0 +1,55 @@
+"""What happened in one call."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from moe_layers.routing.route import Route, count_per_expert
+
+
+class MoEStats:
+    """Figures on this rank's real tokens.
+
+    Each is worked out when asked for and is a tensor on the layer's device, so the host waits
+    only when you read its value.
+    """
+
+    def __init__(self, route: Route, backend: str) -> None:
+        # Detached, so that keeping statistics does not keep the graph.
+        self._route = dataclasses.replace(
+            route, scores=route.scores.detach(), probs=route.probs.detach(), log_partition=None
+        )
+        self.backend = backend
+
+    @property
+    def tokens(self) -> Tensor:
+        """The number of real tokens."""
+        return self._route.demand.sum() // self._route.experts.shape[1]
+
+    @property
+    def tokens_per_expert(self) -> Tensor:
+        """[num_experts] int64: how many tokens each expert received."""
+        return count_per_expert(self._route.experts, len(self._route.demand))
+
+    def tokens_per_expert_at(self, choice: int) -> Tensor:
+        """The same for the tokens' first (0), second (1) or a later choice alone."""
+        return count_per_expert(self._route.experts[:, choice], len(self._route.demand))
+
+    @property
+    def entropy(self) -> Tensor:
+        """Mean entropy of a token's probabilities over all experts, in nats."""
+        per_token = torch.special.entr(self._route.probs).sum(-1)
+        return self._route.sum_over_real_tokens(per_token) / self.tokens.clamp(min=1)
+
+    @property
+    def imbalance(self) -> Tensor:
+        """The busiest expert's load over the mean load: 1 when even, 0 without tokens."""
+        load = self.tokens_per_expert
+        return load.max() * len(load) / load.sum().clamp(min=1)
+
+    def __repr__(self) -> str:
+        return (
+            f"MoEStats(tokens_per_expert={self.tokens_per_expert}, entropy={self.entropy}, "
+            f"imbalance={self.imbalance}, backend={self.backend!r})"
+        )
