@@ -135,17 +135,19 @@ def validate(config: Any) -> None:
             raise ConfigError(f"{name}={value!r} is not allowed: use {cure}")
 
 
+def value_at(config: Any, path: str) -> Any:
+    """The leaves of an absent group are None."""
+    return functools.reduce(lambda group, name: getattr(group, name, None), path.split("."), config)
+
+
 def flatten(config: Any) -> dict[str, Any]:
-    """A config's values by path; the leaves of an absent group are None."""
-    return {
-        path: functools.reduce(lambda at, name: getattr(at, name, None), path.split("."), config)
-        for path in options_of(type(config))
-    }
+    """A config's values by path."""
+    return {path: value_at(config, path) for path in options_of(type(config))}
 
 
 def unflatten(cls: type[Config], values: Mapping[str, Any]) -> Config:
     """Build a config from values by path. None stands for the default."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for member in _members(typing.cast(Any, cls)):
         prefix = member.path + "."
         inner = {

@@ -5,20 +5,19 @@ size passes through every checkpoint format, and its small integers survive cast
 """
 
 import json
-import os
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moe_layers.checkpoint import ALLOW_VARIABLE, allowed_changes
 from moe_layers.config import MoEConfig
 from moe_layers.options import ConfigError, flatten, options_of
 
 FORMAT_VERSION = 1
 # Tools that keep moving averages of weights leave keys with "version" in them alone.
 KEY = "version_stamp"
-ALLOW_VARIABLE = "MOE_LAYERS_ALLOW_CHANGES"
 _LENGTH = 2048
 
 
@@ -55,7 +54,7 @@ def check(stamp: Tensor, config: MoEConfig, prefix: str = "") -> None:
     """Refuse weights that were trained for another function; warn of a change in training."""
     layer = f"the MoE layer {prefix}".strip()
     saved, options = decode(stamp, layer), options_of(MoEConfig)
-    allowed = {name.strip() for name in os.environ.get(ALLOW_VARIABLE, "").split(",")}
+    allowed = allowed_changes()
     current = _settings(config)
     refused, noted = {}, []
     for path in sorted({*saved, *current}):

@@ -185,7 +185,8 @@ def _trial_problem(
     plan, _ = make_plan(experts.masked_fill(experts == 1, count).to(device), count)
     keys = torch.randint(2**31, plan.tokens.shape, dtype=torch.int32, **source).to(device)
     work = _work(
-        grid(tokens, width, step=1 / 2), normal(len(keys)), grid(count, projected, width, step=1 / 16),
+        grid(tokens, width, step=1 / 2), normal(len(keys)),
+        grid(count, projected, width, step=1 / 16),
         grid(count, projected, step=1 / 4) if config.bias else None,
         normal(count, width, hidden, scale=0.1), *plan, keys if config.dropout else None,
         config.activation, 0.25 if config.dropout else 0.0, dtype,

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from support.processes import run_python
 
 import moe_layers
 from moe_layers import Capacity, Init, Losses, MoE, MoEConfig, Routing
 from moe_layers.options import flatten, unflatten
+from support.processes import run_python
 
 GOOD = {"model_dim": 8, "hidden_dim": 4, "num_experts": 3}
 

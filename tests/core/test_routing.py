@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from support.oracle import make_layer
 
 from moe_layers import Capacity, Losses, MoE, MoEConfig
 from moe_layers.routing.plan import make_plan
+from support.oracle import make_layer
 
 
 def steered(config, logits):

@@ -6,10 +6,10 @@ import io
 
 import pytest
 import torch
-from support.oracle import assert_same_bits
 
 from moe_layers import Capacity, Init, Losses, MoE, MoEConfig, Routing
 from moe_layers.checkpoint import stamp
+from support.oracle import assert_same_bits
 
 CONFIG = MoEConfig(8, 6, 4, 2)
 

@@ -4,11 +4,11 @@ import json
 import sys
 
 import torch
-from support.triton_targets import compiling_for
 
 from moe_layers.kernels.experts import Wanted, Work
 from moe_layers.kernels.triton_backend import experts
 from moe_layers.routing.plan import make_plan
+from support.triton_targets import compiling_for
 
 # name -> dtype, model_dim, hidden_dim, function, gated, bias and dropout, TF32 allowed
 CASES = {

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.processes import ROOT, run_python
 
 from moe_layers.kernels.cpp_backend import build
+from support.processes import ROOT, run_python
 
 TRAIN = """
 import sys, torch, warnings

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from support.backends import on_every_backend
-from support.oracle import FUNCTIONS, assert_close, assert_same_bits, layer_results, make_layer
 from torch.utils.checkpoint import checkpoint
 
 from moe_layers import Capacity, Losses, MoE, MoEConfig
 from moe_layers.routing.plan import make_plan
+from support.backends import on_every_backend
+from support.oracle import FUNCTIONS, assert_close, assert_same_bits, layer_results, make_layer
 
 
 def small(backend, device, **options):

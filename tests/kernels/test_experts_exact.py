@@ -5,6 +5,9 @@ import random
 
 import pytest
 import torch
+
+from moe_layers import Losses, MoEConfig, Routing
+from moe_layers.kernels import dropout
 from support.backends import on_every_backend
 from support.oracle import (
     FUNCTIONS,
@@ -16,9 +19,6 @@ from support.oracle import (
     reference_results,
     relative_error,
 )
-
-from moe_layers import Losses, MoEConfig, Routing
-from moe_layers.kernels import dropout
 
 
 def random_case(seed, backend):

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from support.oracle import FUNCTIONS
-from support.processes import run_python
 from torch.utils.checkpoint import checkpoint
 
 from moe_layers import MoE, MoEConfig
 from moe_layers.kernels import select
 from moe_layers.kernels.cpp_backend import experts as cpp
+from support.oracle import FUNCTIONS
+from support.processes import run_python
 
 
 @pytest.fixture(autouse=True)

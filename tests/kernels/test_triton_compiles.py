@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+
 from support.processes import run
 
 # Shared memory per block. Cards of the sm_80 family go down to 99 KiB (sm_86, sm_89).

@@ -11,7 +11,7 @@ BIN = Path(sys.executable).parent
 
 
 def run(*command, env=None, cwd=None, check=True, timeout=300):
-    """Return the finished process, with its errors in `stdout`. A value of None unsets a variable."""
+    """The finished process, with its errors in `stdout`. None unsets a variable."""
     paths = [ROOT, ROOT / "adapters", ROOT / "recipes", ROOT / "tests"]
     variables = os.environ | {
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",

@@ -1,5 +1,7 @@
 """The fused algorithm in PyTorch's own ops. Shapes are as in `kernels/experts.py`."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,7 +12,7 @@ from moe_layers.kernels.torch_backend.grouped import outer_sums, rows_times_weig
 
 _aten = torch.ops.aten
 # Name -> (function, its gradient given the incoming one).
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "silu": (F.silu, _aten.silu_backward),
     "gelu": (F.gelu, _aten.gelu_backward),
     "gelu_tanh": (

@@ -42,11 +42,7 @@ def _tile_rows(
 @triton.jit
 def _within(indices: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """A mask that the compiler drops when the blocks fit exactly."""
-    if SIZE % BLOCK == 0:
-        mask = tl.full(indices.shape, 1, tl.int1)
-    else:
-        mask = indices < SIZE
-    return mask
+    return tl.full(indices.shape, 1, tl.int1) if SIZE % BLOCK == 0 else indices < SIZE
 
 
 @triton.jit

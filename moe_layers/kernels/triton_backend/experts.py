@@ -74,7 +74,8 @@ def _launch_over_rows(
     if down := min(rows, rows // tiles.BLOCK_M + count):
         kernel[(down * across,)](
             *arguments, **constants, **tiles._asdict(),
-            D=width, E=count, E_PADDED=next_power_of_2(count), PRECISION=dot_precision(work.x.dtype),
+            D=width, E=count, E_PADDED=next_power_of_2(count),
+            PRECISION=dot_precision(work.x.dtype),
         )  # fmt: skip
 
 

@@ -1,0 +1,32 @@
+VENV ?= .venv
+BIN := $(VENV)/bin
+LATEST := .venv-latest
+
+.PHONY: demo test test-latest lint bench setup
+
+# Trains a tiny MoE language model in each host, from the start each time.
+demo: setup
+	rm -rf runs/demo
+	$(BIN)/moe-layers train fairseq_lm_tiny out=runs/demo/fairseq
+	$(BIN)/moe-layers train megatron_gpt_tiny out=runs/demo/megatron
+
+test: setup
+	$(BIN)/python -m pytest
+
+# The Megatron tests on Python 3.12 and the newest supported megatron-core, in a new environment.
+test-latest:
+	rm -rf $(LATEST)
+	tools/setup-venv $(LATEST) 3.12
+	$(LATEST)/bin/python -m pytest -m megatron
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python benchmarks/moe.py
+
+setup:
+	@tools/setup-venv $(VENV) 3.11 3.12
