@@ -1,0 +1,3 @@
+from moe_recipes.cli import main
+
+raise SystemExit(main())

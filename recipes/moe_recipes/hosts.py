@@ -1,0 +1,48 @@
+"""What a host must do for recipes. It registers under the entry point group `moe_layers.hosts`."""
+
+from abc import ABC, abstractmethod
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from moe_layers.options import ConfigError, suggest
+from moe_recipes.schema import Recipe
+from moe_recipes.text import Corpus
+
+
+class Host(ABC):
+    @abstractmethod
+    def write_data(self, corpus: Corpus, folder: Path) -> None:
+        """Store the corpus in the host's own format."""
+
+    @abstractmethod
+    def saved_step(self, recipe: Recipe) -> int:
+        """The step that the run would resume from, or 0."""
+
+    @abstractmethod
+    def command(self, recipe: Recipe, device: str) -> list[str]:
+        """The command that trains, and writes `recipe.metrics`. `device` is cpu or cuda."""
+
+
+def find_host(name: str) -> Host:
+    hosts = entry_points(group="moe_layers.hosts")
+    if name not in hosts.names:
+        cure = suggest(name, hosts.names) if hosts else "install moe-layers, as `make setup` does"
+        raise ConfigError(f"host={name!r} is not known: {cure}")
+    try:
+        host: Host = hosts[name].load()()
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"host={name!r} needs the module {error.name}: run `make setup`, "
+            f"or see the README on installing moe-layers[{name}]"
+        ) from None
+    return host
+
+
+def words(settings: dict[str, Any]) -> list[str]:
+    """Flags as command-line words. True is a bare switch; False and None are left out."""
+    found = []
+    for flag, value in settings.items():
+        if value is not None and value is not False:
+            found += [flag] if value is True else [flag, str(value)]
+    return found

@@ -1,0 +1,162 @@
+"""The keys of a recipe. `moe.*` is `MoEConfig` itself."""
+
+import dataclasses
+from dataclasses import MISSING, dataclass
+from pathlib import Path
+from typing import Any
+
+from moe_layers import MoEConfig
+from moe_layers.options import ConfigError, Option, option, options_of, suggest, unflatten, value_at
+
+# `affects="speed"` marks the keys that may differ when a run resumes.
+
+
+@dataclass(frozen=True)
+class Data:
+    text: str | None = option(
+        None, help="a UTF-8 text file (default: Python's reference manual)", affects="speed"
+    )
+    sequence_length: int = option(64, help="tokens (bytes) per sequence", at_least=2)
+
+
+@dataclass(frozen=True)
+class Model:
+    layers: int = option(2, help="transformer layers", at_least=1)
+    dim: int = option(96, help="width of a token", at_least=2)
+    heads: int = option(4, help="attention heads", at_least=1)
+    ffn_dim: int = option(256, help="hidden width of the dense layers", at_least=1)
+    moe_every: int = option(1, help="every n-th layer is an MoE layer", at_least=1)
+    dropout: float = option(0.0, help="dropout on the residual branches", at_least=0, below=1)
+
+
+@dataclass(frozen=True)
+class Parallel:
+    data: int | None = option(None, help="data-parallel ranks", at_least=1, affects="speed")
+    expert: int = option(1, help="ranks that share out the experts", at_least=1, affects="speed")
+    tensor: int = option(1, help="tensor-parallel ranks", at_least=1, affects="speed")
+    expert_tensor: int | None = option(
+        None, help="ranks that share one expert (default: tensor)", at_least=1, affects="speed"
+    )
+    pipeline: int = option(1, help="pipeline stages", at_least=1, affects="speed")
+
+
+@dataclass(frozen=True)
+class Train:
+    steps: int = option(100, help="length of the run and its schedule", at_least=1, affects="speed")
+    stop_after: int | None = option(
+        None, help="save and stop at this step", at_least=1, affects="speed"
+    )
+    micro_batch: int = option(4, help="sequences per microbatch", at_least=1)
+    micro_batches: int = option(4, help="microbatches per step, over all ranks", at_least=1)
+    lr: float = option(1e-3, help="peak learning rate; it falls linearly to a tenth", above=0)
+    warmup_steps: int = option(10, help="steps over which it rises from 0", at_least=0)
+    weight_decay: float = option(0.01, help="AdamW's weight decay", at_least=0)
+    clip_norm: float = option(1.0, help="largest gradient norm; 0 is no limit", at_least=0)
+    seed: int = option(1, help="seeds weights, data order and dropout", at_least=1, below=2**31)
+    precision: str = option("fp32", help="dtype of the model", choices=("fp32", "bf16", "fp16"))
+    device: str = option(
+        "auto", help="where to run", choices=("auto", "cpu", "cuda"), affects="speed"
+    )
+    save_every: int = option(1000, help="steps between checkpoints", at_least=1, affects="speed")
+
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.stop_after or self.steps)
+
+    @property
+    def final_lr(self) -> float:
+        return self.lr / 10
+
+
+@dataclass(frozen=True)
+class _Settings:
+    host: str = option(help="fairseq or megatron")
+    out: str = option(help="the run's folder; the same one again resumes", affects="speed")
+    data: Data = Data()
+    model: Model = Model()
+    moe: MoEConfig | None = None
+    parallel: Parallel = Parallel()
+    train: Train = Train()
+
+
+@dataclass(frozen=True)
+class Recipe(_Settings):
+    host_args: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.out).expanduser()
+
+    @property
+    def prepared(self) -> Path:
+        return self.folder / "data"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.folder / "metrics.jsonl"
+
+
+# A layer's width is `model.dim`.
+KEYS = {path: option for path, option in options_of(_Settings).items() if path != "moe.model_dim"}
+SECTIONS = {path[:at] for path in KEYS for at, letter in enumerate(path) if letter == "."}
+
+
+def values_of(recipe: Recipe) -> dict[str, Any]:
+    """Every key with its value, defaults included."""
+    return {path: value_at(recipe, path) for path in KEYS}
+
+
+def _check(key: str, value: Any) -> Any:
+    if key == "attention" or key.startswith("attention."):
+        raise ConfigError(f"{key}: only `attention: null`, the host's own attention, is supported")
+    if key in SECTIONS:
+        inner = ", ".join(path for path in KEYS if path.startswith(key + "."))
+        raise ConfigError(f"{key}={value!r} is not allowed: it is a section, with the keys {inner}")
+    if key not in KEYS:
+        raise ConfigError(f"{key} is not a key: {suggest(key, [*KEYS, 'host_args'])}")
+    declared: Option = KEYS[key]
+    return declared.parse(value, key) if isinstance(value, str) else declared.check(value, key)
+
+
+def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:
+    """Check the values, by dotted key. None stands for the default."""
+    checked = {
+        key: _check(key, value)
+        for key, value in values.items()
+        if value is not None or key not in {*KEYS, *SECTIONS, "attention"}
+    }
+    required = [key for key, declared in KEYS.items() if declared.default is MISSING]
+    if any(key.startswith("moe.") for key in checked):
+        required += ["moe.num_experts", "moe.hidden_dim"]
+        checked["moe.model_dim"] = checked.get("model.dim", Model.dim)
+    for key in required:
+        if checked.get(key) in (None, ""):
+            raise ConfigError(f"{key} is missing: {KEYS[key].rule.help}")
+    try:
+        settings = unflatten(_Settings, checked)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("MoEConfig.", "moe.")) from None
+    members = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    recipe = Recipe(**members, host_args=host_args)
+    _check_together(recipe)
+    return recipe
+
+
+def _check_together(recipe: Recipe) -> None:
+    model = recipe.model
+    if model.dim % model.heads:
+        raise ConfigError(
+            f"model.heads={model.heads} is not allowed: use a divisor of model.dim ({model.dim})"
+        )
+    if recipe.moe and model.moe_every > model.layers:
+        raise ConfigError(
+            f"model.moe_every={model.moe_every} leaves no MoE layer: "
+            f"use at most model.layers ({model.layers}), or moe=null for a dense model"
+        )
+    for name, size in vars(recipe.parallel).items():
+        if size not in (None, 1):
+            raise ConfigError(f"parallel.{name}={size} is not allowed: recipes run on one process")
