@@ -1,0 +1,172 @@
+"""One cure for each fault. The code before `yield` runs before the module, the rest after it."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+
+class Cure(NamedTuple):
+    modules: tuple[str, ...]
+    around_import: Callable[[Any], AbstractContextManager[None]]
+
+
+CURES: dict[str, Cure] = {}
+
+
+def _cure(*modules: str) -> Callable[[Callable[[Any], Iterator[None]]], None]:
+    def register(function: Callable[[Any], Iterator[None]]) -> None:
+        names = tuple(f"fairseq.{module}" for module in modules)
+        CURES[function.__name__] = Cure(names, contextlib.contextmanager(function))
+
+    return register
+
+
+def _overlay(library: Any, **changes: Any) -> ModuleType:
+    """A library as one fairseq module shall see it. Everyone else keeps the real one."""
+    view = ModuleType(library.__name__)
+    vars(view).update(changes, __getattr__=functools.partial(getattr, library))
+    return view
+
+
+@_cure("dataclass.configs", "models.transformer.transformer_config")
+def mutable_defaults(module: Any) -> Iterator[None]:
+    """Python 3.11 refuses an unhashable default, and these configs are each other's defaults."""
+    plain: Any = dataclasses.dataclass
+
+    def hashable(cls: Any = None, /, **options: Any) -> Any:
+        made = plain(cls, **options)
+        if cls is not None and cls.__module__ == module.__name__:
+            made.__hash__ = object.__hash__
+        return made
+
+    dataclasses.dataclass = hashable
+    try:
+        yield
+    finally:
+        dataclasses.dataclass = plain
+
+
+@_cure("checkpoint_utils")
+def checkpoint_classes(module: Any) -> Iterator[None]:
+    """torch's safe loader stays on, and learns the few classes that fairseq's checkpoints hold."""
+    yield
+    torch = module.torch
+
+    def load(*arguments: Any, **options: Any) -> Any:
+        import numpy as np
+        from fairseq.data import Dictionary
+
+        number_types = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
+        rebuilders = [np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]]
+        classes = {argparse.Namespace, Dictionary, np.ndarray, np.dtype, *number_types, *rebuilders}
+        new = classes - set(torch.serialization.get_safe_globals())
+        with torch.serialization.safe_globals(list(new)):
+            return torch.load(*arguments, **options)
+
+    module.torch = _overlay(torch, load=load)
+
+
+@_cure("distributed.utils")
+def broadcast_objects(module: Any) -> Iterator[None]:
+    """What the job's own rank 0 broadcasts is no file, and needs no safe loader."""
+    yield
+    load = functools.partial(module.torch.load, weights_only=False)
+    module.torch = _overlay(module.torch, load=load)
+
+
+@_cure("modules.transformer_layer")
+def encoder_fast_path(module: Any) -> Iterator[None]:
+    """It calls a private torch function whose arguments have changed."""
+    yield
+    layer = module.TransformerEncoderLayerBase
+    build = layer.__init__
+
+    @functools.wraps(build)
+    def build_without_fast_path(self: Any, *arguments: Any, **options: Any) -> None:
+        build(self, *arguments, **options)
+        self.can_use_fastpath = False
+
+    layer.__init__ = build_without_fast_path
+
+
+@_cure("modules.transformer_layer", "models.transformer.transformer_encoder")
+def torch_version_suffix(module: Any) -> Iterator[None]:
+    """fairseq calls `int` on each part of versions such as NVIDIA's 2.9.0a0+50eac81."""
+    yield
+    version = str(module.torch.__version__).partition("+")[0]
+    release = re.match(r"\d+\.\d+\.\d+", version)
+    if release and release[0] != version:
+        module.torch = _overlay(module.torch, __version__=release[0])
+
+
+@_cure(
+    "data.data_utils",
+    "data.language_pair_dataset",
+    "data.token_block_dataset",
+    "modules.dynamic_crf_layer",
+)
+def numpy_aliases(module: Any) -> Iterator[None]:
+    """Names that numpy 2 has dropped."""
+    yield
+    np = module.np
+
+    def percentile(*arguments: Any, interpolation: str = "linear", **options: Any) -> Any:
+        return np.percentile(*arguments, method=interpolation, **options)
+
+    compat = SimpleNamespace(long=int)
+    module.np = _overlay(np, int=int, float=float, compat=compat, percentile=percentile)
+
+
+@_cure("options")
+def bf16_without_tpu(module: Any) -> Iterator[None]:
+    """`--bf16` implies `--tpu`."""
+    yield
+    parse = module.parse_args_and_arch
+
+    @functools.wraps(parse)
+    def parse_without_tpu(parser: Any, input_args: Any = None, *rest: Any, **options: Any) -> Any:
+        parsed = parse(parser, input_args, *rest, **options)
+        args = parsed[0] if isinstance(parsed, tuple) else parsed
+        asked = "--tpu" in (sys.argv if input_args is None else input_args)
+        if getattr(args, "bf16", False) and not asked and not importlib.util.find_spec("torch_xla"):
+            args.tpu = False
+        return parsed
+
+    module.parse_args_and_arch = parse_without_tpu
+
+
+@_cure("optim.fp16_optimizer")
+def fp16_on_cpu(module: Any) -> Iterator[None]:
+    """The flat fp32 copy of the weights is kept by CUDA device."""
+    yield
+    build = module.FP16Optimizer.build_optimizer.__func__
+
+    def build_unflattened(cls: type, cfg: Any, params: list[Any], **options: Any) -> Any:
+        if not any(param.is_cuda for param in params):
+            cfg.common.fp16_no_flatten_grads = True
+        return build(cls, cfg, params, **options)
+
+    module.FP16Optimizer.build_optimizer = classmethod(build_unflattened)
+
+
+@_cure("trainer")
+def overflow_on_cpu(module: Any) -> Iterator[None]:
+    """After an fp16 overflow the trainer calls `torch.tensor(0.0).cuda()`."""
+    yield
+    torch = module.torch
+
+    def tensor(*arguments: Any, **options: Any) -> Any:
+        made = torch.tensor(*arguments, **options)
+        if not torch.cuda.is_available():
+            made.cuda = made.detach
+        return made
+
+    module.torch = _overlay(torch, tensor=tensor)

@@ -1,0 +1,103 @@
+"""Turns a recipe into a `fairseq-train` command."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq import checkpoint_utils
+from fairseq.data import Dictionary, indexed_dataset
+
+from moe_fairseq.flags import FIELDS, flag
+from moe_layers.options import flatten
+from moe_recipes.hosts import Host, words
+from moe_recipes.schema import Recipe
+from moe_recipes.text import Corpus
+
+
+class FairseqHost(Host):
+    def write_data(self, corpus: Corpus, folder: Path) -> None:
+        dictionary = Dictionary()
+        for byte in range(256):
+            dictionary.add_symbol(str(byte))
+        dictionary.save(str(folder / "dict.txt"))
+        for split, text in corpus._asdict().items():
+            builder = indexed_dataset.make_builder(
+                str(folder / f"{split}.bin"), "mmap", len(dictionary)
+            )
+            tokens = np.frombuffer(text, np.uint8).astype(np.int16) + dictionary.nspecial
+            builder.add_item(torch.from_numpy(tokens))
+            builder.finalize(str(folder / f"{split}.idx"))
+
+    def saved_step(self, recipe: Recipe) -> int:
+        last = recipe.checkpoints / "checkpoint_last.pt"
+        if not last.exists():
+            return 0
+        history = checkpoint_utils.load_checkpoint_to_cpu(str(last))["optimizer_history"]
+        return int(history[-1]["num_updates"])
+
+    def command(self, recipe: Recipe, device: str) -> list[str]:
+        model, train = recipe.model, recipe.train
+        settings: dict[str, Any] = {
+            "--user-dir": Path(__file__).parent,
+            "--task": "language_modeling",
+            "--arch": "moe_transformer_lm",
+            "--decoder-layers": model.layers,
+            "--decoder-embed-dim": model.dim,
+            "--decoder-input-dim": model.dim,
+            "--decoder-output-dim": model.dim,
+            "--decoder-ffn-embed-dim": model.ffn_dim,
+            "--decoder-attention-heads": model.heads,
+            "--decoder-normalize-before": True,
+            "--activation-fn": "gelu",
+            "--dropout": model.dropout,
+            **_moe_settings(recipe),
+            "--tokens-per-sample": recipe.data.sequence_length,
+            "--batch-size": train.micro_batch,
+            "--required-batch-size-multiple": 1,
+            "--update-freq": train.micro_batches,
+            "--num-workers": 0,
+            "--optimizer": "adam",
+            "--adam-betas": "(0.9,0.95)",
+            "--weight-decay": train.weight_decay,
+            "--clip-norm": train.clip_norm,
+            "--lr": train.lr,
+            "--lr-scheduler": "polynomial_decay",
+            "--warmup-updates": train.warmup_steps,
+            "--total-num-update": train.steps,
+            "--end-learning-rate": train.final_lr,
+            "--max-update": train.last_step,
+            "--seed": train.seed,
+            "--cpu": device == "cpu",
+            "--bf16": train.precision == "bf16",
+            "--fp16": train.precision == "fp16",
+            "--distributed-world-size": 1,
+            "--save-dir": recipe.checkpoints,
+            "--save-interval-updates": train.save_every,
+            "--keep-interval-updates": 2,
+            "--no-epoch-checkpoints": True,
+            # Epochs of a short text would otherwise each end in a validation and a save.
+            "--save-interval": 10**9,
+            "--validate-interval": 10**9,
+            "--log-format": "simple",
+            "--log-interval": 10,
+            "--moe-metrics-file": recipe.metrics,
+        }
+        return ["fairseq-train", str(recipe.prepared), *words(settings), *recipe.host_args]
+
+
+def _moe_settings(recipe: Recipe) -> dict[str, Any]:
+    if recipe.moe is None:
+        return {}
+    values = flatten(recipe.moe)
+    return {
+        "--moe-freq": recipe.model.moe_every,
+        **{
+            flag(FIELDS[path]): str(values[path]).lower()
+            for path in FIELDS
+            if values[path] is not None
+        },
+        "--criterion": "moe_cross_entropy",
+        "--moe-gate-loss-wt": recipe.moe.losses.balance,
+        "--moe-gate-loss-combine-method": "sum",
+    }

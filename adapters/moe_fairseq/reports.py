@@ -1,0 +1,56 @@
+"""How a layer's losses and statistics reach the criterion.
+
+They leave a layer as outputs, so they keep their gradient under activation checkpointing, are
+counted once, and leave nothing on a module for `--store-ema` to copy.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_layers import MoE, MoEOutput
+
+
+class Figures(NamedTuple):
+    balance_loss: Tensor
+    weighted_z_loss: Tensor
+    entropy: Tensor
+    tokens: Tensor
+    load: Tensor  # [experts]
+    leading_loads: Tensor  # [1 or 2, experts]: the loads of the first and second choices
+
+    @staticmethod
+    def of(layer: MoE, out: MoEOutput) -> "Figures":
+        stats, leading = out.stats, range(min(layer.config.top_k, 2))
+        return Figures(
+            out.balance_loss,
+            layer.config.losses.z * out.z_loss,
+            stats.entropy,
+            stats.tokens,
+            stats.tokens_per_expert,
+            torch.stack([stats.tokens_per_expert_at(choice) for choice in leading]),
+        )
+
+
+Reports = list[tuple[MoE, Figures]]
+_listeners: ContextVar[tuple[Reports, ...]] = ContextVar("moe_reports", default=())
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[Reports]:
+    """Yields a list that gains an entry for each MoE layer that runs."""
+    reports: Reports = []
+    token = _listeners.set((*_listeners.get(), reports))
+    try:
+        yield reports
+    finally:
+        _listeners.reset(token)
+
+
+def publish(layer: MoE, figures: Figures) -> None:
+    for reports in _listeners.get():
+        reports.append((layer, figures))

@@ -1,0 +1,86 @@
+"""For each cure, something that fails without it. Usage: probes.py DATA NAME..."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+DATA = sys.argv[1]
+
+
+def mutable_defaults():
+    import fairseq  # noqa: F401
+
+
+def checkpoint_classes():
+    from fairseq import checkpoint_utils
+    from fairseq.data import Dictionary
+
+    with tempfile.NamedTemporaryFile() as file:
+        state = {"cfg": None, "best_loss": np.float64(1), "model": {}, "optimizer": None}
+        extras = [argparse.Namespace(a=1), Dictionary(), np.arange(3)]
+        torch.save(state | {"extras": extras}, file.name)
+        loaded = checkpoint_utils.torch.load(file.name)
+    assert loaded["extras"][0].a == 1
+
+
+def broadcast_objects():
+    from fairseq.distributed import utils
+
+    torch.save(argparse.Namespace(a=1), buffer := utils.io.BytesIO())
+    buffer.seek(0)
+    assert utils.torch.load(buffer).a == 1
+
+
+def _stock_encoder():
+    from support.fairseq_runs import DENSE_TRANSLATION, build
+
+    model, _, batch = build(DATA, f"{DENSE_TRANSLATION} --arch transformer")
+    model.load_state_dict(model.state_dict())
+    with torch.no_grad():
+        model.eval()(**batch["net_input"])
+
+
+def encoder_fast_path():
+    _stock_encoder()
+
+
+def torch_version_suffix():
+    _stock_encoder()
+
+
+def numpy_aliases():
+    from fairseq.data.data_utils import get_buckets
+
+    assert list(get_buckets(np.arange(10), 2)) == [4, 9]
+
+
+def _train(more):
+    from support.fairseq_runs import LM, train
+
+    with tempfile.TemporaryDirectory() as out:
+        train(DATA, f"{LM} {more} --max-update 1", Path(out))
+
+
+def bf16_without_tpu():
+    _train("--bf16")
+
+
+def fp16_on_cpu():
+    _train("--fp16")
+
+
+def overflow_on_cpu():
+    _train("--fp16 --fp16-init-scale 1000000")
+
+
+if __name__ == "__main__":
+    if "torch_version_suffix" in sys.argv:
+        torch.__version__ = type(torch.__version__)(
+            torch.__version__.partition("+")[0] + "a0+50eac81"
+        )
+    for name in sys.argv[2:]:
+        globals()[name]()

@@ -1,0 +1,70 @@
+"""Each cure is needed, and the hook that installs them leaves everyone else alone."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from moe_fairseq.compat.cures import CURES
+from support.processes import run, run_python
+
+PROBES = Path(__file__).with_name("probes.py")
+SYMPTOMS = {
+    "mutable_defaults": "mutable default",
+    "checkpoint_classes": "Weights only load failed",
+    "broadcast_objects": "Weights only load failed",
+    "encoder_fast_path": "Mask Type should be defined",
+    "torch_version_suffix": "invalid literal for int()",
+    "numpy_aliases": "interpolation",
+    "bf16_without_tpu": "xm",
+    "fp16_on_cpu": "CUDA",
+    "overflow_on_cpu": "CUDA",
+}
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_every_probe_passes_with_the_cures(data):
+    assert SYMPTOMS.keys() == CURES.keys()
+    run(sys.executable, PROBES, data, *CURES, env=NO_GPU)
+
+
+@pytest.mark.parametrize("name", SYMPTOMS)
+def test_a_probe_fails_without_its_cure(data, name):
+    result = run(
+        sys.executable,
+        PROBES,
+        data,
+        name,
+        env=NO_GPU | {"MOE_LAYERS_SKIP_CURES": name},
+        check=False,
+    )
+    assert result.returncode != 0
+    assert SYMPTOMS[name] in result.stdout.rpartition("Traceback")[2]
+
+
+def test_the_hook_imports_nothing_early_and_changes_nothing_else():
+    run_python("""
+import sys
+assert not [name for name in sys.modules if "moe" in name or name in ("torch", "fairseq")]
+import dataclasses, numpy, torch
+before = dataclasses.dataclass, torch.load, torch.tensor
+import fairseq
+assert before == (dataclasses.dataclass, torch.load, torch.tensor)
+assert "fairseq" not in str(torch.serialization.get_safe_globals())
+assert "moe_fairseq" not in sys.modules and "int" not in vars(numpy)
+""")
+
+
+def test_the_hook_has_an_off_switch():
+    result = run_python("import fairseq", env={"MOE_LAYERS_SKIP_CURES": "all"}, check=False)
+    assert "mutable default" in result.stdout
+
+
+def test_a_checkpoint_that_names_any_other_class_is_still_refused(tmp_path):
+    from fairseq import checkpoint_utils
+
+    torch.save({"path": tmp_path}, tmp_path / "other.pt")
+    with pytest.raises(pickle.UnpicklingError, match="Weights only load failed"):
+        checkpoint_utils.load_checkpoint_to_cpu(str(tmp_path / "other.pt"))

@@ -1,0 +1,79 @@
+"""Tiny data sets, and fairseq's own entry points run in this process."""
+
+import json
+import random
+from pathlib import Path
+
+import moe_fairseq  # isort: skip  (it cures fairseq)
+from fairseq import checkpoint_utils, options, tasks
+from fairseq.data import Dictionary, indexed_dataset
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq_cli import train as train_cli
+
+USER_DIR = Path(moe_fairseq.__file__).parent
+COMMON = (
+    f"--user-dir {USER_DIR} --cpu --optimizer adam --lr 0.003 --num-workers 0 --dropout 0 "
+    "--required-batch-size-multiple 1 --batch-size 4 --log-format simple --no-epoch-checkpoints "
+    "--decoder-layers 2 --decoder-embed-dim 16 --decoder-input-dim 16 --decoder-output-dim 16 "
+    "--decoder-ffn-embed-dim 24 --decoder-attention-heads 2"
+)
+DENSE_LM = f"{COMMON} --task language_modeling --tokens-per-sample 16 --sample-break-mode eos"
+DENSE_TRANSLATION = (
+    f"{COMMON} --task translation -s src -t tgt --encoder-layers 2 --encoder-embed-dim 16 "
+    "--encoder-ffn-embed-dim 24 --encoder-attention-heads 2"
+).replace("--decoder-input-dim 16 ", "")
+LM = (
+    f"{DENSE_LM} --arch moe_transformer_lm --criterion moe_cross_entropy "
+    "--moe-freq 1 --moe-expert-count 4"
+)
+TRANSLATION = (
+    f"{DENSE_TRANSLATION} --arch moe_transformer --criterion moe_label_smoothed_cross_entropy "
+    "--label-smoothing 0.1 --moe-freq 2 --moe-expert-count 4"
+)
+
+
+def sentences(count, seed):
+    pick = random.Random(seed)
+    return [" ".join(pick.choices("abcdefghijkl", k=pick.randint(2, 12))) for _ in range(count)]
+
+
+def write_data(folder, count=90):
+    """One folder serves both tasks. The translation of a sentence is its reverse."""
+    dictionary = Dictionary()
+    for word in "abcdefghijkl":
+        dictionary.add_symbol(word)
+    for name in ("dict.txt", "dict.src.txt", "dict.tgt.txt"):
+        dictionary.save(str(folder / name))
+    for split, lines in (("train", sentences(count, 0)), ("valid", sentences(10, 1))):
+        for suffix, step in (("", 1), (".src-tgt.src", 1), (".src-tgt.tgt", -1)):
+            builder = indexed_dataset.make_builder(f"{folder}/{split}{suffix}.bin", "mmap", 16)
+            for line in lines:
+                builder.add_item(dictionary.encode_line(line[::step], add_if_not_exist=False))
+            builder.finalize(f"{folder}/{split}{suffix}.idx")
+    return folder
+
+
+def configure(data, flags):
+    args = options.parse_args_and_arch(options.get_training_parser(), [str(data), *flags.split()])
+    return convert_namespace_to_omegaconf(args)
+
+
+def build(data, flags):
+    """The model, the criterion, and a batch of sentences of several lengths."""
+    cfg = configure(data, flags)
+    task = tasks.setup_task(cfg.task)
+    task.load_dataset("train")
+    batch = task.dataset("train").collater([task.dataset("train")[index] for index in range(5)])
+    return task.build_model(cfg.model), task.build_criterion(cfg.criterion), batch
+
+
+def train(data, flags, out, run=train_cli.main):
+    """Returns the lines of the metrics file."""
+    vars(checkpoint_utils.save_checkpoint).pop("best", None)
+    run(configure(data, f"{flags} --save-dir {out} --moe-metrics-file {out}/metrics.jsonl"))
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def load(path, data):
+    (model,), _, _ = checkpoint_utils.load_model_ensemble_and_task([str(path)], {"data": str(data)})
+    return model.eval()
