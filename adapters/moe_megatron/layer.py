@@ -1,0 +1,113 @@
+"""Our layer in the `mlp` slot of Megatron's transformer layer."""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from torch import Tensor
+
+from moe_layers import Init, MoE, MoEOutput
+from moe_megatron.checkpoint import sharded_state
+from moe_megatron.translate import layer_config
+
+try:
+    from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+
+    def _log(*arguments: Any, **options: Any) -> None:
+        get_moe_metrics_tracker().record(*arguments, **options)
+
+except ImportError:  # megatron-core 0.16
+    _log = moe_utils.save_to_aux_losses_tracker
+
+
+def _build(config: Any) -> MoE:
+    device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
+    moe = MoE(layer_config(config), device="meta", dtype=config.params_dtype).to_empty(
+        device=device
+    )
+    if config.perform_initialization:
+        first, last = config.init_method, config.output_layer_init_method
+        moe.reset_parameters(Init(router=first, router_bias=first, w_in=first, w_out=last))
+    return moe
+
+
+class FusedMoELayer(MoELayer):
+    """Megatron recognises an MoE layer by this base class, of which nothing else is used."""
+
+    def __init__(self, config: Any, pg_collection: Any, **_: Any) -> None:
+        MegatronModule.__init__(self, config)
+        self.pg_collection = pg_collection
+        self.layer_number = 1
+        self.moe = _build(config)
+        self.moe_layer_recompute = (
+            config.recompute_granularity == "selective" and "moe" in config.recompute_modules
+        )
+        self._totals: Tensor | float = 0.0
+
+    @property
+    def router(self) -> torch.nn.Module:
+        return self.moe.router
+
+    @property
+    def experts(self) -> torch.nn.Module:
+        return self.moe.experts
+
+    def set_layer_number(self, layer_number: int) -> None:
+        self.layer_number = layer_number
+
+    def forward(
+        self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_: Any
+    ) -> tuple[Tensor, None]:
+        """`hidden_states` is [sequence, batch, hidden]; `padding_mask` is [batch, sequence]."""
+
+        def run(x: Tensor) -> Tensor:
+            out = self.moe(x.transpose(0, 1), None if padding_mask is None else padding_mask.bool())
+            hidden = out.hidden.transpose(0, 1).contiguous()
+            # Under recompute only the second pass has gradients, so everything counts once.
+            return (
+                self._attach_losses(hidden, out)
+                if self.training and torch.is_grad_enabled()
+                else hidden
+            )
+
+        if self.moe_layer_recompute and self.training:
+            return tensor_parallel.checkpoint(run, False, hidden_states), None
+        return run(hidden_states), None
+
+    def _attach_losses(self, hidden: Tensor, out: MoEOutput) -> Tensor:
+        weights = self.moe.config.losses
+        for name, weight, loss in (
+            ("load_balancing_loss", weights.balance, out.balance_loss),
+            ("z_loss", weights.z, out.z_loss),
+        ):
+            if weight:
+                _log(
+                    name,
+                    loss,
+                    self.layer_number,
+                    self.config.num_layers,
+                    reduce_group=self.pg_collection.tp_cp,
+                )
+        totals = torch.cat([out.balance_loss.detach()[None].double(), out.stats.tokens_per_expert])
+        self._totals = self._totals + totals
+        # With per-token loss, Megatron divides every gradient by the step's tokens at the end.
+        loss = (
+            out.aux_loss * out.stats.tokens
+            if self.config.calculate_per_token_loss
+            else out.aux_loss
+        )
+        attached: Tensor = moe_utils.MoEAuxLossAutoScaler.apply(hidden, loss)
+        return attached
+
+    def take_totals(self) -> Tensor | float:
+        """This rank's sums since the last call: the balance loss, then each expert's tokens."""
+        totals, self._totals = self._totals, 0.0
+        return totals
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        return sharded_state(self.moe, self.pg_collection, prefix, sharded_offsets, metadata)

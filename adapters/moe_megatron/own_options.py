@@ -1,0 +1,60 @@
+"""The layer's options that Megatron has no flag for.
+
+The stock script takes no extra flags, so they travel by environment: the launcher turns
+`--moe-backend cpp` into `MOE_MEGATRON_BACKEND=cpp`.
+"""
+
+import argparse
+import os
+from typing import Any
+
+from moe_layers import MoEConfig
+from moe_layers.options import ConfigError, options_of, suggest
+
+_PREFIX = "MOE_MEGATRON_"
+_MEGATRONS_OWN = (
+    "model_dim", "hidden_dim", "num_experts", "top_k",
+    "routing.renormalize", "losses.balance", "losses.z",
+)  # fmt: skip
+OPTIONS = {
+    path: option for path, option in options_of(MoEConfig).items() if path not in _MEGATRONS_OWN
+}
+FLAGS = {path: f"--moe-{option.flag}" for path, option in OPTIONS.items()}
+VARIABLES = {path: _PREFIX + path.replace(".", "_").upper() for path in OPTIONS}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("moe-layers")
+    for path, option in OPTIONS.items():
+        group.add_argument(
+            FLAGS[path],
+            dest=VARIABLES[path],
+            metavar="VALUE",
+            help=f"{option.rule.help}: {option.allowed} (or set {VARIABLES[path]})",
+        )
+
+
+def export(parser: argparse.ArgumentParser, args: argparse.Namespace, uses_our_layer: bool) -> None:
+    """Check the flags, and pass them on to the layer."""
+    for path, option in OPTIONS.items():
+        if (text := getattr(args, VARIABLES[path])) is None:
+            continue
+        if not uses_our_layer:
+            parser.error(f"{FLAGS[path]} would have no effect: add --spec moe_megatron layer_spec")
+        try:
+            option.parse(text, FLAGS[path])
+        except ConfigError as error:
+            parser.error(str(error))
+        os.environ[VARIABLES[path]] = text
+
+
+def from_environment() -> dict[str, Any]:
+    """The options that are set, by path."""
+    for name in os.environ:
+        if name.startswith(_PREFIX) and name not in VARIABLES.values():
+            raise ConfigError(f"{name} is not an option: {suggest(name, VARIABLES.values())}")
+    return {
+        path: OPTIONS[path].parse(os.environ[name], name)
+        for path, name in VARIABLES.items()
+        if os.environ.get(name)
+    }

@@ -1,0 +1,1 @@
+"""`python -m moe_megatron.pretrain`: a short GPT pretrain script on megatron-core alone."""

@@ -1,0 +1,96 @@
+"""The script's flags. They have Megatron's names; most are fields of its `TransformerConfig`."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.activations import squared_relu
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+from moe_megatron import own_options
+
+# Where Megatron's flag is not simply the field's name.
+_FLAG_NAMES = {"num_moe_experts": "--num-experts", "add_bias_linear": "--disable-bias-linear"}
+_LISTS = ("recompute_modules", "offload_modules")
+_DEFAULTS = {"transformer_impl": "local", "use_cpu_initialization": True}
+
+
+def _literal(text: str) -> Any:
+    """A number or a list if it reads as one. The config checks its own values."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _add_config_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "Megatron's TransformerConfig", argument_default=argparse.SUPPRESS
+    )
+    for field in dataclasses.fields(TransformerConfig):
+        name, default = field.name, _DEFAULTS.get(field.name, field.default)
+        if name.startswith("_") or not field.init or "Callable" in str(field.type):
+            continue
+        flag = _FLAG_NAMES.get(
+            name, ("--no-" if default is True else "--") + name.replace("_", "-")
+        )
+        if isinstance(default, bool):
+            group.add_argument(flag, dest=name, action="store_false" if default else "store_true")
+        else:
+            nargs = "+" if name in _LISTS else None
+            group.add_argument(flag, dest=name, type=_literal, nargs=nargs, metavar="X")
+
+
+def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m moe_megatron.pretrain", allow_abbrev=False)
+    add = parser.add_argument
+    add("--spec", nargs=2, metavar=("MODULE", "NAME"), help="use: moe_megatron layer_spec")
+    add("--data-path", required=True, help="prefix of a .bin and an .idx file")
+    add("--vocab-size", type=int, required=True)
+    add("--seq-length", type=int, required=True)
+    add("--micro-batch-size", type=int, required=True)
+    add("--global-batch-size", type=int, required=True)
+    add("--train-iters", type=int, required=True)
+    add("--stop-after", type=int, help="save and stop at this step")
+    add(
+        "--position-embedding-type",
+        choices=["learned_absolute", "rope"],
+        default="learned_absolute",
+    )
+    add("--untie-embeddings-and-output-weights", action="store_true")
+    add("--swiglu", action="store_true")
+    add("--squared-relu", action="store_true")
+    add("--lr", type=float, required=True)
+    add("--min-lr", type=float, default=0.0)
+    add("--lr-warmup-iters", type=int, default=0)
+    add("--lr-decay-style", choices=["constant", "linear", "cosine"], default="linear")
+    add("--weight-decay", type=float, default=0.01)
+    add("--adam-beta2", type=float, default=0.999)
+    add("--clip-grad", type=float, default=1.0)
+    add("--seed", type=int, default=1234)
+    add("--save", type=Path, help="folder of checkpoints; the run resumes from its latest")
+    add("--save-interval", type=int, default=1000)
+    add("--metrics-file", type=Path, help="append a line of JSON to this file at each step")
+    own_options.add_flags(parser)
+    _add_config_flags(parser)
+    args = parser.parse_args(argv)
+    own_options.export(parser, args, uses_our_layer=bool(args.spec))
+    return args
+
+
+def transformer_config(args: argparse.Namespace) -> Any:
+    names = {field.name for field in dataclasses.fields(TransformerConfig)}
+    values = _DEFAULTS | {name: value for name, value in vars(args).items() if name in names}
+    half = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    dtype = next((dtype for name, dtype in half.items() if values.get(name)), torch.float32)
+    values |= {"params_dtype": dtype, "pipeline_dtype": dtype}
+    if args.swiglu:
+        values |= {"activation_func": F.silu, "gated_linear_unit": True}
+    elif args.squared_relu:
+        values |= {"activation_func": squared_relu}
+    return TransformerConfig(**values)

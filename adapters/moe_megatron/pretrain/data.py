@@ -1,0 +1,64 @@
+"""Microbatches from Megatron's `GPTDataset`, in an order that only the seed decides."""
+
+import argparse
+import functools
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from torch.utils.data import default_collate
+
+from moe_layers.options import ConfigError
+
+
+class Batches:
+    def __init__(self, args: argparse.Namespace) -> None:
+        ranks = parallel_state.get_data_parallel_world_size()
+        self.per_rank, left_over = divmod(args.global_batch_size, args.micro_batch_size * ranks)
+        if left_over or not self.per_rank:
+            raise ConfigError(
+                f"--global-batch-size {args.global_batch_size} is not allowed: use a multiple of "
+                f"--micro-batch-size x data-parallel ranks ({args.micro_batch_size * ranks})"
+            )
+        self._args, self._ranks = args, ranks
+        # The tokens are numbers already; the dataset only asks which of them ends a document.
+        tokenizer = SimpleNamespace(
+            vocab_size=args.vocab_size, eod=-2, unique_identifiers={"size": args.vocab_size}
+        )
+        config = GPTDatasetConfig(
+            random_seed=args.seed,
+            sequence_length=args.seq_length,
+            blend=([args.data_path], None),
+            split="1,0,0",
+            tokenizer=tokenizer,
+            reset_position_ids=False,
+            reset_attention_mask=False,
+            eod_mask_loss=False,
+            create_attention_mask=False,
+        )
+        # One epoch. Asking for the run's length would make the order depend on --train-iters.
+        sizes = [None, None, None]
+        self._samples = BlendedMegatronDatasetBuilder(
+            GPTDataset, sizes, lambda: True, config
+        ).build()[0]
+        self._order = functools.lru_cache(2)(self._shuffle)
+
+    def _shuffle(self, epoch: int) -> Any:
+        return np.random.default_rng([self._args.seed, epoch]).permutation(len(self._samples))
+
+    def _sample(self, position: int) -> Any:
+        epoch, place = divmod(position, len(self._samples))
+        return self._samples[int(self._order(epoch)[place])]
+
+    def of_step(self, step: int) -> Iterator[dict[str, torch.Tensor]]:
+        """This rank's microbatches. Steps count from 1."""
+        size, rank = self._args.micro_batch_size, parallel_state.get_data_parallel_rank()
+        for number in range(rank, self.per_rank * self._ranks, self._ranks):
+            first = (step - 1) * self._args.global_batch_size + number * size
+            batch = default_collate([self._sample(first + index) for index in range(size)])
+            yield {name: tensor.cuda() for name, tensor in batch.items()}

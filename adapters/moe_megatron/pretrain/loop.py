@@ -1,0 +1,116 @@
+"""The training loop."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from moe_megatron.layer import FusedMoELayer
+from moe_megatron.pretrain import arguments, saving, setup
+from moe_megatron.pretrain.data import Batches
+from moe_recipes.metrics import MetricsWriter
+
+
+def _forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Any]:
+    batch = next(batches)
+
+    def loss_of(per_token: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        total, count = (per_token.float() * batch["loss_mask"]).sum(), batch["loss_mask"].sum()
+        return total, count.int(), {"sums": torch.stack([total.detach(), count]).double()}
+
+    return model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"]), loss_of
+
+
+class Run:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.config = args, arguments.transformer_config(args)
+        setup.start_ranks(self.config)
+        self.batches = Batches(args)
+        self.model = setup.build_model(args, self.config)
+        self.optimizer = setup.build_optimizer(args, self.config, self.model)
+        self.moe_layers = [m for m in self.model.modules() if isinstance(m, FusedMoELayer)]
+        self.step = 0
+        if args.save:
+            ours = bool(args.spec and self.config.num_moe_experts)
+            self.step = saving.resume(args.save, self.model, self.optimizer, ours)
+        self.schedule = setup.build_schedule(args, self.optimizer)
+        self.schedule.step(self.step)
+
+    def backward(self) -> Tensor:
+        """Leave the next step's gradients in the model. Returns the summed loss and its tokens."""
+        self.step += 1
+        # Dropout depends on the step and the rank's share alone, so a resumed run repeats it.
+        share = (
+            parallel_state.get_data_parallel_rank(),
+            parallel_state.get_pipeline_model_parallel_rank(),
+        )
+        setup.seed_everything(hash((self.args.seed, self.step, *share)) % 2**31)
+        self.model.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        reports = get_forward_backward_func()(
+            forward_step_func=_forward_step,
+            data_iterator=self.batches.of_step(self.step),
+            model=self.model,
+            num_microbatches=self.batches.per_rank,
+            seq_length=self.args.seq_length,
+            micro_batch_size=self.args.micro_batch_size,
+            forward_only=False,
+        )
+        sums = sum((report["sums"] for report in reports), torch.zeros(2).double().cuda())
+        dist.all_reduce(sums)
+        return sums / self.config.tensor_model_parallel_size
+
+    def train_step(self) -> dict[str, Any]:
+        loss, tokens = self.backward().tolist()
+        lr = self.optimizer.param_groups[0]["lr"]
+        _, grad_norm, _ = self.optimizer.step()
+        self.schedule.step(1)
+        record = {
+            "step": self.step,
+            "loss": loss / tokens,
+            "grad_norm": None if grad_norm is None else float(grad_norm),  # None: fp16 overflowed
+            "lr": lr,
+            "tokens": int(tokens),
+        }
+        return record | self._routing()
+
+    def _routing(self) -> dict[str, Any]:
+        if not (self.args.spec and self.config.num_moe_experts):
+            return {}
+        totals = (
+            torch.zeros(self.config.num_layers, 1 + self.config.num_moe_experts).double().cuda()
+        )
+        for layer in self.moe_layers:
+            totals[layer.layer_number - 1] = layer.take_totals()
+        dist.all_reduce(totals)
+        totals = totals[totals.any(1)]
+        micro_batches = self.args.global_batch_size // self.args.micro_batch_size
+        record = {
+            "balance_loss": totals[:, 0].mean().item() / micro_batches,
+            "tokens_per_expert": totals[:, 1:].long().tolist(),
+        }
+        if self.moe_layers:
+            record["backend"] = self.moe_layers[0].moe.experts.backend(self.config.params_dtype)
+        return record
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = arguments.parse(argv)
+    run = Run(args)
+    speaks = dist.get_rank() == 0
+    metrics = MetricsWriter(args.metrics_file) if speaks and args.metrics_file else None
+    last = min(args.train_iters, args.stop_after or args.train_iters)
+    while run.step < last:
+        record = run.train_step()
+        if metrics:
+            metrics.write(record)
+        if speaks:
+            print(f"step {run.step}/{args.train_iters} | loss {record['loss']:.4f}", flush=True)
+        if args.save and (run.step == last or run.step % args.save_interval == 0):
+            saving.save(args.save, run.step, run.model, run.optimizer)
+    dist.destroy_process_group()

@@ -1,0 +1,100 @@
+"""Turns a recipe into a command for our pretrain script."""
+
+import importlib.util
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moe_layers.options import flatten
+from moe_megatron.own_options import FLAGS
+from moe_megatron.pretrain.folders import latest_step
+from moe_recipes.hosts import Host, words
+from moe_recipes.schema import Recipe
+from moe_recipes.text import Corpus
+
+
+class MegatronHost(Host):
+    def __init__(self) -> None:
+        if importlib.util.find_spec("megatron.core") is None:
+            raise ModuleNotFoundError(name="megatron.core")
+
+    def write_data(self, corpus: Corpus, folder: Path) -> None:
+        with warnings.catch_warnings(action="ignore"):  # of Transformer Engine, unused here
+            from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+        for split, text in corpus._asdict().items():
+            builder = IndexedDatasetBuilder(str(folder / f"{split}.bin"), np.uint16)
+            builder.add_document(np.frombuffer(text, np.uint8), [len(text)])
+            builder.finalize(str(folder / f"{split}.idx"))
+
+    def saved_step(self, recipe: Recipe) -> int:
+        return latest_step(recipe.checkpoints)
+
+    def command(self, recipe: Recipe, device: str) -> list[str]:
+        model, train = recipe.model, recipe.train
+        settings: dict[str, Any] = {
+            "--data-path": recipe.prepared / "train",
+            "--vocab-size": 256,
+            "--seq-length": recipe.data.sequence_length,
+            "--num-layers": model.layers,
+            "--hidden-size": model.dim,
+            "--ffn-hidden-size": model.ffn_dim,
+            "--num-attention-heads": model.heads,
+            "--disable-bias-linear": True,
+            "--init-method-std": round(model.dim**-0.5, 4),  # its default suits wide models alone
+            "--hidden-dropout": model.dropout,
+            "--attention-dropout": 0.0,
+            **_moe_settings(recipe),
+            "--micro-batch-size": train.micro_batch,
+            "--global-batch-size": train.micro_batch * train.micro_batches,
+            "--train-iters": train.steps,
+            "--stop-after": train.stop_after,
+            "--lr": train.lr,
+            "--min-lr": train.final_lr,
+            "--lr-warmup-iters": train.warmup_steps,
+            "--adam-beta2": 0.95,
+            "--weight-decay": train.weight_decay,
+            "--clip-grad": train.clip_norm,
+            "--seed": train.seed,
+            "--bf16": train.precision == "bf16",
+            "--fp16": train.precision == "fp16",
+            "--save": recipe.checkpoints,
+            "--save-interval": train.save_every,
+            "--metrics-file": recipe.metrics,
+        }
+        script = [
+            sys.executable,
+            "-m",
+            "moe_megatron.pretrain",
+            "--spec",
+            "moe_megatron",
+            "layer_spec",
+        ]
+        return [*script, *words(settings), *recipe.host_args]
+
+
+def _moe_settings(recipe: Recipe) -> dict[str, Any]:
+    moe, model = recipe.moe, recipe.model
+    if moe is None:
+        return {}
+    values = flatten(moe)
+    pattern = ",".join(
+        str(int((index + 1) % model.moe_every == 0)) for index in range(model.layers)
+    )
+    return {
+        "--num-experts": moe.num_experts,
+        "--moe-ffn-hidden-size": moe.hidden_dim,
+        "--moe-router-topk": moe.top_k,
+        "--moe-router-pre-softmax": not moe.renormalizes,
+        "--moe-layer-freq": f"[{pattern}]" if model.moe_every > 1 else None,
+        "--moe-aux-loss-coeff": moe.losses.balance,
+        "--moe-z-loss-coeff": moe.losses.z or None,
+        **{
+            flag: str(values[path]).lower()
+            for path, flag in FLAGS.items()
+            if values[path] is not None
+        },
+    }

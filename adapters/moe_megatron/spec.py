@@ -1,0 +1,87 @@
+"""`layer_spec`: Megatron's own transformer layer, with our MoE in its `mlp` slot.
+
+`--spec` is looked up before any config exists and serves every layer. So the real spec is made
+later, when the config and the layer's number are known, and flags such as `--moe-layer-freq` and
+`--qk-layernorm` keep their meaning.
+"""
+
+import copy
+from typing import Any
+
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_layer import (
+    TransformerLayer,
+    get_transformer_layer_offset,
+)
+
+from moe_layers.options import ConfigError
+from moe_megatron import own_options
+from moe_megatron.fields import refuse_what_cannot_be_honoured
+from moe_megatron.layer import FusedMoELayer
+
+
+class _Slot:
+    """Builds our layer. Megatron 0.16 reads `module` and `params`; 0.21 calls it."""
+
+    module = FusedMoELayer
+
+    def __init__(self, pg_collection: Any) -> None:
+        self.params = {"pg_collection": pg_collection}
+
+    def __call__(self, **options: Any) -> FusedMoELayer:
+        return FusedMoELayer(**self.params | options)
+
+
+def _moe_pattern(config: Any) -> list[bool]:
+    every = config.moe_layer_freq
+    if not config.num_moe_experts:
+        return [False] * config.num_layers
+    if isinstance(every, int):
+        return [index % every == 0 for index in range(config.num_layers)]
+    return [bool(chosen) for chosen in every]
+
+
+def stock_specs(config: Any) -> list[Any]:
+    """What Megatron would build for each layer without `--spec`."""
+    use_te = config.transformer_impl == "transformer_engine" and gpt_layer_specs.HAVE_TE
+    specs: list[Any] = gpt_layer_specs.get_gpt_decoder_layer_specs(
+        config, use_te, normalization=config.normalization, qk_l2_norm=config.qk_l2_norm
+    )
+    return specs
+
+
+class LayerWithFusedMoE(TransformerLayer):
+    def __init__(
+        self,
+        config: Any,
+        submodules: Any = None,
+        layer_number: int = 1,
+        pg_collection: Any = None,
+        vp_stage: int | None = None,
+        **options: Any,
+    ) -> None:
+        pattern = _moe_pattern(config)
+        if any(pattern):
+            refuse_what_cannot_be_honoured(config)
+        elif own := own_options.from_environment():
+            raise ConfigError(
+                f"{own_options.FLAGS[min(own)]} is given, but no layer is an MoE layer: "
+                "add --num-experts"
+            )
+        groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
+        index = layer_number - 1 + get_transformer_layer_offset(config, vp_stage, groups.pp.rank())
+        submodules = copy.copy(stock_specs(config)[index].submodules)
+        if pattern[index]:
+            submodules.mlp = _Slot(groups)
+        super().__init__(
+            config=config, submodules=submodules, layer_number=layer_number,
+            pg_collection=groups, vp_stage=vp_stage, **options,
+        )  # fmt: skip
+
+
+# The submodules here are only for hosts that look into a spec before they build it.
+layer_spec = ModuleSpec(
+    module=LayerWithFusedMoE, submodules=gpt_layer_specs.get_gpt_layer_local_spec().submodules
+)
