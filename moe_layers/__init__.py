@@ -3,16 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from moe_layers.config import Capacity, Losses, MoEConfig, Routing
+from moe_layers.config import Capacity, Exchange, Losses, MoEConfig, Routing
 
 if TYPE_CHECKING:
     from moe_layers.experts.init import Init
     from moe_layers.layer import MoE, MoEOutput
+    from moe_layers.parallel.gradients import clip_grad_norm_, sync_gradients
+    from moe_layers.parallel.groups import Groups
 
-__all__ = ["Capacity", "Init", "Losses", "MoE", "MoEConfig", "MoEOutput", "Routing"]
+__all__ = ["Capacity", "Exchange", "Groups", "Init", "Losses", "MoE", "MoEConfig", "MoEOutput", "Routing", "clip_grad_norm_", "sync_gradients"]
 
 # These need torch. Loading them on first use lets a recipe be checked without it.
 _HOMES = {
+    "Groups": "moe_layers.parallel.groups",
+    "clip_grad_norm_": "moe_layers.parallel.gradients",
+    "sync_gradients": "moe_layers.parallel.gradients",
     "Init": "moe_layers.experts.init",
     "MoE": "moe_layers.layer",
     "MoEOutput": "moe_layers.layer",

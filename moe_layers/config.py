@@ -50,6 +50,24 @@ class Capacity:
         validate(self)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Exchange:
+    """How tokens travel between ranks. Neither option changes a result beyond rounding."""
+
+    chunks: int = option(
+        1, help="send tokens in this many parts, while experts work", at_least=1, affects="speed"
+    )
+    ranks_per_node: int | None = option(
+        None,
+        help="exchange within groups of this many ranks first, then across them",
+        at_least=1,
+        affects="speed",
+    )
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
 @dataclass(frozen=True)
 class MoEConfig:
     """The shape and behaviour of one `MoE` layer."""
@@ -67,6 +85,7 @@ class MoEConfig:
     routing: Routing = Routing()
     losses: Losses = Losses()
     capacity: Capacity | None = None
+    exchange: Exchange = Exchange()
     backend: str = option(
         "auto", help="the kernels that run the experts", choices=BACKENDS, affects="speed"
     )

@@ -1,5 +1,6 @@
 """The layer: route, run the chosen experts, combine."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,16 @@ from torch import Tensor, nn
 
 from moe_layers.checkpoint import stamp
 from moe_layers.config import MoEConfig
-from moe_layers.experts.init import Init, draw_seed, initialize
+from moe_layers.experts.init import Init, initialize
 from moe_layers.experts.module import Experts
 from moe_layers.kernels.select import FLOATS
 from moe_layers.options import ConfigError
+from moe_layers.parallel.ddp import protect_experts_from_ddp
+from moe_layers.parallel.exchange import check_exchange, exchange
+from moe_layers.parallel.groups import Groups, size_of
+from moe_layers.parallel.shared_tokens import SumGradients, SumOutputs, check_same_tokens, summed
+from moe_layers.parallel.sizes import check_layout
+from moe_layers.parallel.traffic import Traffic
 from moe_layers.precision import autocast_dtype, compute_dtype
 from moe_layers.routing.losses import balance_loss, z_loss
 from moe_layers.routing.route import Route
@@ -39,7 +46,7 @@ class MoE(nn.Module):
     def __init__(
         self,
         config: MoEConfig,
-        groups: None = None,
+        groups: Groups | None = None,
         *,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
@@ -48,30 +55,56 @@ class MoE(nn.Module):
         super().__init__()
         if not isinstance(config, MoEConfig):
             raise ConfigError(f"config={config!r} is not allowed: use a MoEConfig")
-        if groups is not None:
-            raise ConfigError(f"groups={groups!r} is not allowed: use None, for one process")
+        if not isinstance(groups, Groups | None):
+            raise ConfigError(f"groups={groups!r} is not allowed: use Groups.create(...) or None")
         if dtype is not None and dtype not in FLOATS:
             raise ConfigError(f"dtype={dtype!r} is not allowed: use one of {FLOATS}")
-        self.config = config
+        groups = groups or Groups()
+        check_layout(size_of(groups.expert), size_of(groups.tensor), size_of(groups.world), config)
+        check_exchange(config, groups)
+        if groups.splits_experts:
+            protect_experts_from_ddp()
+        self.config, self.groups = config, groups
+        self._tokens_checked = False
         self.router = Router(config, device=device, dtype=dtype)
-        self.experts = Experts(config, device=device, dtype=dtype)
+        self.experts = Experts(config, groups, device=device, dtype=dtype)
         self.reset_parameters(init)
 
     def reset_parameters(self, init: Init | Callable[[Tensor], Any] | None = None) -> None:
         """Draw all weights anew, as after `to_empty`."""
-        initialize(self.router, self.experts, Init.of(init), draw_seed())
+        initialize(self.router, self.experts, Init.of(init))
 
     def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> MoEOutput:
         """`x` is [..., model_dim]; `padding_mask` is [...], and True on padding."""
         self._check_input(x, padding_mask)
         tokens = x.reshape(-1, self.config.model_dim).contiguous()
         route = self.router(tokens, None if padding_mask is None else padding_mask.reshape(-1))
-        dtype = compute_dtype(x)
-        hidden = self.experts(tokens, route.experts, route.scores, dtype)
-        balance, z = balance_loss(route, route.demand), z_loss(route, route.demand)
+        dtype, traffic = compute_dtype(x), Traffic(x.device)
+        hidden = self._run_experts(tokens, route, dtype, traffic)
+        demand, sequence = route.demand, self.groups.sequence
+        if size_of(sequence) > 1:  # each rank's losses are then its share of the whole batch's
+            demand = summed(demand, sequence)
+        balance, z = balance_loss(route, demand), z_loss(route, demand)
         aux_loss = self.config.losses.balance * balance + self.config.losses.z * z
-        stats = MoEStats(route, self.experts.backend(dtype))
+        stats = MoEStats(route, self.experts.backend(dtype), traffic)
         return MoEOutput(hidden.view(x.shape), aux_loss, stats, balance, z, route)
+
+    def _run_experts(self, x: Tensor, route: Route, dtype: torch.dtype, traffic: Traffic) -> Tensor:
+        groups, scores = self.groups, route.scores
+        shares_tokens = size_of(groups.tensor) > 1 and groups.expert_and_tensor is None
+        if groups.splits_experts:
+            x = x.to(dtype)  # what travels is in the compute dtype
+        if shares_tokens:
+            if not self._tokens_checked:
+                check_same_tokens(route.sum_over_real_tokens(x.detach().abs().float()), groups.tensor)
+                self._tokens_checked = True
+            x, scores = SumGradients.apply(groups.tensor, x, scores)
+        run = functools.partial(self.experts, dtype=dtype)
+        hidden = exchange(x, route.experts, scores, run, self.config, groups, traffic)
+        if shares_tokens:
+            with traffic.timing():
+                hidden = SumOutputs.apply(hidden, groups.tensor)
+        return hidden
 
     def _check_input(self, x: Tensor, padding_mask: Tensor | None) -> None:
         weight, width = self.experts.w_in, self.config.model_dim
@@ -101,17 +134,22 @@ class MoE(nn.Module):
 
     @property
     def version_stamp(self) -> Tensor:
-        """The format version and the config, as `state_dict` stores them."""
-        return stamp.encode(self.config)
+        """The format version, the config and this rank's shard, as `state_dict` stores them."""
+        return stamp.encode(self.config, self.experts.shard.place)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *args)
         destination[prefix + stamp.KEY] = self.version_stamp
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        shard = self.experts.shard
         # Bare weights, which come from elsewhere, have no stamp to check.
         if prefix + stamp.KEY in state_dict:
-            stamp.check(state_dict.pop(prefix + stamp.KEY), self.config, prefix.rstrip("."))
+            stamp.check(state_dict.pop(prefix + stamp.KEY), self.config, prefix.rstrip("."), shard.place)
+        for name, _ in self.experts.named_parameters() if shard.place else ():
+            key = f"{prefix}experts.{name}"
+            if key in state_dict and state_dict[key].shape == shard.whole_shape(name):
+                state_dict[key] = shard.take(name, state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:

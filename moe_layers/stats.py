@@ -5,22 +5,24 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from moe_layers.parallel.traffic import Traffic
 from moe_layers.routing.route import Route, count_per_expert
 
 
 class MoEStats:
     """Figures on this rank's real tokens.
 
-    Each is worked out when asked for and is a tensor on the layer's device, so the host waits
-    only when you read its value.
+    Each is worked out when asked for. Those on routing are tensors on the layer's device, so the
+    host waits only when you read a value.
     """
 
-    def __init__(self, route: Route, backend: str) -> None:
+    def __init__(self, route: Route, backend: str, traffic: Traffic) -> None:
         # Detached, so that keeping statistics does not keep the graph.
         self._route = dataclasses.replace(
             route, scores=route.scores.detach(), probs=route.probs.detach(), log_partition=None
         )
         self.backend = backend
+        self._traffic = traffic
 
     @property
     def tokens(self) -> Tensor:
@@ -47,6 +49,16 @@ class MoEStats:
         """The busiest expert's load over the mean load: 1 when even, 0 without tokens."""
         load = self.tokens_per_expert
         return load.max() * len(load) / load.sum().clamp(min=1)
+
+    @property
+    def bytes_sent(self) -> int:
+        """Of tokens, scores and results that this rank's forward exchange sent to other ranks."""
+        return self._traffic.bytes_sent
+
+    @property
+    def exchange_seconds(self) -> float:
+        """The time that this rank's forward pass spent on communication and not on work."""
+        return self._traffic.seconds
 
     def __repr__(self) -> str:
         return (

@@ -14,7 +14,7 @@ from torch import nn
 
 from moe_fairseq import flags, reports
 from moe_fairseq.layers import SHADOWS, MoEDecoderLayer, MoEEncoderLayer
-from moe_layers import MoE
+from moe_layers import Groups, MoE
 from moe_layers.options import ConfigError
 
 
@@ -36,13 +36,13 @@ def _positions(args: Any, stack: str, depth: int) -> list[int]:
     return positions
 
 
-def _replace_layers(stack: Any, name: str, args: Any) -> None:
+def _replace_layers(stack: Any, name: str, args: Any, groups: Groups | None) -> None:
     cfg = stack.cfg
     for index in _positions(args, name, getattr(cfg, name).layers):
         dense = stack.layers[index]
         sizes = getattr(cfg, name)
         dropout = cfg.activation_dropout or cfg.relu_dropout or 0.0
-        moe = MoE(flags.layer_config(args, sizes.embed_dim, sizes.ffn_embed_dim, dropout))
+        moe = MoE(flags.layer_config(args, sizes.embed_dim, sizes.ffn_embed_dim, dropout), groups)
         layer = (
             MoEEncoderLayer(cfg, moe, stack.return_fc)
             if name == "encoder"
@@ -53,10 +53,22 @@ def _replace_layers(stack: Any, name: str, args: Any) -> None:
         stack.layers[index] = layer
 
 
+def _groups(args: Any) -> Groups | None:
+    """Without split experts, data parallelism is fairseq's own business."""
+    sizes = [flags.read(args, name) for name in flags.PARALLEL_SIZES]
+    if sizes == [1, 1]:
+        return None
+    try:
+        return Groups.create(*sizes)
+    except ConfigError as error:
+        raise ConfigError(f"{' and '.join(map(flags.flag, flags.PARALLEL_SIZES))}: {error}") from None
+
+
 def _convert(model: Any, args: Any) -> Any:
-    _replace_layers(model.decoder, "decoder", args)
+    groups = _groups(args)
+    _replace_layers(model.decoder, "decoder", args, groups)
     if hasattr(model, "encoder"):
-        _replace_layers(model.encoder, "encoder", args)
+        _replace_layers(model.encoder, "encoder", args, groups)
         for layer in model.encoder.layers.children():
             # The fast path would skip the MoE without a word.
             layer.can_use_fastpath = False
@@ -69,6 +81,7 @@ def _convert(model: Any, args: Any) -> Any:
             "none: use --moe-freq"
         )
     asked = [name for name in flags.FIELDS.values() if flags.read(args, name)]
+    asked += [name for name in flags.PARALLEL_SIZES if flags.read(args, name) != 1]
     if asked and not moe_layers_of(model):
         raise ConfigError(
             f"{flags.flag(asked[0])} is given, but no layer is an MoE layer: "

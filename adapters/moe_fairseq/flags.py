@@ -21,6 +21,7 @@ FIELDS = {
     for path, option in OPTIONS.items()
     if path not in ("model_dim", "losses.balance")
 }
+PARALLEL_SIZES = ("moe_expert_parallel_size", "moe_tensor_parallel_size")
 _ACTIVATIONS = {
     "relu": "relu",
     "relu_squared": "squared_relu",
@@ -59,6 +60,9 @@ class _AdapterFlags(FairseqDataclass):
     moe_eval_capacity_token_fraction: float = _field(1.0, "only 1 or more: nothing is dropped")
     moe_batch_prioritized_routing: bool = _field(False, "not supported")
     moe_normalize_expert_grad: str = _field("world_size", "only 'world_size'")
+    moe_expert_parallel_size: int = _field(1, "ranks that share out the experts")
+    moe_tensor_parallel_size: int = _field(1, "ranks that share out each expert, and one batch")
+    moe_gradients_dir: Optional[str] = _field(None, "store each step's raw gradients here")
     moe_metrics_file: Optional[str] = _field(
         None, "append a line of JSON to this file at each step"
     )

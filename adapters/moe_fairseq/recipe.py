@@ -9,7 +9,7 @@ from fairseq import checkpoint_utils
 from fairseq.data import Dictionary, indexed_dataset
 
 from moe_fairseq.flags import FIELDS, flag
-from moe_layers.options import flatten
+from moe_layers.options import ConfigError, flatten
 from moe_recipes.hosts import Host, words
 from moe_recipes.schema import Recipe
 from moe_recipes.text import Corpus
@@ -36,8 +36,23 @@ class FairseqHost(Host):
         history = checkpoint_utils.load_checkpoint_to_cpu(str(last))["optimizer_history"]
         return int(history[-1]["num_updates"])
 
+    def check(self, recipe: Recipe) -> None:
+        parallel = recipe.parallel
+        if parallel.pipeline > 1:
+            raise ConfigError(f"parallel.pipeline={parallel.pipeline} needs host=megatron: use 1")
+        if parallel.expert_tensor not in (None, parallel.tensor):
+            raise ConfigError(
+                f"parallel.expert_tensor={parallel.expert_tensor} is not allowed in fairseq, where "
+                f"parallel.tensor ({parallel.tensor}) splits the experts alone: set that instead"
+            )
+        if parallel.tensor > 1 and recipe.moe is None:
+            raise ConfigError("parallel.tensor splits only experts in fairseq: use 1 with moe=null")
+
+    def gradient_flags(self, folder: Path) -> list[str]:
+        return ["--moe-gradients-dir", str(folder), "--no-save", "--disable-validation"]
+
     def command(self, recipe: Recipe, device: str) -> list[str]:
-        model, train = recipe.model, recipe.train
+        model, train, parallel = recipe.model, recipe.train, recipe.parallel
         settings: dict[str, Any] = {
             "--user-dir": Path(__file__).parent,
             "--task": "language_modeling",
@@ -55,7 +70,7 @@ class FairseqHost(Host):
             "--tokens-per-sample": recipe.data.sequence_length,
             "--batch-size": train.micro_batch,
             "--required-batch-size-multiple": 1,
-            "--update-freq": train.micro_batches,
+            "--update-freq": train.micro_batches // parallel.data_size,
             "--num-workers": 0,
             "--optimizer": "adam",
             "--adam-betas": "(0.9,0.95)",
@@ -71,7 +86,10 @@ class FairseqHost(Host):
             "--cpu": device == "cpu",
             "--bf16": train.precision == "bf16",
             "--fp16": train.precision == "fp16",
-            "--distributed-world-size": 1,
+            "--distributed-world-size": parallel.ranks,
+            "--distributed-backend": "gloo" if device == "cpu" and parallel.ranks > 1 else None,
+            "--moe-expert-parallel-size": parallel.expert if parallel.expert > 1 else None,
+            "--moe-tensor-parallel-size": parallel.tensor if parallel.tensor > 1 else None,
             "--save-dir": recipe.checkpoints,
             "--save-interval-updates": train.save_every,
             "--keep-interval-updates": 2,

@@ -1,15 +1,49 @@
-"""fairseq's trainer for our architectures. Stock models keep the stock one."""
+"""fairseq's trainer for our architectures. See `split_trainer.py` for split experts."""
 
+import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from fairseq.trainer import Trainer
+from torch import nn
 
 from moe_fairseq import flags, logs
-from moe_fairseq.architectures import MoEModel, moe_layers_of
+from moe_fairseq.architectures import moe_layers_of
 from moe_fairseq.criteria import WithGateLoss
+from moe_layers.checkpoint.whole import expert_shards
 from moe_layers.options import ConfigError
+from moe_recipes.gradients import Piece, save_pieces
 from moe_recipes.metrics import MetricsWriter
+
+
+logger = logging.getLogger(__name__)
+
+
+def _not_counting_filler(train_step: Callable[..., Any]) -> Callable[..., Any]:
+    def step(*arguments: Any, ignore_grad: bool = False, **options: Any) -> Any:
+        loss, size, log = train_step(*arguments, ignore_grad=ignore_grad, **options)
+        if ignore_grad:
+            size, log = size * 0, {key: value * 0 for key, value in log.items()}
+        return loss, size, log
+
+    return step
+
+
+def gradient_pieces(model: nn.Module, scale: float) -> list[Piece]:
+    shards, pieces = expert_shards(model), []
+    for name, parameter in model.named_parameters():
+        if parameter.grad is None:
+            continue
+        grad = parameter.grad.float() * scale
+        if name not in shards:
+            pieces.append(Piece(name, grad.shape, (), grad))
+            continue
+        shard, short = shards[name]
+        for here, there in shard.pieces(short):
+            pieces.append(Piece(name, shard.whole_shape(short), there, grad[here]))
+    return pieces
 
 
 class MoETrainer(Trainer):
@@ -22,23 +56,65 @@ class MoETrainer(Trainer):
                 "moe_cross_entropy, moe_label_smoothed_cross_entropy or moe_adaptive_loss, or mix "
                 "moe_fairseq.WithGateLoss into your own"
             )
+        if moe_layers_of(model):
+            if cfg.distributed_training.ddp_backend == "fully_sharded":
+                raise ConfigError(
+                    "--ddp-backend fully_sharded cannot be used with MoE layers: use pytorch_ddp or "
+                    "legacy_ddp, and save memory with --moe-expert-parallel-size"
+                )
+            # The optimizer's state must be per tensor, to be cut up for any layout.
+            cfg.common.fp16_no_flatten_grads = True
         super().__init__(cfg, task, model, criterion, quantizer)
         path = flags.read(cfg.model, "moe_metrics_file")
         writes = path and cfg.distributed_training.distributed_rank == 0
         self._metrics = MetricsWriter(Path(path)) if writes else None
 
+    def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> None:
+        """The place in the data counts all ranks' batches, so that their number may change."""
+        if place := extra_state.get("train_iterator"):
+            place["iterations_in_epoch"] *= self.data_parallel_world_size
+        super().save_checkpoint(filename, extra_state)
+
     def load_checkpoint(self, *arguments: Any, **options: Any) -> Any:
         try:
-            return super().load_checkpoint(*arguments, **options)
+            extra_state = super().load_checkpoint(*arguments, **options)
         except Exception as error:
             # fairseq buries the reason under "ensure that the architectures match".
             if isinstance(error.__context__, ConfigError):
                 raise error.__context__ from None
             raise
+        if extra_state:
+            place = extra_state["train_iterator"]
+            place["iterations_in_epoch"], again = divmod(
+                place["iterations_in_epoch"], self.data_parallel_world_size
+            )
+            if again:
+                logger.warning("moe-layers: %d batches are repeated, to give each rank as many", again)
+        return extra_state
 
-    def train_step(self, *arguments: Any, **options: Any) -> Any:
+    def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
+        """At an epoch's end a rank may be given filler in place of a batch.
+
+        If that is its last microbatch, fairseq forgets the sizes of the real ones before it but
+        keeps their gradients. So the filler goes first, and counts for nothing.
+        """
         self._step_lr = self.get_lr()
-        return super().train_step(*arguments, **options)
+        if all(samples):
+            return super().train_step(samples, raise_oom)
+        with mock.patch.object(self.task, "train_step", _not_counting_filler(self.task.train_step)):
+            return super().train_step(sorted(samples, key=bool), raise_oom)
+
+    def clip_grad_norm(self, clip_norm: float) -> Any:
+        if folder := flags.read(self.cfg.model, "moe_gradients_dir"):
+            # The half-precision optimizers put off their scaling.
+            scale = getattr(self.optimizer, "_multiply_factor", 1.0)
+            pieces = gradient_pieces(self.get_model(), scale)
+            rank = self.cfg.distributed_training.distributed_rank
+            save_pieces(Path(folder), self.get_num_updates() + 1, rank, pieces)
+        return self._clip(clip_norm)
+
+    def _clip(self, clip_norm: float) -> Any:
+        return super().clip_grad_norm(clip_norm)
 
     def _reduce_and_log_stats(
         self, logging_outputs: list[dict[str, Any]], sample_size: Any, grad_norm: Any = None
@@ -65,17 +141,3 @@ class MoETrainer(Trainer):
                 "backend": experts.backend(experts.w_in.dtype),
             }
         return record
-
-
-def _choose_trainer(cls: type, *arguments: Any, **options: Any) -> Any:
-    model = options.get("model", arguments[2] if len(arguments) > 2 else None)
-    ours = (
-        cls is Trainer
-        and model is not None
-        and any(isinstance(m, MoEModel) for m in model.modules())
-    )
-    return object.__new__(MoETrainer if ours else cls)
-
-
-# fairseq-train has bound the name `Trainer` before it loads this plugin.
-Trainer.__new__ = _choose_trainer

@@ -1,15 +1,20 @@
 """The layer in a distributed checkpoint, under the keys and shapes of Megatron's own layer."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
+import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
+from torch import Tensor
 
 from moe_layers import MoE, MoEConfig
 from moe_layers.checkpoint import stamp
 from moe_layers.options import ConfigError
+from moe_layers.parallel.shard import Index, Shard
 
 _EXPERT_KEYS = {
     "experts.w_in": "experts.experts.linear_fc1.weight",
@@ -25,15 +30,49 @@ def sharded_state(
     if (metadata or {}).get("singleton_local_shards"):
         raise ConfigError("singleton_local_shards is not supported: the experts are saved stacked")
     state = {}
-    for name, tensor in moe.state_dict(keep_vars=True).items():
-        state[f"{prefix}moe.{name}"] = ShardedTensor.from_rank_offsets(
-            prefix + _EXPERT_KEYS.get(name, name),
-            tensor,
-            *offsets,
-            replica_id=(0, groups.tp.rank(), groups.dp_cp.rank()),
-            prepend_axis_num=len(offsets),
-        )
+    # Megatron puts the shards together, so the stamp describes the whole.
+    for name, tensor in (moe.state_dict(keep_vars=True) | {stamp.KEY: stamp.encode(moe.config)}).items():
+        if name in _EXPERT_KEYS:
+            build = functools.partial(_expert_pieces, moe.experts.shard, name, offsets)
+            replica = (0, 0, groups.expt_dp.rank())
+            entry = ShardedTensorFactory(prefix + _EXPERT_KEYS[name], tensor, build, _join, replica)
+        else:
+            entry = ShardedTensor.from_rank_offsets(
+                prefix + name,
+                tensor,
+                *offsets,
+                replica_id=(0, groups.tp.rank(), groups.dp_cp.rank()),
+                prepend_axis_num=len(offsets),
+            )
+        state[f"{prefix}moe.{name}"] = entry
     return state
+
+
+def _expert_pieces(
+    shard: Shard, name: str, offsets: tuple[Any, ...], key: str, tensor: Tensor, replica: Any, _: Any
+) -> list[list[Any]]:
+    """One piece per expert and half, so that each is contiguous. Optimizer state comes here too."""
+    name = name.removeprefix("experts.")
+    whole, first_axis = shard.whole_shape(name), len(offsets)
+
+    def piece(expert: int, here: Index, there: Index) -> Any:
+        cut, dim = there[-1], len(there) - 1
+        size = cut.stop - cut.start
+        return ShardedTensor.from_rank_offsets(
+            key,
+            tensor.detach()[expert - shard.experts.start][here[1:]],
+            *offsets,
+            (first_axis, expert, whole[0]),
+            (first_axis + dim, cut.start // size, whole[dim] // size),
+            replica_id=replica,
+            prepend_axis_num=first_axis + 1,
+        )
+
+    return [[piece(expert, *indices) for indices in shard.pieces(name)] for expert in shard.experts]
+
+
+def _join(pieces: list[list[Tensor]]) -> Tensor:
+    return torch.stack([torch.cat(halves) for halves in pieces])
 
 
 def check_stamps(model_state: dict[str, Any], config: MoEConfig, folder: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from moe_layers.options import ConfigError
 
 _HONOURED = """
+    expert_model_parallel_size expert_tensor_parallel_size tensor_model_parallel_size
     activation_func add_bias_linear calculate_per_token_loss ffn_hidden_size gated_linear_unit
     hidden_size init_method moe_aux_loss_coeff moe_ffn_hidden_size moe_grad_scale_func
     moe_layer_freq moe_layer_recompute moe_per_layer_logging moe_router_dtype
@@ -78,9 +79,8 @@ _REASONS = {
         overlap_dispatch_backward_with_experts_wgrad overlap_moe_expert_parallel_comm""",
     "the experts' weights are built whole": """
         expert_gtp_weight_remat_size gtp_weight_remat_size init_model_with_meta_device""",
-    "the layer runs on one process": """
-        context_parallel_size expert_model_parallel_size expert_tensor_parallel_size
-        tensor_model_parallel_size""",
+    "Megatron runs it only on Transformer Engine, where we have not shown our layer exact": """
+        context_parallel_size""",
 }
 # Refused unless they have their default.
 REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
@@ -96,8 +96,7 @@ def refuse_what_cannot_be_honoured(config: Any) -> None:
             continue
         factory = field.default_factory
         default = field.default if factory is dataclasses.MISSING else factory()
-        # Megatron fills some unset sizes with 1, and its parser gives 0 or False for some Nones.
-        unset = default is None and (not value or (name.endswith("parallel_size") and value == 1))
+        unset = default is None and not value  # its parser gives 0 or False for some Nones
         if value != default and not unset:
             reason = REFUSED.get(name, "this release of moe-layers does not know it")
             problems.append(f"{name}={value!r} ({reason}): leave it at {default!r}")

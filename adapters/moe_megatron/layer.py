@@ -9,7 +9,9 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
-from moe_layers import Init, MoE, MoEOutput
+from moe_layers import Groups, Init, MoE, MoEOutput
+from moe_layers.options import ConfigError
+from moe_layers.parallel.shared_tokens import summed
 from moe_megatron.checkpoint import sharded_state
 from moe_megatron.translate import layer_config
 
@@ -23,14 +25,34 @@ except ImportError:  # megatron-core 0.16
     _log = moe_utils.save_to_aux_losses_tracker
 
 
-def _build(config: Any) -> MoE:
-    device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
-    moe = MoE(layer_config(config), device="meta", dtype=config.params_dtype).to_empty(
-        device=device
+def _groups(groups: Any) -> Groups:
+    if groups.tp_ep.rank() != groups.ep.rank() * groups.expt_tp.size() + groups.expt_tp.rank():
+        raise ConfigError("this order of ranks is not supported: tensor ranks must be neighbours")
+    return Groups(
+        world=groups.tp_dp_cp,
+        data=groups.dp_cp,
+        expert=groups.ep,
+        tensor=groups.expt_tp,
+        replica=groups.expt_dp,
+        expert_and_tensor=groups.tp_ep,
+        sequence=groups.tp_cp,
+        host_averages_experts=True,
     )
+
+
+def _build(config: Any, groups: Any) -> MoE:
+    moe = MoE(layer_config(config), _groups(groups), device="meta", dtype=config.params_dtype)
+    moe.to_empty(device="cpu" if config.use_cpu_initialization else torch.cuda.current_device())
     if config.perform_initialization:
         first, last = config.init_method, config.output_layer_init_method
         moe.reset_parameters(Init(router=first, router_bias=first, w_in=first, w_out=last))
+    # Megatron reduces and counts gradients by these marks. Each is silently wrong if left out.
+    shared_like_dense = groups.ep.size() == 1 and groups.expt_tp.size() == groups.tp.size()
+    for name, weight in moe.experts.named_parameters():
+        vars(weight)["allreduce"] = shared_like_dense
+        tensor_parallel.set_tensor_model_parallel_attributes(weight, True, 1 + (name == "w_out"), 1)
+    for weight in moe.router.parameters():
+        vars(weight)["sequence_parallel"] = config.sequence_parallel
     return moe
 
 
@@ -41,7 +63,7 @@ class FusedMoELayer(MoELayer):
         MegatronModule.__init__(self, config)
         self.pg_collection = pg_collection
         self.layer_number = 1
-        self.moe = _build(config)
+        self.moe = _build(config, pg_collection)
         self.moe_layer_recompute = (
             config.recompute_granularity == "selective" and "moe" in config.recompute_modules
         )
@@ -62,6 +84,10 @@ class FusedMoELayer(MoELayer):
         self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_: Any
     ) -> tuple[Tensor, None]:
         """`hidden_states` is [sequence, batch, hidden]; `padding_mask` is [batch, sequence]."""
+        tensor_ranks = self.pg_collection.tp
+        if padding_mask is not None and padding_mask.shape[1] == len(hidden_states) * tensor_ranks.size():
+            # Megatron cuts it for sequence parallelism on the first pipeline stage alone.
+            padding_mask = padding_mask.tensor_split(tensor_ranks.size(), 1)[tensor_ranks.rank()]
 
         def run(x: Tensor) -> Tensor:
             out = self.moe(x.transpose(0, 1), None if padding_mask is None else padding_mask.bool())
@@ -93,12 +119,9 @@ class FusedMoELayer(MoELayer):
                 )
         totals = torch.cat([out.balance_loss.detach()[None].double(), out.stats.tokens_per_expert])
         self._totals = self._totals + totals
-        # With per-token loss, Megatron divides every gradient by the step's tokens at the end.
-        loss = (
-            out.aux_loss * out.stats.tokens
-            if self.config.calculate_per_token_loss
-            else out.aux_loss
-        )
+        loss = out.aux_loss
+        if self.config.calculate_per_token_loss:  # Megatron divides by the step's tokens at the end
+            loss = loss * summed(out.stats.tokens, self.pg_collection.tp_cp)
         attached: Tensor = moe_utils.MoEAuxLossAutoScaler.apply(hidden, loss)
         return attached
 

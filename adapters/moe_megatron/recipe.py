@@ -12,7 +12,7 @@ from moe_layers.options import flatten
 from moe_megatron.own_options import FLAGS
 from moe_megatron.pretrain.folders import latest_step
 from moe_recipes.hosts import Host, words
-from moe_recipes.schema import Recipe
+from moe_recipes.schema import Recipe, require_divisor
 from moe_recipes.text import Corpus
 
 
@@ -33,8 +33,35 @@ class MegatronHost(Host):
     def saved_step(self, recipe: Recipe) -> int:
         return latest_step(recipe.checkpoints)
 
+    def check(self, recipe: Recipe) -> None:
+        model, parallel = recipe.model, recipe.parallel
+        for name, size, divided, value in (
+            ("tensor", parallel.tensor, "model.heads", model.heads),
+            ("tensor", parallel.tensor, "model.ffn_dim", model.ffn_dim),
+            ("tensor", parallel.tensor, "data.sequence_length", recipe.data.sequence_length),
+            ("pipeline", parallel.pipeline, "model.layers", model.layers),
+        ):
+            require_divisor(f"parallel.{name}", size, divided, value)
+        if recipe.moe and recipe.moe.bias:
+            require_divisor("parallel.expert_tensor", parallel.expert_tensor_size, "model.dim", model.dim)
+
+    def depends_on_layout(self, recipe: Recipe) -> dict[str, str]:
+        if recipe.parallel.tensor > 1 and recipe.moe and recipe.moe.capacity:
+            return {"moe.capacity": "under sequence parallelism each rank has a queue of its own"}
+        return {}
+
+    def gradient_flags(self, folder: Path) -> list[str]:
+        return ["--gradients-dir", str(folder)]
+
     def command(self, recipe: Recipe, device: str) -> list[str]:
-        model, train = recipe.model, recipe.train
+        model, train, parallel = recipe.model, recipe.train, recipe.parallel
+        sizes = {
+            "--tensor-model-parallel-size": parallel.tensor,
+            "--sequence-parallel": parallel.tensor > 1,
+            "--pipeline-model-parallel-size": parallel.pipeline,
+            "--expert-model-parallel-size": parallel.expert,
+            "--expert-tensor-parallel-size": parallel.expert_tensor_size,
+        }
         settings: dict[str, Any] = {
             "--data-path": recipe.prepared / "train",
             "--vocab-size": 256,
@@ -48,6 +75,7 @@ class MegatronHost(Host):
             "--hidden-dropout": model.dropout,
             "--attention-dropout": 0.0,
             **_moe_settings(recipe),
+            **(sizes if parallel.ranks > 1 else {}),
             "--micro-batch-size": train.micro_batch,
             "--global-batch-size": train.micro_batch * train.micro_batches,
             "--train-iters": train.steps,

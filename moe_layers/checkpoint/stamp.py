@@ -20,6 +20,9 @@ FORMAT_VERSION = 1
 KEY = "version_stamp"
 _LENGTH = 2048
 
+# Which experts and hidden units the tensors hold; None when they are whole.
+Place = dict[str, list[int]] | None
+
 
 def _settings(config: MoEConfig) -> dict[str, Any]:
     options = options_of(MoEConfig)
@@ -27,13 +30,14 @@ def _settings(config: MoEConfig) -> dict[str, Any]:
     return {path: value for path, value in values.items() if options[path].rule.affects != "speed"}
 
 
-def encode(config: MoEConfig) -> Tensor:
-    text = json.dumps({"format": FORMAT_VERSION, "config": _settings(config)})
+def encode(config: MoEConfig, shard: Place = None) -> Tensor:
+    content = {"format": FORMAT_VERSION, "config": _settings(config)}
+    text = json.dumps(content | ({"shard": shard} if shard else {}))
     return torch.tensor(list(text.ljust(_LENGTH).encode()), dtype=torch.int32, device="cpu")
 
 
-def decode(stamp: Tensor, layer: str) -> dict[str, Any]:
-    """The saved config, by path."""
+def decode(stamp: Tensor, layer: str) -> tuple[dict[str, Any], Place]:
+    """The saved config, by path, and the saved shard."""
     try:
         content = json.loads(bytes(stamp.float().round().int().tolist()))
         version, settings = int(content["format"]), dict(content["config"])
@@ -47,13 +51,18 @@ def decode(stamp: Tensor, layer: str) -> dict[str, Any]:
             f"{layer} was saved in format {version}, and this release reads formats up to "
             f"{FORMAT_VERSION}: upgrade moe-layers"
         )
-    return settings
+    return settings, content.get("shard")
 
 
-def check(stamp: Tensor, config: MoEConfig, prefix: str = "") -> None:
+def check(stamp: Tensor, config: MoEConfig, prefix: str = "", shard: Place = None) -> None:
     """Refuse weights that were trained for another function; warn of a change in training."""
     layer = f"the MoE layer {prefix}".strip()
-    saved, options = decode(stamp, layer), options_of(MoEConfig)
+    (saved, saved_shard), options = decode(stamp, layer), options_of(MoEConfig)
+    if saved_shard not in (None, shard):
+        raise ConfigError(
+            f"cannot load {layer}: the checkpoint holds only one rank's share ({saved_shard}), and "
+            f"this rank needs {shard or 'all of it'}. Each rank must save and load a file of its own"
+        )
     allowed = allowed_changes()
     current = _settings(config)
     refused, noted = {}, []

@@ -1,15 +1,17 @@
 """Initial weights. Each matrix of each expert is drawn from a seed of its own."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_layers.experts.module import Experts
 from moe_layers.options import ConfigError
+from moe_layers.parallel.groups import Group, size_of
 from moe_layers.routing.router import Router
 
 Filler = Callable[[Tensor], Any]
@@ -55,12 +57,15 @@ class Init:
         )
 
 
-def draw_seed() -> int:
-    """The layer's one draw from the global random state."""
-    return int(torch.randint(2**62, (), device="cpu"))
+def _draw_seed(group: Group) -> int:
+    """The layer's one draw from the global random state. The first rank's counts."""
+    seed = [int(torch.randint(2**62, (), device="cpu"))]
+    if size_of(group) > 1:
+        dist.broadcast_object_list(seed, group=group, group_src=0)
+    return seed[0]
 
 
-def _draw(fill: Filler, shape: torch.Size, like: Tensor, *seed: object) -> Tensor:
+def _draw(fill: Filler, shape: Sequence[int], like: Tensor, *seed: object) -> Tensor:
     """An fp32 tensor on `like`'s device that depends on `seed` alone."""
     number = int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:7], "big")
     device = like.device
@@ -78,13 +83,17 @@ def _draw(fill: Filler, shape: torch.Size, like: Tensor, *seed: object) -> Tenso
 
 
 @torch.no_grad()
-def initialize(router: Router, experts: Experts, init: Init, seed: int) -> None:
+def initialize(router: Router, experts: Experts, init: Init) -> None:
     if router.weight.is_meta:
         return
+    seed, shard = _draw_seed(experts.groups.world), experts.shard
     for name, weight in (("router", router.weight), ("router_bias", router.bias)):
         if weight is not None:
             weight.copy_(_draw(getattr(init, name), weight.shape, weight, seed, name))
-    for name in ("w_in", "w_out", "b_in", "b_out"):
-        stacked = getattr(experts, name)
-        for expert, weight in enumerate(() if stacked is None else stacked):
-            weight.copy_(_draw(getattr(init, name), weight.shape, weight, seed, name, expert))
+    for name, stacked in experts.named_parameters():
+        filler = {"in_proj.bias": "b_in", "out_proj.bias": "b_out"}.get(name, name)
+        for weight, expert in zip(stacked, shard.experts, strict=True):
+            shape = shard.whole_shape(name)[1:]
+            whole = _draw(getattr(init, filler), shape, weight, seed, filler, expert)
+            for here, there in shard.pieces(name):
+                weight[here[1:]] = whole[there[1:]]

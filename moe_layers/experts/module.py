@@ -3,11 +3,14 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_layers.config import MoEConfig
 from moe_layers.kernels import dropout
 from moe_layers.kernels.experts import choose_backend, feed_forward
+from moe_layers.parallel.groups import Groups, rank_in, size_of
+from moe_layers.parallel.shard import Shard
 from moe_layers.precision import no_autocast
 from moe_layers.routing.plan import make_plan
 
@@ -20,20 +23,36 @@ class _Bias(nn.Module):
         self.bias = bias
 
 
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        return weight
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.scale, None
+
+
 class Experts(nn.Module):
-    def __init__(self, config: MoEConfig, **factory: Any) -> None:
+    """This rank's `shard` of the experts."""
+
+    def __init__(self, config: MoEConfig, groups: Groups, **factory: Any) -> None:
         super().__init__()
-        self.config = config
-        count, width, hidden = config.num_experts, config.model_dim, config.hidden_dim
-        projected = 2 * hidden if config.gated else hidden
+        self.config, self.groups = config, groups
+        self.shard = Shard(
+            config,
+            *(rank_in(groups.expert), size_of(groups.expert)),
+            *(rank_in(groups.tensor), size_of(groups.tensor)),
+        )
 
-        def weights(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(count, *shape, **factory))
+        def weights(name: str) -> nn.Parameter:
+            return nn.Parameter(torch.empty(self.shard.shape(name), **factory))
 
-        self.w_in = weights(projected, width)  # gate rows first
-        self.w_out = weights(width, hidden)
-        self.in_proj = _Bias(weights(projected) if config.bias else None)
-        self.out_proj = _Bias(weights(width) if config.bias else None)
+        self.w_in = weights("w_in")  # gate rows first
+        self.w_out = weights("w_out")
+        self.in_proj = _Bias(weights("in_proj.bias") if config.bias else None)
+        self.out_proj = _Bias(weights("out_proj.bias") if config.bias else None)
 
     @property
     def b_in(self) -> nn.Parameter | None:
@@ -47,20 +66,42 @@ class Experts(nn.Module):
         """The back end that runs these experts in `dtype`."""
         return choose_backend(self.config, self.w_in.device, dtype)
 
-    def forward(self, x: Tensor, experts: Tensor, scores: Tensor, dtype: torch.dtype) -> Tensor:
-        """For each token, the sum over its choices of score x expert(token), in `dtype`."""
-        config = self.config
-        plan, choices = make_plan(experts, len(self.w_in))
-        rate = config.dropout if self.training else 0.0
-        keys = dropout.draw_keys(scores).flatten().index_select(0, choices) if rate else None
+    def forward(
+        self,
+        x: Tensor,
+        experts: Tensor,
+        scores: Tensor,
+        max_rows: int | None = None,
+        *,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """For each token, this rank's part of the sum of score x expert(token), in `dtype`.
+
+        `experts` counts from this rank's first; a choice of E is skipped.
+        """
+        config, count = self.config, len(self.w_in)
+        w_in, b_in, w_out, b_out = map(self._scaled, (self.w_in, self.b_in, self.w_out, self.b_out))
+        plan, choices = make_plan(experts, count, max_rows)
+        rate, keys = config.dropout if self.training else 0.0, None
+        if rate:
+            first_unit = self.shard.share_of(config.hidden_dim).start
+            keys = dropout.draw_keys(scores, first_unit).flatten().index_select(0, choices)
         row_scores = scores.flatten().index_select(0, choices)
         with no_autocast(x.device):
             y = feed_forward(
-                self.backend(dtype), x, row_scores, self.w_in, self.b_in, self.w_out,
+                self.backend(dtype), x, row_scores, w_in, b_in, w_out,
                 plan, keys, config.activation, rate, dtype,
             )  # fmt: skip
-            if self.b_out is None:
+            if b_out is None:
                 return y
             # One small product adds every chosen expert's bias, so no kernel needs to.
-            dense = scores.new_zeros(len(x), len(self.w_in) + 1).scatter(1, experts, scores)
-            return y.addmm(dense[:, :-1].to(dtype), self.b_out.to(dtype))
+            dense = scores.new_zeros(len(x), count + 1).scatter(1, experts, scores)
+            if self.shard.tensor_size > 1:
+                columns = self.shard.share_of(config.model_dim)
+                b_out = F.pad(b_out, (columns.start, config.model_dim - columns.stop))
+            return y.addmm(dense[:, :-1].to(dtype), b_out.to(dtype))
+
+    def _scaled(self, weight: Any) -> Any:
+        """Scaling in backward leaves only averages to `sync_gradients`, so it can be repeated."""
+        scale = self.groups.expert_gradient_scale
+        return weight if weight is None or scale == 1 else _ScaleGradient.apply(weight, scale)

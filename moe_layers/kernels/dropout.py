@@ -11,9 +11,13 @@ COLUMN_STEP = 0x61C88647
 MIXERS = (0x21F0AAAD, 0x735A2D97)
 
 
-def draw_keys(like: Tensor) -> Tensor:
-    """One key per element, from the device's own generator, which recomputation rewinds."""
-    return torch.randint(-(2**31), 2**31, like.shape, device=like.device, dtype=torch.int32)
+def draw_keys(like: Tensor, first_column: int = 0) -> Tensor:
+    """One key per element, from the device's own generator, which recomputation rewinds.
+
+    A rank that holds the columns from `first_column` on gets those columns of the same mask.
+    """
+    keys = torch.randint(-(2**31), 2**31, like.shape, device=like.device, dtype=torch.int32)
+    return (keys.long() + first_column * COLUMN_STEP).int() if first_column else keys
 
 
 def threshold(rate: float) -> int:

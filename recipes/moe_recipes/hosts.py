@@ -12,6 +12,18 @@ from moe_recipes.text import Corpus
 
 class Host(ABC):
     @abstractmethod
+    def check(self, recipe: Recipe) -> None:
+        """Refuse what this host cannot run."""
+
+    def depends_on_layout(self, recipe: Recipe) -> dict[str, str]:
+        """Keys whose results depend on the layout by nature in this host, with the reason."""
+        return {}
+
+    @abstractmethod
+    def gradient_flags(self, folder: Path) -> list[str]:
+        """Make the command store raw gradients with `save_pieces`, and no checkpoint."""
+
+    @abstractmethod
     def write_data(self, corpus: Corpus, folder: Path) -> None:
         """Store the corpus in the host's own format."""
 
@@ -21,7 +33,7 @@ class Host(ABC):
 
     @abstractmethod
     def command(self, recipe: Recipe, device: str) -> list[str]:
-        """The command that trains, and writes `recipe.metrics`. `device` is cpu or cuda."""
+        """What each rank runs to train, and to write `recipe.metrics`. `device` is cpu or cuda."""
 
 
 def find_host(name: str) -> Host:

@@ -1,12 +1,14 @@
 """The keys of a recipe. `moe.*` is `MoEConfig` itself."""
 
 import dataclasses
+import math
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any
 
 from moe_layers import MoEConfig
 from moe_layers.options import ConfigError, Option, option, options_of, suggest, unflatten, value_at
+from moe_layers.parallel.sizes import check_layout
 
 # `affects="speed"` marks the keys that may differ when a run resumes.
 
@@ -38,6 +40,19 @@ class Parallel:
         None, help="ranks that share one expert (default: tensor)", at_least=1, affects="speed"
     )
     pipeline: int = option(1, help="pipeline stages", at_least=1, affects="speed")
+
+    @property
+    def expert_tensor_size(self) -> int:
+        return self.expert_tensor or self.tensor
+
+    @property
+    def data_size(self) -> int:
+        """By default the smallest that gives a stage enough ranks for one copy of its experts."""
+        return self.data or math.lcm(self.expert * self.expert_tensor_size, self.tensor) // self.tensor
+
+    @property
+    def ranks(self) -> int:
+        return self.data_size * self.tensor * self.pipeline
 
 
 @dataclass(frozen=True)
@@ -146,17 +161,34 @@ def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:
     return recipe
 
 
-def _check_together(recipe: Recipe) -> None:
-    model = recipe.model
-    if model.dim % model.heads:
+def require_divisor(name: str, size: int, divided: str, value: int) -> None:
+    if value % size:
+        divisors = [divisor for divisor in range(1, min(value, 2**16) + 1) if value % divisor == 0]
+        nearest = sorted(divisors, key=lambda divisor: abs(divisor - size))[:2]
         raise ConfigError(
-            f"model.heads={model.heads} is not allowed: use a divisor of model.dim ({model.dim})"
+            f"{name}={size} is not allowed: use a divisor of {divided} ({value}), "
+            f"such as {' or '.join(map(str, sorted(nearest)))}"
         )
+
+
+def _check_together(recipe: Recipe) -> None:
+    model, parallel = recipe.model, recipe.parallel
+    require_divisor("model.heads", model.heads, "model.dim", model.dim)
     if recipe.moe and model.moe_every > model.layers:
         raise ConfigError(
             f"model.moe_every={model.moe_every} leaves no MoE layer: "
             f"use at most model.layers ({model.layers}), or moe=null for a dense model"
         )
-    for name, size in vars(recipe.parallel).items():
-        if size not in (None, 1):
-            raise ConfigError(f"parallel.{name}={size} is not allowed: recipes run on one process")
+    if recipe.moe:
+        try:
+            stage = parallel.data_size * parallel.tensor
+            check_layout(parallel.expert, parallel.expert_tensor_size, stage, recipe.moe)
+        except ConfigError as error:
+            raise ConfigError(f"parallel: {error}") from None
+    elif parallel.expert > 1 or parallel.expert_tensor:
+        raise ConfigError("parallel.expert and parallel.expert_tensor need experts, and moe is null")
+    if recipe.train.micro_batches % parallel.data_size:
+        raise ConfigError(
+            f"train.micro_batches={recipe.train.micro_batches} cannot be shared among "
+            f"{parallel.data_size} data-parallel ranks: use a multiple of that, or fewer ranks"
+        )

@@ -1,7 +1,6 @@
 """`moe-layers train`: prepare the text, run the host, show its progress."""
 
 import contextlib
-import shlex
 import shutil
 from collections.abc import Iterator
 
@@ -21,7 +20,8 @@ def train(recipe: Recipe) -> int:
     corpus = load_corpus(recipe)
     resume.refuse_changes(recipe, corpus)
     host = find_host(recipe.host)
-    command = host.command(recipe, choose_device(recipe))
+    host.check(recipe)
+    device = choose_device(recipe)
     with _owning(recipe):
         done = host.saved_step(recipe)
         if done >= recipe.train.last_step:
@@ -29,11 +29,10 @@ def train(recipe: Recipe) -> int:
                 f"{recipe.out} is already at step {done}: raise train.steps, or use another `out`"
             )
         else:
-            _prepare(host, corpus, recipe)
+            prepare_data(host, corpus, recipe)
             resume.remember(recipe, corpus)
             keep_steps_up_to(recipe.metrics, done)
-            print(shlex.join(command), flush=True)
-            if status := run_with_progress(command, recipe, done):
+            if status := run_with_progress(host.command(recipe, device), recipe, done):
                 return status
     print(_summary(recipe))
     return 0
@@ -56,7 +55,7 @@ def _owning(recipe: Recipe) -> Iterator[None]:
         yield
 
 
-def _prepare(host: Host, corpus: Corpus, recipe: Recipe) -> None:
+def prepare_data(host: Host, corpus: Corpus, recipe: Recipe) -> None:
     marker, wanted = (
         recipe.prepared / "prepared-by-moe-layers",
         f"{recipe.host} {corpus.fingerprint}",

@@ -145,7 +145,7 @@ def test_cpp_bits_do_not_depend_on_the_threads():
     try:
         for threads in (1, 2, 5):
             torch.set_num_threads(threads)
-            y = experts(x, chosen, scores, torch.float32)
+            y = experts(x, chosen, scores, dtype=torch.float32)
             results.append(
                 dict(enumerate([y, *torch.autograd.grad(y, [x, *experts.parameters()], x)]))
             )
@@ -214,7 +214,7 @@ def test_offsets_past_32_bits():
 
     def tail(start):
         part = x[start:].requires_grad_()
-        y = layer.experts(part, chosen[start:], scores[start:], torch.bfloat16)
+        y = layer.experts(part, chosen[start:], scores[start:], dtype=torch.bfloat16)
         return {"y": y[-1000:].clone(), "x": torch.autograd.grad(y, part, part)[0][-1000:].clone()}
 
     assert_close(tail(0), tail(599_000), 1e-3)

@@ -170,3 +170,17 @@ def overflow_on_cpu(module: Any) -> Iterator[None]:
         return made
 
     module.torch = _overlay(torch, tensor=tensor)
+
+
+@_cure("models.distributed_fairseq_model")
+def pytorch_ddp_on_cpu(module: Any) -> Iterator[None]:
+    """It names a GPU to `DistributedDataParallel` even for a model on the CPU."""
+    yield
+    wrap = module.DistributedDataParallel
+
+    def wrap_on_its_device(module: Any, **options: Any) -> Any:
+        if next(module.parameters()).is_cpu:
+            options |= {"device_ids": None, "output_device": None}
+        return wrap(module, **options)
+
+    module.DistributedDataParallel = wrap_on_its_device

@@ -1,5 +1,6 @@
 """Cures inside Megatron's own modules."""
 
+import copy
 import importlib
 import importlib.util
 import multiprocessing
@@ -74,6 +75,61 @@ def own_experts_with_biases() -> None:
         return tensor if alone else reduce(tensor, group=group, **options)
 
     layers.reduce_from_tensor_model_parallel_region = reduce_unless_alone
+
+
+@cure(When.ALWAYS)
+def torch_norm_under_sequence_parallelism() -> None:
+    """The fallback for Apex's norm refuses it, yet only needs its gradients summed."""
+    wrapper = _module("core.transformer.torch_norm").WrappedTorchNorm
+    build = wrapper.__new__
+
+    def build_and_mark(cls: type, config: Any, *arguments: Any, **options: Any) -> Any:
+        plain = copy.copy(config)
+        plain.sequence_parallel = False
+        norm = build(cls, plain, *arguments, **options)
+        for weight in norm.parameters():
+            weight.sequence_parallel = config.sequence_parallel
+        return norm
+
+    wrapper.__new__ = build_and_mark
+
+
+@cure(When.ALWAYS)
+def distributed_optimizer_steps() -> None:
+    """With torch's own Adam, which counts steps per parameter, it cannot resume.
+
+    It asks for the count before there is one. Then it gives all parameters one shared counter,
+    which each of them advances, so that Adam's bias correction silently goes wrong.
+    """
+    module = _module("core.optimizer.distrib_optimizer")
+    if module.HAVE_APEX_OR_TE:
+        return
+    owner = module.DistributedOptimizer
+    save, load, get = owner.state_dict, owner.load_state_dict, owner._get_main_param_and_optimizer_states
+
+    def save_even_before_a_step(self: Any) -> Any:
+        for group in self.optimizer.param_groups:
+            for weight in group["params"]:
+                if not self.optimizer.state[weight]:
+                    moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+                    self.optimizer.state[weight].update(moments, step=torch.zeros(()))
+        return save(self)
+
+    def load_with_own_counters(self: Any, state: Any) -> None:
+        load(self, state)
+        for of_weight in self.optimizer.state.values():
+            of_weight["step"] = of_weight["step"].clone()
+
+    def get_without_counter(self: Any, weight: Any) -> Any:
+        return {name: tensor for name, tensor in get(self, weight).items() if name != "step"}
+
+    def set_without_counter(self: Any, weight: Any, tensors: Any) -> None:
+        for name, tensor in get_without_counter(self, weight).items():
+            tensor.copy_(tensors[name])
+
+    owner.state_dict, owner.load_state_dict = save_even_before_a_step, load_with_own_counters
+    owner._get_main_param_and_optimizer_states = get_without_counter
+    owner._set_main_param_and_optimizer_states = torch.no_grad()(set_without_counter)
 
 
 @cure(When.FOR_SCRIPT_ON_CPU)

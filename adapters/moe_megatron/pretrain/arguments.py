@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from megatron.core.activations import squared_relu
 from megatron.core.transformer.transformer_config import TransformerConfig
 
+from moe_layers.options import ConfigError
 from moe_megatron import own_options
 
 # Where Megatron's flag is not simply the field's name.
@@ -76,6 +77,9 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--save", type=Path, help="folder of checkpoints; the run resumes from its latest")
     add("--save-interval", type=int, default=1000)
     add("--metrics-file", type=Path, help="append a line of JSON to this file at each step")
+    add("--gradients-dir", type=Path, help="store each step's raw gradients here, and no checkpoint")
+    add("--use-distributed-optimizer", action="store_true")
+    add("--overlap-grad-reduce", action="store_true")
     own_options.add_flags(parser)
     _add_config_flags(parser)
     args = parser.parse_args(argv)
@@ -93,4 +97,6 @@ def transformer_config(args: argparse.Namespace) -> Any:
         values |= {"activation_func": F.silu, "gated_linear_unit": True}
     elif args.squared_relu:
         values |= {"activation_func": squared_relu}
+    if values.get("virtual_pipeline_model_parallel_size"):
+        raise ConfigError("--virtual-pipeline-model-parallel-size needs Megatron's own script")
     return TransformerConfig(**values)

@@ -13,6 +13,8 @@ from torch import Tensor
 from moe_megatron.layer import FusedMoELayer
 from moe_megatron.pretrain import arguments, saving, setup
 from moe_megatron.pretrain.data import Batches
+from moe_megatron.pretrain.gradients import gradient_pieces
+from moe_recipes.gradients import save_pieces
 from moe_recipes.metrics import MetricsWriter
 
 
@@ -67,6 +69,10 @@ class Run:
 
     def train_step(self) -> dict[str, Any]:
         loss, tokens = self.backward().tolist()
+        if self.args.gradients_dir:
+            scale = 1 / self.optimizer.get_loss_scale().item()
+            pieces = gradient_pieces(self.model, scale)
+            save_pieces(self.args.gradients_dir, self.step, dist.get_rank(), pieces)
         lr = self.optimizer.param_groups[0]["lr"]
         _, grad_norm, _ = self.optimizer.step()
         self.schedule.step(1)
@@ -111,6 +117,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             metrics.write(record)
         if speaks:
             print(f"step {run.step}/{args.train_iters} | loss {record['loss']:.4f}", flush=True)
-        if args.save and (run.step == last or run.step % args.save_interval == 0):
+        due = run.step == last or run.step % args.save_interval == 0
+        if due and args.save and not args.gradients_dir:
             saving.save(args.save, run.step, run.model, run.optimizer)
     dist.destroy_process_group()

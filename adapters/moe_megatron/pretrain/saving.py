@@ -13,7 +13,12 @@ from moe_megatron.translate import layer_config
 
 
 def _state(model: Any, optimizer: Any, loading: bool) -> dict[str, Any]:
-    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+    metadata = {
+        "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
+        # With these two, the optimizer's state has the same keys and shapes on every layout.
+        "distrib_optim_sharding_type": "fully_reshardable",
+        "chained_optim_avoid_prefix": True,
+    }
     weights = model.module.sharded_state_dict(metadata=metadata)
     moments = optimizer.sharded_state_dict(
         {"model": weights}, is_loading=loading, metadata=metadata

@@ -1,6 +1,7 @@
 """Process groups, the model and the optimizer."""
 
 import argparse
+import dataclasses
 import os
 from typing import Any
 
@@ -17,6 +18,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.spec_utils import import_module
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from moe_layers.options import ConfigError
 
@@ -46,6 +48,17 @@ def seed_everything(seed: int) -> None:
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 
+def _seeded_by_layer(spec: Any, seed: int) -> Any:
+    """Otherwise a layer's weights would depend on what its pipeline stage drew before it."""
+
+    class Seeded(spec.module):  # type: ignore[name-defined]
+        def __init__(self, config: Any, layer_number: int, **options: Any) -> None:
+            torch.manual_seed(hash((seed, layer_number + get_transformer_layer_offset(config))))
+            super().__init__(config=config, layer_number=layer_number, **options)
+
+    return dataclasses.replace(spec, module=Seeded)
+
+
 def _spec(args: argparse.Namespace, config: Any) -> Any:
     if args.spec:
         spec = import_module(args.spec)
@@ -53,7 +66,7 @@ def _spec(args: argparse.Namespace, config: Any) -> Any:
             raise ConfigError(
                 f"--spec {args.spec[0]} cannot be imported: use moe_megatron layer_spec"
             )
-        return spec
+        return _seeded_by_layer(spec, args.seed)
     return gpt_layer_specs.get_gpt_decoder_block_spec(
         config, config.transformer_impl == "transformer_engine", config.normalization
     )
@@ -75,9 +88,15 @@ def build_model(args: argparse.Namespace, config: Any) -> Any:
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     if config.bf16 or config.fp16:
         model = Float16Module(config, model)
-    return DistributedDataParallel(
-        config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), model
+    reduction = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=args.use_distributed_optimizer,
+        overlap_grad_reduce=args.overlap_grad_reduce,
     )
+    model = DistributedDataParallel(config, reduction, model)
+    if args.overlap_grad_reduce:
+        config.no_sync_func = model.no_sync
+    return model
 
 
 def build_optimizer(args: argparse.Namespace, config: Any, model: Any) -> Any:
@@ -91,6 +110,7 @@ def build_optimizer(args: argparse.Namespace, config: Any, model: Any) -> Any:
         bf16=config.bf16,
         fp16=config.fp16,
         params_dtype=config.params_dtype,
+        use_distributed_optimizer=args.use_distributed_optimizer,
         initial_loss_scale=2**12,
     )
     optimizer = get_megatron_optimizer(settings, [model])

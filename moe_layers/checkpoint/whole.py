@@ -1,0 +1,50 @@
+"""Put the ranks' shards of a tensor back together."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import product
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_layers.experts.module import Experts
+from moe_layers.parallel.groups import Groups, rank_in
+from moe_layers.parallel.shard import Shard
+
+
+def expert_shards(model: nn.Module) -> dict[str, tuple[Shard, str]]:
+    """By their names in `model`, the experts' parameters: the shard, and the name within it."""
+    return {
+        f"{prefix}.{name}": (module.shard, name)
+        for prefix, module in model.named_modules()
+        if isinstance(module, Experts)
+        for name, _ in module.named_parameters()
+    }
+
+
+def gather(
+    local: Tensor,
+    shard: Shard,
+    name: str,
+    groups: Groups,
+    allocate: Callable[[Sequence[int]], Tensor],
+) -> Tensor | None:
+    """The whole tensor on rank 0, which holds one other rank's shard at a time; None elsewhere.
+
+    `groups` come from `Groups.create`, whose first ranks hold the first replica.
+    """
+    if rank_in(groups.world):
+        if rank_in(groups.replica) == 0:
+            dist.send(local.detach().contiguous(), group=groups.world, group_dst=0)
+        return None
+    whole = allocate(shard.whole_shape(name))
+    places = product(range(shard.expert_size), range(shard.tensor_size))
+    for source, (expert_rank, tensor_rank) in enumerate(places):
+        theirs, part = replace(shard, expert_rank=expert_rank, tensor_rank=tensor_rank), local.detach()
+        if source:
+            part = torch.empty(theirs.shape(name), dtype=local.dtype, device=local.device)
+            dist.recv(part, group=groups.world, group_src=source)
+        for here, there in theirs.pieces(name):
+            whole[there] = part[here]
+    return whole

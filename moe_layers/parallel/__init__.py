@@ -1,0 +1,1 @@
+"""Process groups, the exchange of tokens, and the rules for gradients."""

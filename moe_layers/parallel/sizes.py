@@ -1,0 +1,32 @@
+"""Which layouts divide a model and a number of ranks."""
+
+import math
+
+from moe_layers.config import MoEConfig
+from moe_layers.options import ConfigError
+
+
+def check_layout(expert: int, tensor: int, ranks: int, config: MoEConfig | None = None) -> None:
+    """Refuse sizes that do not divide, naming the nearest that do."""
+
+    def fault(expert: int, tensor: int) -> str | None:
+        if ranks % (expert * tensor):
+            return f"expert x tensor must divide the number of ranks ({ranks})"
+        if config and config.num_experts % expert:
+            return f"expert must divide num_experts ({config.num_experts})"
+        if config and config.hidden_dim % tensor:
+            return f"tensor must divide hidden_dim ({config.hidden_dim})"
+        return None
+
+    for name, size in (("expert", expert), ("tensor", tensor)):
+        if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+            raise ConfigError(f"{name}={size!r} is not allowed: use a whole number of at least 1")
+    if reason := fault(expert, tensor):
+        sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
+        fitting = [(e, t) for e in sizes for t in sizes if not fault(e, t)]
+        fitting.sort(key=lambda pair: abs(math.log(pair[0] / expert)) + abs(math.log(pair[1] / tensor)))
+        nearest = "; ".join(f"expert={e}, tensor={t}" for e, t in fitting[:3])
+        raise ConfigError(
+            f"the layout expert={expert}, tensor={tensor} does not divide: {reason}. "
+            f"The nearest that do: {nearest}"
+        )

@@ -1,0 +1,38 @@
+"""Bytes and time of one call's exchange."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+class Traffic:
+    """Timed by events on an accelerator, so that the host waits only when `seconds` is read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.bytes_sent = 0
+        self._device = device
+        self._spans: list[tuple[Any, Any]] = []
+
+    def _now(self) -> Any:
+        if self._device.type == "cpu":
+            return time.perf_counter()
+        event = torch.Event(self._device, enable_timing=True)
+        event.record()
+        return event
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        start = self._now()
+        yield
+        self._spans.append((start, self._now()))
+
+    @property
+    def seconds(self) -> float:
+        if self._device.type == "cpu":
+            return float(sum(end - start for start, end in self._spans))
+        for _, end in self._spans:
+            end.synchronize()
+        return float(sum(start.elapsed_time(end) for start, end in self._spans)) / 1000

@@ -1,0 +1,72 @@
+"""Change a recipe so that its layout can be compared with one process."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+from moe_recipes import schema
+from moe_recipes.hosts import Host
+from moe_recipes.schema import Recipe
+
+_RANDOM = "ranks draw other random numbers than one process"
+_RANDOM_FLAG = re.compile(r"--[\w-]*(dropout|layerdrop|noise|jitter)(-eps)?(=|$)")
+_HALF_FLAG = re.compile(r"--(memory-efficient-)?(bf16|fp16|amp)$")
+
+
+def with_values(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
+    """A key may be a whole section, to be set to None."""
+    values = {
+        key: value
+        for key, value in schema.values_of(recipe).items()
+        if not any(key.startswith(f"{section}.") for section in changes)
+    }
+    return schema.build(values | changes, recipe.host_args)
+
+
+def without_layout_effects(recipe: Recipe, host: Host) -> tuple[Recipe, dict[str, str]]:
+    """Switch off what depends on the layout by nature. Returns the reason for each setting too."""
+    values = schema.values_of(recipe)
+    reasons = {key: _RANDOM for key, value in values.items() if key.endswith("dropout") and value}
+    changes: dict[str, Any] = dict.fromkeys(reasons, 0.0)
+    for key, reason in host.depends_on_layout(recipe).items():
+        changes[key], reasons[key] = None, reason
+    if recipe.train.precision != "fp32":
+        changes["train.precision"] = "fp32"
+        reasons["train.precision"] = "its rounding would hide small faults"
+
+    kept, words = [], iter(recipe.host_args)
+    for word in words:
+        if _RANDOM_FLAG.match(word):
+            reasons[word.partition("=")[0]] = _RANDOM
+            if "=" not in word:
+                next(words, None)
+        elif _HALF_FLAG.match(word):
+            reasons[word] = "its rounding would hide small faults"
+        else:
+            kept.append(word)
+    return replace(with_values(recipe, changes), host_args=tuple(kept)), reasons
+
+
+def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
+    """A model for a laptop, on the same layout. Returns the keys that changed too."""
+    parallel, model, moe = recipe.parallel, recipe.model, recipe.moe
+    tensor = math.lcm(parallel.tensor, parallel.expert_tensor_size)
+    every = min(model.moe_every, 2)
+    small = {
+        "model.layers": math.lcm(parallel.pipeline, every, 2),
+        "model.moe_every": every,
+        "model.heads": 2 * parallel.tensor,
+        "model.dim": 16 * tensor,
+        "model.ffn_dim": 16 * tensor,
+        "data.sequence_length": 32 * parallel.tensor,
+        "train.micro_batch": min(recipe.train.micro_batch, 2),
+        "train.micro_batches": min(recipe.train.micro_batches, 2 * parallel.data_size),
+    }
+    if moe:
+        enough = parallel.expert * math.ceil(2 * moe.top_k / parallel.expert)
+        small["moe.num_experts"] = min(moe.num_experts, max(enough, 2 * parallel.expert))
+        small["moe.hidden_dim"] = 8 * tensor
+    before = schema.values_of(recipe)
+    changes = {key: value for key, value in small.items() if value != before[key]}
+    return with_values(recipe, changes), changes

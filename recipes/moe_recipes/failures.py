@@ -1,0 +1,35 @@
+"""Find, in a failed job's log, the rank that failed first rather than those that it took along."""
+
+import re
+from collections import defaultdict
+
+_OF_RANK = re.compile(r"\[default(\d+)\]:(?:\[rank\d+\]: ?)?(.*)")
+_LOST_A_PEER = re.compile(r"Connection (reset|closed)|Broken pipe|remote process exited|gloo/transport")
+# From torchrun's own report. It ends the survivors with SIGTERM, 15.
+_DIED = re.compile(r"local_rank: (\d+)\)\s+exitcode\s*: (?!-15\b)(-?\d+)")
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt)\b|.*: error: ")
+
+
+def culprit(log: list[str]) -> tuple[str | None, list[str]]:
+    """Who failed, if there were several ranks, and that rank's lines up to its error."""
+    lines = defaultdict(list)
+    for line in log:
+        if match := _OF_RANK.match(line):
+            lines[int(match[1])].append(match[2])
+    statuses = {int(rank): int(status) for rank, status in _DIED.findall("\n".join(log))}
+    if not statuses:
+        return None, log
+
+    def is_victim(rank: int) -> bool:
+        return any(_LOST_A_PEER.search(line) for line in lines[rank])
+
+    rank = min(statuses, key=lambda rank: (is_victim(rank), rank))
+    own = lines[rank]
+    errors = [number for number, line in enumerate(own) if _EXCEPTION.match(line)]
+    if not errors:
+        status = statuses[rank]
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return f"rank {rank}", [*own, f"rank {rank} {how}"]
+    # What follows a message is noise from shutting down, which torch marks with "[W".
+    message = [line for line in own[errors[-1] :] if line.strip() and "[W" not in line]
+    return f"rank {rank}", own[: errors[-1]] + message

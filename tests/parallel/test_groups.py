@@ -1,0 +1,84 @@
+"""Layouts, initial weights, reduction and clipping."""
+
+import pytest
+import torch
+from support.layouts import on_every_layout, share
+from support.oracle import assert_same_bits
+
+from moe_layers import Exchange, Groups, MoE, MoEConfig, clip_grad_norm_, sync_gradients
+
+CONFIG = MoEConfig(6, 4, 8)
+
+
+@on_every_layout
+def test_rank_0s_seed_gives_the_model_and_a_rank_draws_only_its_experts(ranks, size, expert, tensor):
+    torch.manual_seed(0)
+    whole = MoE(CONFIG, init=torch.nn.init.normal_).state_dict()
+    for rank, (state, drawn) in enumerate(ranks[size].weights_when_seeded_by_rank(CONFIG, (expert, tensor))):
+        del state["version_stamp"]
+        assert_same_bits(state, share(whole, rank, expert, tensor, True))
+        assert drawn == 8 * 6 + 8 // expert * 3 * 4 * 6
+
+
+@pytest.mark.parametrize(
+    ("config", "layout", "message"),
+    [
+        (CONFIG, (3, 1), "number of ranks (4). The nearest that do: expert=4, tensor=1; expert=2, tensor=1"),
+        (MoEConfig(6, 4, 6), (4, 1), "num_experts (6). The nearest that do: expert=2, tensor=1"),
+        (MoEConfig(6, 5, 8), (2, 2), "hidden_dim (5). The nearest that do: expert=2, tensor=1"),
+        (CONFIG, (0, 1), "expert=0 is not allowed"),
+        (MoEConfig(6, 4, 8, exchange=Exchange(ranks_per_node=3)), (4, 1), "ranks_per_node=3"),
+        (CONFIG, (2, 2, True), "the tensor ranks were given different tokens"),
+    ],
+)  # fmt: skip
+def test_every_rank_refuses(ranks, config, layout, message):
+    for refusal in ranks[4].refusal(config, *layout):
+        assert message in refusal
+
+
+def test_one_process_needs_no_process_group():
+    groups = Groups.create()
+    layer = MoE(CONFIG, groups)
+    out = layer(torch.randn(5, 6))
+    out.hidden.sum().backward()
+    sync_gradients(layer, groups)
+    expected = torch.nn.utils.get_total_norm([p.grad for p in layer.parameters()])
+    assert clip_grad_norm_(layer, 1.0, groups).item() == pytest.approx(expected.item())
+    assert (out.stats.bytes_sent, out.stats.exchange_seconds) == (0, 0)
+    with pytest.raises(ValueError, match="torchrun"):
+        Groups.create(expert=2)
+    with pytest.raises(TypeError, match="pass the module"):
+        clip_grad_norm_(layer.parameters(), 1.0)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_norm_adds_the_ranks_squares_and_counts_replicas_once(ranks, size):
+    norms, clipped = zip(*ranks[size].norm_of_known_gradients(), strict=True)
+    assert norms == pytest.approx([10.954451] * size)
+    assert clipped[:2] == pytest.approx([20**0.5 / 10.954451, 10 / 10.954451])
+
+
+def test_mixed_dtypes_and_sparse_and_missing_gradients(ranks):
+    for gradients, reductions, norm in ranks[4].mixed_gradients():
+        for number in range(10):
+            assert gradients[f"dense.{number}"].tolist() == [[2.5 * i for i in range(6)]] * 4
+        assert gradients["sparse.weight"].is_sparse
+        assert gradients["sparse.weight"].to_dense()[:, 0].tolist() == [0.75, 0.5, 0.25] + [0] * 6
+        assert gradients["sometimes_sparse.weight"][:, 0].tolist() == [0.5] * 4 + [0.25] * 5
+        assert gradients["rare"].tolist() == [0.25, 0.25]
+        assert gradients.pop("unused") is None
+        assert 5 < reductions < 12, "in buckets, of a limited size"
+        squares = sum(gradient.to_dense().double().square().sum() for gradient in gradients.values())
+        assert norm.item() == pytest.approx(squares.sqrt().item())
+
+
+def test_whole_weights_load_on_any_layout_and_one_ranks_do_not(ranks):
+    whole = MoE(CONFIG).state_dict()
+    states = ranks[4].load_into(CONFIG, (2, 2), whole)
+    for rank, state in enumerate(states):
+        assert_same_bits({k: v for k, v in state.items() if "version" not in k}, share(whole, rank, 2, 2, True))
+    own, *others = ranks[4].load_into(CONFIG, (2, 2), states[0])
+    assert_same_bits(own, states[0])
+    assert all("holds only one rank's share" in message for message in others)
+    with pytest.raises(ValueError, match="needs all of it"):
+        MoE(CONFIG).load_state_dict(states[0])
