@@ -1,6 +1,8 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 LATEST := .venv-latest
+# Most of the time goes into starting processes, so two files at a time halve it.
+PYTEST := -m pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-latest lint bench setup
 
@@ -11,13 +13,13 @@ demo: setup
 	$(BIN)/moe-layers train megatron_gpt_tiny out=runs/demo/megatron
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python $(PYTEST)
 
 # The Megatron tests on Python 3.12 and the newest supported megatron-core, in a new environment.
 test-latest:
 	rm -rf $(LATEST)
 	tools/setup-venv $(LATEST) 3.12
-	$(LATEST)/bin/python -m pytest -m megatron
+	$(LATEST)/bin/python $(PYTEST) -m megatron
 
 lint: setup
 	$(BIN)/ruff check .

@@ -11,7 +11,19 @@ if TYPE_CHECKING:
     from moe_layers.parallel.gradients import clip_grad_norm_, sync_gradients
     from moe_layers.parallel.groups import Groups
 
-__all__ = ["Capacity", "Exchange", "Groups", "Init", "Losses", "MoE", "MoEConfig", "MoEOutput", "Routing", "clip_grad_norm_", "sync_gradients"]
+__all__ = [
+    "Capacity",
+    "Exchange",
+    "Groups",
+    "Init",
+    "Losses",
+    "MoE",
+    "MoEConfig",
+    "MoEOutput",
+    "Routing",
+    "clip_grad_norm_",
+    "sync_gradients",
+]
 
 # These need torch. Loading them on first use lets a recipe be checked without it.
 _HOMES = {

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,8 +26,9 @@ from moe_layers.routing.router import Router
 from moe_layers.stats import MoEStats
 
 
-@dataclass(frozen=True)
-class MoEOutput:
+class MoEOutput(NamedTuple):
+    """A tuple, so that wrappers such as activation checkpointing find the tensors in it."""
+
     hidden: Tensor  # shaped like the input; zeros on padding
     aux_loss: Tensor  # the weighted sum of the two losses below: add it to your loss
     stats: MoEStats
@@ -96,7 +96,9 @@ class MoE(nn.Module):
             x = x.to(dtype)  # what travels is in the compute dtype
         if shares_tokens:
             if not self._tokens_checked:
-                check_same_tokens(route.sum_over_real_tokens(x.detach().abs().float()), groups.tensor)
+                check_same_tokens(
+                    route.sum_over_real_tokens(x.detach().abs().float()), groups.tensor
+                )
                 self._tokens_checked = True
             x, scores = SumGradients.apply(groups.tensor, x, scores)
         run = functools.partial(self.experts, dtype=dtype)
@@ -145,7 +147,9 @@ class MoE(nn.Module):
         shard = self.experts.shard
         # Bare weights, which come from elsewhere, have no stamp to check.
         if prefix + stamp.KEY in state_dict:
-            stamp.check(state_dict.pop(prefix + stamp.KEY), self.config, prefix.rstrip("."), shard.place)
+            stamp.check(
+                state_dict.pop(prefix + stamp.KEY), self.config, prefix.rstrip("."), shard.place
+            )
         for name, _ in self.experts.named_parameters() if shard.place else ():
             key = f"{prefix}experts.{name}"
             if key in state_dict and state_dict[key].shape == shard.whole_shape(name):

@@ -2,6 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
+
+# Spinning threads of several test processes would fight over the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import torch
 
 # Triton reads this when a kernel is defined.

@@ -61,7 +61,9 @@ def _groups(args: Any) -> Groups | None:
     try:
         return Groups.create(*sizes)
     except ConfigError as error:
-        raise ConfigError(f"{' and '.join(map(flags.flag, flags.PARALLEL_SIZES))}: {error}") from None
+        raise ConfigError(
+            f"{' and '.join(map(flags.flag, flags.PARALLEL_SIZES))}: {error}"
+        ) from None
 
 
 def _convert(model: Any, args: Any) -> Any:

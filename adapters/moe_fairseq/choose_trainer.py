@@ -12,7 +12,11 @@ from moe_layers.parallel.gradients import split_parameters
 
 def _new_trainer(cls: type, *arguments: Any, **options: Any) -> Any:
     model = options.get("model", arguments[2] if len(arguments) > 2 else None)
-    if cls is Trainer and model is not None and any(isinstance(m, MoEModel) for m in model.modules()):
+    if (
+        cls is Trainer
+        and model is not None
+        and any(isinstance(m, MoEModel) for m in model.modules())
+    ):
         cls = SplitExpertsTrainer if split_parameters(model) else MoETrainer
     return object.__new__(cls)
 

@@ -57,14 +57,14 @@ class _AdapterFlags(FairseqDataclass):
     use_moe_pad_mask: bool = _field(False, "always in force")
     moe_normalize_gate_prob_before_dropping: bool = _field(False, "always in force")
     moe_second_expert_policy: str = _field("all", "only 'all': the choice is deterministic")
-    moe_eval_capacity_token_fraction: float = _field(1.0, "only 1 or more: nothing is dropped")
+    moe_eval_capacity_token_fraction: float = _field(-1.0, "at most 0 (as in training), or 1")
     moe_batch_prioritized_routing: bool = _field(False, "not supported")
     moe_normalize_expert_grad: str = _field("world_size", "only 'world_size'")
     moe_expert_parallel_size: int = _field(1, "ranks that share out the experts")
     moe_tensor_parallel_size: int = _field(1, "ranks that share out each expert, and one batch")
     moe_gradients_dir: Optional[str] = _field(None, "store each step's raw gradients here")
     moe_metrics_file: Optional[str] = _field(
-        None, "append a line of JSON to this file at each step"
+        None, "a line of JSON per step; repeated steps are replaced"
     )
 
 
@@ -117,8 +117,8 @@ def _refuse_what_cannot_be_honoured(args: Any) -> None:
             "routing is deterministic here: use 'all'",
         ),
         "moe_eval_capacity_token_fraction": (
-            fraction < 1,
-            "it would drop tokens: leave it out, and none is dropped",
+            0 < fraction < 1 or (fraction >= 1 and read(args, FIELDS["capacity.factor"])),
+            "evaluation has no capacity of its own, and routes as training does: leave it out",
         ),
         "moe_batch_prioritized_routing": (
             read(args, "moe_batch_prioritized_routing"),

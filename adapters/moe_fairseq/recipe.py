@@ -38,6 +38,8 @@ class FairseqHost(Host):
 
     def check(self, recipe: Recipe) -> None:
         parallel = recipe.parallel
+        if ":" in recipe.out:
+            raise ConfigError(f"out={recipe.out} is not allowed: fairseq splits a path at ':'")
         if parallel.pipeline > 1:
             raise ConfigError(f"parallel.pipeline={parallel.pipeline} needs host=megatron: use 1")
         if parallel.expert_tensor not in (None, parallel.tensor):
@@ -72,6 +74,7 @@ class FairseqHost(Host):
             "--required-batch-size-multiple": 1,
             "--update-freq": train.micro_batches // parallel.data_size,
             "--num-workers": 0,
+            "--data-buffer-size": 0,
             "--optimizer": "adam",
             "--adam-betas": "(0.9,0.95)",
             "--weight-decay": train.weight_decay,

@@ -49,7 +49,9 @@ def _refuse_what_would_be_wrong(cfg: Any) -> None:
 
 
 class SplitExpertsTrainer(MoETrainer):
-    def __init__(self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None) -> None:
+    def __init__(
+        self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
+    ) -> None:
         _refuse_what_would_be_wrong(cfg)
         self.groups: Groups = moe_layers_of(model)[0].groups
         self._in_step = False
@@ -60,7 +62,9 @@ class SplitExpertsTrainer(MoETrainer):
         cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
         if cfg.common.fp16_scale_window is None and len(cfg.optimization.update_freq) == 1:
             batches = self.groups.data_size * cfg.optimization.update_freq[0]
-            cfg.common.fp16_scale_window = max(2**14 // batches, 1)  # fairseq's, without tensor ranks
+            cfg.common.fp16_scale_window = max(
+                2**14 // batches, 1
+            )  # fairseq's, without tensor ranks
         super().__init__(cfg, task, model, criterion, quantizer)
 
     # Tensor ranks share a batch, so they are one data-parallel rank.

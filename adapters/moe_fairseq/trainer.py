@@ -17,7 +17,6 @@ from moe_layers.options import ConfigError
 from moe_recipes.gradients import Piece, save_pieces
 from moe_recipes.metrics import MetricsWriter
 
-
 logger = logging.getLogger(__name__)
 
 
@@ -64,6 +63,8 @@ class MoETrainer(Trainer):
                 )
             # The optimizer's state must be per tensor, to be cut up for any layout.
             cfg.common.fp16_no_flatten_grads = True
+            # Otherwise DDP regroups its buckets after a first step, and a resume rounds differently.
+            cfg.distributed_training.find_unused_parameters = True
         super().__init__(cfg, task, model, criterion, quantizer)
         path = flags.read(cfg.model, "moe_metrics_file")
         writes = path and cfg.distributed_training.distributed_rank == 0
@@ -89,7 +90,9 @@ class MoETrainer(Trainer):
                 place["iterations_in_epoch"], self.data_parallel_world_size
             )
             if again:
-                logger.warning("moe-layers: %d batches are repeated, to give each rank as many", again)
+                logger.warning(
+                    "moe-layers: %d batches are repeated, to give each rank as many", again
+                )
         return extra_state
 
     def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:

@@ -52,10 +52,14 @@ def gather(state: dict[str, Any], trainer: Any, scratch: Path) -> dict[str, Any]
         scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=scratch) as file:
             size = math.prod(shape)
-            os.posix_fallocate(file.fileno(), 0, 4 * size)  # a full disk is an error now, not a crash
+            os.posix_fallocate(
+                file.fileno(), 0, 4 * size
+            )  # a full disk is an error now, not a crash
             return torch.from_file(file.name, True, size, dtype=torch.float32).view(*shape)
 
-    state = utils.apply_to_sample(lambda tensor: tensor, state)  # the containers are the optimizer's
+    state = utils.apply_to_sample(
+        lambda tensor: tensor, state
+    )  # the containers are the optimizer's
     for container, key, shard, name in _expert_tensors(state, trainer):
         container[key] = whole.gather(container[key], shard, name, trainer.groups, allocate)
     if not trainer.is_data_parallel_master:

@@ -31,7 +31,9 @@ def sharded_state(
         raise ConfigError("singleton_local_shards is not supported: the experts are saved stacked")
     state = {}
     # Megatron puts the shards together, so the stamp describes the whole.
-    for name, tensor in (moe.state_dict(keep_vars=True) | {stamp.KEY: stamp.encode(moe.config)}).items():
+    for name, tensor in (
+        moe.state_dict(keep_vars=True) | {stamp.KEY: stamp.encode(moe.config)}
+    ).items():
         if name in _EXPERT_KEYS:
             build = functools.partial(_expert_pieces, moe.experts.shard, name, offsets)
             replica = (0, 0, groups.expt_dp.rank())
@@ -49,7 +51,13 @@ def sharded_state(
 
 
 def _expert_pieces(
-    shard: Shard, name: str, offsets: tuple[Any, ...], key: str, tensor: Tensor, replica: Any, _: Any
+    shard: Shard,
+    name: str,
+    offsets: tuple[Any, ...],
+    key: str,
+    tensor: Tensor,
+    replica: Any,
+    _: Any,
 ) -> list[list[Any]]:
     """One piece per expert and half, so that each is contiguous. Optimizer state comes here too."""
     name = name.removeprefix("experts.")

@@ -85,7 +85,10 @@ class FusedMoELayer(MoELayer):
     ) -> tuple[Tensor, None]:
         """`hidden_states` is [sequence, batch, hidden]; `padding_mask` is [batch, sequence]."""
         tensor_ranks = self.pg_collection.tp
-        if padding_mask is not None and padding_mask.shape[1] == len(hidden_states) * tensor_ranks.size():
+        if (
+            padding_mask is not None
+            and padding_mask.shape[1] == len(hidden_states) * tensor_ranks.size()
+        ):
             # Megatron cuts it for sequence parallelism on the first pipeline stage alone.
             padding_mask = padding_mask.tensor_split(tensor_ranks.size(), 1)[tensor_ranks.rank()]
 

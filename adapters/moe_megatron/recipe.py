@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from moe_layers.options import flatten
+from moe_layers.options import ConfigError, flatten
 from moe_megatron.own_options import FLAGS
 from moe_megatron.pretrain.folders import latest_step
 from moe_recipes.hosts import Host, words
@@ -42,8 +42,15 @@ class MegatronHost(Host):
             ("pipeline", parallel.pipeline, "model.layers", model.layers),
         ):
             require_divisor(f"parallel.{name}", size, divided, value)
+        if recipe.moe and recipe.moe.top_k == 1 and recipe.moe.renormalizes:
+            raise ConfigError(
+                "moe.routing.renormalize=true at moe.top_k=1 cuts the router's gradient, "
+                "and Megatron refuses it: use false"
+            )
         if recipe.moe and recipe.moe.bias:
-            require_divisor("parallel.expert_tensor", parallel.expert_tensor_size, "model.dim", model.dim)
+            require_divisor(
+                "parallel.expert_tensor", parallel.expert_tensor_size, "model.dim", model.dim
+            )
 
     def depends_on_layout(self, recipe: Recipe) -> dict[str, str]:
         if recipe.parallel.tensor > 1 and recipe.moe and recipe.moe.capacity:

@@ -80,6 +80,18 @@ class LayerWithFusedMoE(TransformerLayer):
             pg_collection=groups, vp_stage=vp_stage, **options,
         )  # fmt: skip
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Megatron retries a failed load leniently, which would leave the experts untrained."""
+        saved = [key for key in state_dict if key.startswith(f"{prefix}mlp.")]
+        ours = isinstance(self.mlp, FusedMoELayer)
+        if saved and ours != any(key.startswith(f"{prefix}mlp.moe.") for key in saved):
+            here, there = ("our", "another") if ours else ("another", "our")
+            raise ConfigError(
+                f"{prefix}mlp is {here} kind of layer here and {there} kind in the checkpoint: "
+                "use the --spec and the --moe-layer-freq that it was trained with"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
 
 # The submodules here are only for hosts that look into a spec before they build it.
 layer_spec = ModuleSpec(

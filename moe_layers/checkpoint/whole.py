@@ -41,7 +41,10 @@ def gather(
     whole = allocate(shard.whole_shape(name))
     places = product(range(shard.expert_size), range(shard.tensor_size))
     for source, (expert_rank, tensor_rank) in enumerate(places):
-        theirs, part = replace(shard, expert_rank=expert_rank, tensor_rank=tensor_rank), local.detach()
+        theirs, part = (
+            replace(shard, expert_rank=expert_rank, tensor_rank=tensor_rank),
+            local.detach(),
+        )
         if source:
             part = torch.empty(theirs.shape(name), dtype=local.dtype, device=local.device)
             dist.recv(part, group=groups.world, group_src=source)

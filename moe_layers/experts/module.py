@@ -1,5 +1,6 @@
 """The experts' weights. T tokens of width D, k choices each, E experts of hidden width H."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,8 +12,7 @@ from moe_layers.kernels import dropout
 from moe_layers.kernels.experts import choose_backend, feed_forward
 from moe_layers.parallel.groups import Groups, rank_in, size_of
 from moe_layers.parallel.shard import Shard
-from moe_layers.precision import no_autocast
-from moe_layers.routing.plan import make_plan
+from moe_layers.routing.plan import sort_choices
 
 
 class _Bias(nn.Module):
@@ -53,6 +53,7 @@ class Experts(nn.Module):
         self.w_out = weights("w_out")
         self.in_proj = _Bias(weights("in_proj.bias") if config.bias else None)
         self.out_proj = _Bias(weights("out_proj.bias") if config.bias else None)
+        self._shapes = {name: weight.shape for name, weight in self.named_parameters()}
 
     @property
     def b_in(self) -> nn.Parameter | None:
@@ -79,27 +80,30 @@ class Experts(nn.Module):
 
         `experts` counts from this rank's first; a choice of E is skipped.
         """
-        config, count = self.config, len(self.w_in)
+        config = self.config
+        self._check_shapes()
         w_in, b_in, w_out, b_out = map(self._scaled, (self.w_in, self.b_in, self.w_out, self.b_out))
-        plan, choices = make_plan(experts, count, max_rows)
+        choices, offsets = sort_choices(experts, len(w_in), max_rows)
         rate, keys = config.dropout if self.training else 0.0, None
         if rate:
             first_unit = self.shard.share_of(config.hidden_dim).start
             keys = dropout.draw_keys(scores, first_unit).flatten().index_select(0, choices)
-        row_scores = scores.flatten().index_select(0, choices)
-        with no_autocast(x.device):
-            y = feed_forward(
-                self.backend(dtype), x, row_scores, w_in, b_in, w_out,
-                plan, keys, config.activation, rate, dtype,
-            )  # fmt: skip
-            if b_out is None:
-                return y
-            # One small product adds every chosen expert's bias, so no kernel needs to.
-            dense = scores.new_zeros(len(x), count + 1).scatter(1, experts, scores)
-            if self.shard.tensor_size > 1:
-                columns = self.shard.share_of(config.model_dim)
-                b_out = F.pad(b_out, (columns.start, config.model_dim - columns.stop))
-            return y.addmm(dense[:, :-1].to(dtype), b_out.to(dtype))
+        if b_out is not None and self.shard.tensor_size > 1:
+            columns = self.shard.share_of(config.model_dim)
+            b_out = F.pad(b_out, (columns.start, config.model_dim - columns.stop))
+        return feed_forward(
+            self.backend(dtype), x, scores, w_in, b_in, w_out, b_out,
+            choices, offsets, keys, config.activation, rate, dtype,
+        )  # fmt: skip
+
+    def _check_shapes(self) -> None:
+        """The kernels would read outside a weight that was replaced by one of another shape."""
+        for name, shape in self._shapes.items():
+            weight: Any = functools.reduce(getattr, name.split("."), self)
+            if weight.shape != shape:
+                raise ValueError(
+                    f"experts.{name} has shape {[*weight.shape]}: it must be {[*shape]}"
+                )
 
     def _scaled(self, weight: Any) -> Any:
         """Scaling in backward leaves only averages to `sync_gradients`, so it can be repeated."""

@@ -9,16 +9,18 @@ are kept between the two.
 """
 
 from collections.abc import Callable
+from itertools import compress
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layers.config import ACTIVATIONS, BACKENDS, MoEConfig
-from moe_layers.kernels import select
+from moe_layers.kernels import output_bias, select
 from moe_layers.precision import at_least_fp32, no_autocast
-from moe_layers.routing.plan import Plan, make_plan
+from moe_layers.routing.plan import Plan, sort_choices
 
 
 class Work(NamedTuple):
@@ -53,82 +55,112 @@ class Gradients(NamedTuple):
     w_out: Tensor | None
 
 
-_OPERANDS = (
-    "Tensor x, Tensor scores, Tensor w_in, Tensor? b_in, Tensor w_out, Tensor tokens, "
-    "Tensor offsets, Tensor rows, Tensor? keys, str activation, float dropout, ScalarType dtype"
+class _Operands(NamedTuple):
+    """The op's arguments. Casting inside it keeps autocast's copies out of what is saved."""
+
+    x: Tensor
+    scores: Tensor  # [T, k]
+    w_in: Tensor
+    b_in: Tensor | None
+    w_out: Tensor
+    b_out: Tensor | None
+    choices: Tensor  # these two as from `sort_choices`
+    offsets: Tensor
+    keys: Tensor | None
+    activation: str
+    dropout: float
+    dtype: torch.dtype
+
+    def work(self) -> Work:
+        def cast(tensor: Any) -> Any:
+            return None if tensor is None else tensor.to(self.dtype).contiguous()
+
+        scores = self.scores.to(at_least_fp32(self.dtype)).flatten().index_select(0, self.choices)
+        plan = Plan.of(self.choices, self.offsets, *self.scores.shape)
+        return Work(
+            cast(self.x), scores, cast(self.w_in), cast(self.b_in), cast(self.w_out),
+            plan, self.keys, *ACTIVATIONS[self.activation], self.dropout,
+        )  # fmt: skip
+
+
+_SCHEMA = (
+    "Tensor x, Tensor scores, Tensor w_in, Tensor? b_in, Tensor w_out, Tensor? b_out, "
+    "Tensor choices, Tensor offsets, Tensor? keys, str activation, float dropout, "
+    "ScalarType dtype"
 )
-_TENSOR_OPERANDS = 9
+_DIFFERENTIABLE, _TENSORS = 6, 9
 
 
-def _work(*operands: Any) -> Work:
-    """Casting inside the op keeps autocast's copies of the weights out of what is saved."""
-    x, scores, w_in, b_in, w_out, tokens, offsets, rows, keys, activation, dropout, dtype = operands
+def _forward(backend: str, operands: _Operands, keep: bool) -> tuple[Tensor, Tensor]:
+    work = operands.work()
+    y, pre = select.load(backend, "experts").forward(work, keep)
+    if operands.b_out is not None:
+        output_bias.add_(y, operands.b_out, operands.scores, work.plan)
+    return y, pre
 
-    def cast(tensor: Any) -> Any:
-        return None if tensor is None else tensor.to(dtype).contiguous()
 
-    return Work(
-        cast(x), scores.to(at_least_fp32(dtype)).contiguous(), cast(w_in), cast(b_in), cast(w_out),
-        Plan(tokens, offsets, rows), keys, *ACTIVATIONS[activation], dropout,
-    )  # fmt: skip
+def _backward(
+    backend: str, operands: _Operands, pre: Tensor, grad: Tensor, wanted: list[bool]
+) -> list[Tensor]:
+    """The `wanted` ones of the gradients of the first operands, each in its operand's dtype."""
+    work = operands.work()
+    found = select.load(backend, "experts").backward(
+        work, pre, grad.contiguous(), Wanted(wanted[0], *wanted[2:5])
+    )
+    # Row -1 is the added zero.
+    grad_scores, grad_b_out = F.pad(found.scores, (0, 1))[work.plan.rows], None
+    if operands.b_out is not None:
+        more, grad_b_out = output_bias.gradients(grad, operands.b_out, operands.scores, work.plan)
+        grad_scores += more
+    gradients: list[Any] = [*found._replace(scores=grad_scores), grad_b_out]
+    pairs = zip(gradients, operands, strict=False)
+    return [gradient.to(operand) for gradient, operand in compress(pairs, wanted)]
 
 
 def _define(backend: str) -> Callable[..., tuple[Tensor, Tensor]]:
     name = f"moe_layers::experts_{backend}"
 
     @torch.library.custom_op(
-        name, mutates_args=(), schema=f"({_OPERANDS}, bool keep) -> (Tensor, Tensor)"
+        name, mutates_args=(), schema=f"({_SCHEMA}, bool keep) -> (Tensor, Tensor)"
     )
     def forward(*arguments: Any) -> Any:
-        *operands, keep = arguments
-        return select.load(backend, "experts").forward(_work(*operands), keep)
+        with no_autocast(arguments[0].device):
+            return _forward(backend, _Operands(*arguments[:-1]), arguments[-1])
 
     @torch.library.custom_op(
         f"{name}_backward",
         mutates_args=(),
-        schema=f"({_OPERANDS}, Tensor pre, Tensor grad, bool[] wanted) -> Tensor[]",
+        schema=f"({_SCHEMA}, Tensor pre, Tensor grad, bool[] wanted) -> Tensor[]",
     )
     def backward(*arguments: Any) -> Any:
-        *operands, pre, grad, wanted = arguments
-        gradients = select.load(backend, "experts").backward(
-            _work(*operands), pre, grad.contiguous(), Wanted(*wanted)
-        )
-        return [gradient for gradient in gradients if gradient is not None]
+        with no_autocast(arguments[0].device):
+            return _backward(backend, _Operands(*arguments[:-3]), *arguments[-3:])
 
     @forward.register_fake
     def _(*arguments: Any) -> tuple[Tensor, Tensor]:
-        x, scores, w_in, *_, dtype, keep = arguments
-        pre = x.new_empty(scores.shape[0] if keep else 0, w_in.shape[1], dtype=dtype)
-        return x.new_empty(x.shape, dtype=dtype), pre
+        operands, keep = _Operands(*arguments[:-1]), arguments[-1]
+        y = operands.x.new_empty(operands.x.shape, dtype=operands.dtype)
+        return y, y.new_empty(operands.choices.shape[0] if keep else 0, operands.w_in.shape[1])
 
     @backward.register_fake
     def _(*arguments: Any) -> list[Tensor]:
-        *operands, _pre, _grad, wanted = arguments
-        inputs = zip(_work(*operands), _returned(Wanted(*wanted)), strict=False)
-        return [torch.empty_like(tensor) for tensor, returned in inputs if returned]  # type: ignore[arg-type]
+        return [operand.new_empty(operand.shape) for operand in compress(arguments, arguments[-1])]
 
-    def differentiate(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        *tensors, pre = ctx.saved_tensors
-        wants_x, _, *wants_weights = ctx.needs_input_grad[:5]
-        wanted = Wanted(wants_x, *wants_weights)
+    def differentiate(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        with no_autocast(grad.device):
-            found = iter(backward(*tensors, *ctx.settings, pre, grad, list(wanted)))
-        gradients = [next(found) if returned else None for returned in _returned(wanted)]
-        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+        *tensors, pre = ctx.saved_tensors
+        wanted = [*ctx.needs_input_grad[:_DIFFERENTIABLE]]
+        found = iter(backward(*tensors, *ctx.settings, pre, grad, wanted))
+        return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
     forward.register_autograd(differentiate, setup_context=_remember)
     return forward
 
 
-def _returned(wanted: Wanted) -> tuple[bool, ...]:
-    return wanted.x, True, wanted.w_in, wanted.b_in, wanted.w_out
-
-
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:_TENSOR_OPERANDS], output[1])
-    ctx.settings = inputs[_TENSOR_OPERANDS:-1]
+    ctx.save_for_backward(*inputs[:_TENSORS], output[1])
+    ctx.settings = inputs[_TENSORS:-1]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or autograd would fill a gradient of zeros for `pre`
 
@@ -136,25 +168,14 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 _OPS = {backend: _define(backend) for backend in BACKENDS if backend != "auto"}
 
 
-def feed_forward(
-    backend: str,
-    x: Tensor,
-    scores: Tensor,
-    w_in: Tensor,
-    b_in: Tensor | None,
-    w_out: Tensor,
-    plan: Plan,
-    keys: Tensor | None,
-    activation: str,
-    dropout: float,
-    dtype: torch.dtype,
-) -> Tensor:
-    """[T, D]: each token's sum, over its rows, of score x expert(token)."""
-    inputs = (x, scores, w_in, b_in, w_out)
+def feed_forward(backend: str, *operands: Any) -> Tensor:
+    """[T, D]: each token's sum, over its rows, of score x expert(token). See `_Operands`."""
+    inputs = operands[:_DIFFERENTIABLE]
     keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    return _OPS[backend](*inputs, *plan, keys, activation, dropout, dtype, keep)[0]
+    return _OPS[backend](*operands, keep)[0]
 
 
+@select.outside_compiled_graphs
 def choose_backend(config: MoEConfig, device: torch.device, dtype: torch.dtype) -> str:
     def trial(backend: ModuleType) -> list[Tensor]:
         work, grad = _trial_problem(config, device, dtype)
@@ -182,13 +203,14 @@ def _trial_problem(
         return (torch.randint(-2, 3, shape, **source) * step).to(device, dtype)
 
     experts = torch.rand(tokens, count, **source).argsort()[:, :2]
-    plan, _ = make_plan(experts.masked_fill(experts == 1, count).to(device), count)
-    keys = torch.randint(2**31, plan.tokens.shape, dtype=torch.int32, **source).to(device)
-    work = _work(
-        grid(tokens, width, step=1 / 2), normal(len(keys)),
+    choices, offsets = sort_choices(experts.masked_fill(experts == 1, count).to(device), count)
+    keys = torch.randint(2**31, choices.shape, dtype=torch.int32, **source).to(device)
+    work = _Operands(
+        grid(tokens, width, step=1 / 2), normal(tokens, 2),
         grid(count, projected, width, step=1 / 16),
         grid(count, projected, step=1 / 4) if config.bias else None,
-        normal(count, width, hidden, scale=0.1), *plan, keys if config.dropout else None,
+        normal(count, width, hidden, scale=0.1), None,
+        choices, offsets, keys if config.dropout else None,
         config.activation, 0.25 if config.dropout else 0.0, dtype,
-    )  # fmt: skip
+    ).work()  # fmt: skip
     return work, normal(tokens, width)

@@ -4,6 +4,7 @@ import importlib
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,12 +19,23 @@ _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Runs a back end on a fixed problem, forward and backward, and returns every result.
 Trial = Callable[[ModuleType], Sequence[Tensor]]
 
+Function = TypeVar("Function", bound=Callable[..., str])
+
 _chosen: dict[Hashable, str] = {}
 _warned: set[str] = set()
 
 
 class BackendError(RuntimeError):
     """A back end cannot run here. The message gives the cause and the cure."""
+
+
+def outside_compiled_graphs(function: Function) -> Function:
+    """`torch.compile` must run the choice of a back end, not trace it with fake tensors.
+
+    This is `torch.compiler.assume_constant_result` without its import of the whole compiler.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def load(backend: str, kernel: str) -> ModuleType:

@@ -82,11 +82,15 @@ def _average_sparse(parameter: Tensor, sparse_dims: int, group: Group) -> Tensor
         indices, values = grad.indices().T, grad.values()
 
     def gather(rows: Tensor, counts: list[int]) -> Tensor:
-        padded = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, max(*counts, 1) - len(rows))).contiguous()
+        padded = F.pad(
+            rows, (0, 0) * (rows.dim() - 1) + (0, max(*counts, 1) - len(rows))
+        ).contiguous()
         parts = [torch.empty_like(padded) for _ in counts]
         dist.all_gather(parts, padded, group)
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
     counts = gather(indices.new_tensor([len(indices)]), [1] * size_of(group)).tolist()
     indices, values = gather(indices, counts).T, gather(values, counts) / size_of(group)
-    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False).coalesce()
+    return torch.sparse_coo_tensor(
+        indices, values, parameter.shape, check_invariants=False
+    ).coalesce()

@@ -17,7 +17,7 @@ from moe_layers.options import ConfigError
 from moe_layers.parallel.groups import Group, Groups, size_of
 from moe_layers.parallel.traffic import Traffic
 from moe_layers.parallel.transfer import Path, Transfer
-from moe_layers.routing.plan import make_plan
+from moe_layers.routing.plan import sort_choices
 from moe_layers.routing.route import count_per_expert
 
 # (tokens, local experts, scores, the number of real choices if it is known) -> combined output
@@ -78,9 +78,9 @@ def _address(experts: Tensor, per_rank: int, holders: int, copies: int) -> tuple
     distinct = holder.sort(dim=1).values
     distinct[:, 1:].masked_fill_(distinct[:, 1:] == distinct[:, :-1], holders)
     ranks = distinct[:, :, None] * copies + torch.arange(copies, device=experts.device)
-    plan, _ = make_plan(ranks.flatten(1).clamp(max=holders * copies), holders * copies)
+    order, offsets = sort_choices(ranks.flatten(1).clamp(max=holders * copies), holders * copies)
     choices = count_per_expert(holder, holders)[:, None].expand(-1, copies).flatten()
-    return plan.tokens, torch.stack([plan.offsets.diff().long(), choices])
+    return order // (experts.shape[1] * copies), torch.stack([offsets.diff().long(), choices])
 
 
 def _share_counts(counts: list[Tensor], needs_grad: bool, group: Group) -> tuple[Tensor, bool]:

@@ -71,7 +71,9 @@ def squared_norm(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
     return total
 
 
-def total_norm(of_common: Tensor, split: dict[Tensor, Groups] | dict[nn.Parameter, Groups]) -> Tensor:
+def total_norm(
+    of_common: Tensor, split: dict[Tensor, Groups] | dict[nn.Parameter, Groups]
+) -> Tensor:
     """Add all ranks' experts, each once, to the squared norm of what all ranks hold."""
     if not split:
         return of_common.sqrt()

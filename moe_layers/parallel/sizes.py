@@ -22,9 +22,11 @@ def check_layout(expert: int, tensor: int, ranks: int, config: MoEConfig | None 
         if isinstance(size, bool) or not isinstance(size, int) or size < 1:
             raise ConfigError(f"{name}={size!r} is not allowed: use a whole number of at least 1")
     if reason := fault(expert, tensor):
-        sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
+        sizes = [size for size in range(1, min(ranks, 2**16) + 1) if ranks % size == 0]
         fitting = [(e, t) for e in sizes for t in sizes if not fault(e, t)]
-        fitting.sort(key=lambda pair: abs(math.log(pair[0] / expert)) + abs(math.log(pair[1] / tensor)))
+        fitting.sort(
+            key=lambda pair: abs(math.log(pair[0] / expert)) + abs(math.log(pair[1] / tensor))
+        )
         nearest = "; ".join(f"expert={e}, tensor={t}" for e, t in fitting[:3])
         raise ConfigError(
             f"the layout expert={expert}, tensor={tensor} does not divide: {reason}. "

@@ -16,11 +16,19 @@ class Plan(NamedTuple):
     offsets: Tensor  # [E + 1] int32
     rows: Tensor  # [T, k] int32, the row of each choice, or -1
 
+    @staticmethod
+    def of(choices: Tensor, offsets: Tensor, tokens: int, k: int) -> "Plan":
+        """From what `sort_choices` returned, which is all that backward needs to keep."""
+        numbers = torch.arange(len(choices), device=choices.device, dtype=torch.int32)
+        numbers.masked_fill_(numbers >= offsets[-1], -1)
+        rows = numbers.new_full((tokens * k,), -1).scatter_(0, choices.long(), numbers)
+        return Plan(choices // k, offsets, rows.view(tokens, k))
 
-def make_plan(
+
+def sort_choices(
     experts: Tensor, num_experts: int, max_rows: int | None = None
-) -> tuple[Plan, Tensor]:
-    """Return the plan, and for each row the index of its choice in `experts.flatten()`.
+) -> tuple[Tensor, Tensor]:
+    """Each row's index into `experts.flatten()`, and the `offsets` of a `Plan`.
 
     Choices of `num_experts` get no row. `max_rows` trims R if the caller knows a bound.
     """
@@ -32,8 +40,4 @@ def make_plan(
     sorted_experts, choices = experts.flatten().int().sort(stable=True)
     labels = torch.arange(num_experts + 1, device=experts.device, dtype=torch.int32)
     offsets = torch.searchsorted(sorted_experts, labels, out_int32=True)
-    numbers = torch.arange(len(choices), device=experts.device, dtype=torch.int32)
-    numbers.masked_fill_(sorted_experts == num_experts, -1)
-    rows = torch.empty_like(numbers).scatter_(0, choices, numbers).view(experts.shape)
-    choices = choices[:max_rows].int()
-    return Plan(choices // experts.shape[1], offsets, rows), choices
+    return choices[:max_rows].int(), offsets

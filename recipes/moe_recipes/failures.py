@@ -4,7 +4,9 @@ import re
 from collections import defaultdict
 
 _OF_RANK = re.compile(r"\[default(\d+)\]:(?:\[rank\d+\]: ?)?(.*)")
-_LOST_A_PEER = re.compile(r"Connection (reset|closed)|Broken pipe|remote process exited|gloo/transport")
+_LOST_A_PEER = re.compile(
+    r"Connection (reset|closed)|Broken pipe|remote process exited|gloo/transport"
+)
 # From torchrun's own report. It ends the survivors with SIGTERM, 15.
 _DIED = re.compile(r"local_rank: (\d+)\)\s+exitcode\s*: (?!-15\b)(-?\d+)")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt)\b|.*: error: ")

@@ -48,7 +48,9 @@ class Parallel:
     @property
     def data_size(self) -> int:
         """By default the smallest that gives a stage enough ranks for one copy of its experts."""
-        return self.data or math.lcm(self.expert * self.expert_tensor_size, self.tensor) // self.tensor
+        return (
+            self.data or math.lcm(self.expert * self.expert_tensor_size, self.tensor) // self.tensor
+        )
 
     @property
     def ranks(self) -> int:
@@ -182,11 +184,16 @@ def _check_together(recipe: Recipe) -> None:
     if recipe.moe:
         try:
             stage = parallel.data_size * parallel.tensor
-            check_layout(parallel.expert, parallel.expert_tensor_size, stage, recipe.moe)
+            # Where `data` is not given, it follows whichever layout is chosen instead.
+            any_stage = math.lcm(stage, recipe.moe.num_experts * parallel.expert_tensor_size)
+            ranks = stage if parallel.data else any_stage
+            check_layout(parallel.expert, parallel.expert_tensor_size, ranks, recipe.moe)
         except ConfigError as error:
             raise ConfigError(f"parallel: {error}") from None
     elif parallel.expert > 1 or parallel.expert_tensor:
-        raise ConfigError("parallel.expert and parallel.expert_tensor need experts, and moe is null")
+        raise ConfigError(
+            "parallel.expert and parallel.expert_tensor need experts, and moe is null"
+        )
     if recipe.train.micro_batches % parallel.data_size:
         raise ConfigError(
             f"train.micro_batches={recipe.train.micro_batches} cannot be shared among "

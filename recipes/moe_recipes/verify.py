@@ -62,7 +62,9 @@ def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
         return 1
     if matches:
         shutil.rmtree(folder)
-    print("OK: the layout matches one process" if matches else f"MISMATCH: both runs are in {folder}")
+    print(
+        "OK: the layout matches one process" if matches else f"MISMATCH: both runs are in {folder}"
+    )
     return 0 if matches else 1
 
 
@@ -84,12 +86,16 @@ def _compare(recipe: Recipe, host: Host, device: str, folder: Path) -> _Comparis
         _run(run, host, device)
     worst: dict[str, float] = {}
     rerouted = 0.0
-    for found, expected in zip(read_metrics(split.metrics)[0], read_metrics(alone.metrics)[0], strict=True):
+    for found, expected in zip(
+        read_metrics(split.metrics)[0], read_metrics(alone.metrics)[0], strict=True
+    ):
         of_step = {
             label: abs(found[key] - expected[key]) / abs(expected[key])
             for label, key in (("loss", "loss"), ("gradient norm", "grad_norm"))
         }
-        gradients = largest_differences(split.folder / "gradients", alone.folder / "gradients", found["step"])
+        gradients = largest_differences(
+            split.folder / "gradients", alone.folder / "gradients", found["step"]
+        )
         of_step |= {f"gradients: {kind}": error for kind, error in gradients.items()}
         for label, error in of_step.items():
             worst[label] = max(worst.get(label, 0), math.inf if math.isnan(error) else error)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_layers import Capacity, Losses, MoE, MoEConfig
-from moe_layers.routing.plan import make_plan
+from moe_layers.routing.plan import Plan, sort_choices
 from support.oracle import make_layer
 
 
@@ -100,10 +100,11 @@ def test_a_bad_token_takes_no_place_and_is_never_dropped():
 
 def test_the_plan_gives_each_choice_one_row_of_its_expert():
     experts = torch.randint(6, (50, 3))
-    plan, choices = make_plan(experts, 5)
-    assert torch.equal(plan.rows < 0, experts == 5)
-    assert sorted(plan.rows[plan.rows >= 0].tolist()) == list(range(plan.offsets[-1]))
+    choices, offsets = sort_choices(experts, 5)
+    rows = Plan.of(choices, offsets, 50, 3).rows
+    assert torch.equal(rows < 0, experts == 5)
+    assert sorted(rows[rows >= 0].tolist()) == list(range(offsets[-1]))
     for token, choice in (experts < 5).nonzero().tolist():
-        row, expert = plan.rows[token, choice], experts[token, choice]
-        assert plan.offsets[expert] <= row < plan.offsets[expert + 1]
-        assert (plan.tokens[row], choices[row]) == (token, token * 3 + choice)
+        row, expert = rows[token, choice], experts[token, choice]
+        assert offsets[expert] <= row < offsets[expert + 1]
+        assert choices[row] == token * 3 + choice

@@ -77,6 +77,33 @@ def overflow_on_cpu():
     _train("--fp16 --fp16-init-scale 1000000")
 
 
+def pytorch_ddp_on_cpu():
+    from fairseq.dataclass.configs import DistributedTrainingConfig
+    from fairseq.models import DistributedFairseqModel
+
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    DistributedFairseqModel(
+        DistributedTrainingConfig(tpu=False), torch.nn.Linear(1, 1), None, "cpu"
+    )
+    torch.distributed.destroy_process_group()
+
+
+def prefetch_at_exit():
+    from fairseq.data.iterators import BufferedIterator
+
+    class Endless:
+        def __len__(self):
+            return 10**9
+
+        def __iter__(self):
+            while True:
+                yield (torch.ones(300, 300) @ torch.ones(300, 300)).sum()
+
+    next(BufferedIterator(10**6, Endless()))
+
+
 if __name__ == "__main__":
     if "torch_version_suffix" in sys.argv:
         torch.__version__ = type(torch.__version__)(

@@ -21,6 +21,8 @@ SYMPTOMS = {
     "bf16_without_tpu": "xm",
     "fp16_on_cpu": "CUDA",
     "overflow_on_cpu": "CUDA",
+    "pytorch_ddp_on_cpu": "device_ids",
+    "prefetch_at_exit": "terminate called",
 }
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -51,6 +51,7 @@ def test_which_layers_are_moe(data, flags, expected):
     [
         ("--moe-gating-use-fp32 --use-moe-pad-mask --moe-second-expert-policy all", {}),
         ("--moe-eval-capacity-token-fraction 1 --moe-expert-ffn-dim 0", {}),
+        ("--moe-eval-capacity-token-fraction -1", {}),
         ("--moe-top1-expert --moe-expert-ffn-dim 10", {"top_k": 1, "hidden_dim": 10}),
         ("--activation-fn gelu_accurate", {"activation": "gelu_tanh"}),
         ("--activation-dropout 0.25", {"dropout": 0.25}),
@@ -69,6 +70,8 @@ def test_flags_become_the_config(data, base, flags, changes):
     [
         "--moe-second-expert-policy sampling",
         "--moe-eval-capacity-token-fraction 0.25",
+        "--moe-eval-capacity-token-fraction 1 --moe-capacity-factor 1",
+        "--moe-expert-parallel-size 2",
         "--moe-batch-prioritized-routing",
         "--moe-normalize-expert-grad sqrt_world_size",
         "--scale-fc",

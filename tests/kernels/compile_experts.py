@@ -7,7 +7,7 @@ import torch
 
 from moe_layers.kernels.experts import Wanted, Work
 from moe_layers.kernels.triton_backend import experts
-from moe_layers.routing.plan import make_plan
+from moe_layers.routing.plan import Plan, sort_choices
 from support.triton_targets import compiling_for
 
 # name -> dtype, model_dim, hidden_dim, function, gated, bias and dropout, TF32 allowed
@@ -23,7 +23,8 @@ CASES = {
 def launch_all(dtype, width, hidden, function, gated, extras, tf32):
     torch.backends.cuda.matmul.allow_tf32 = tf32
     tokens, count, projected = 600_000, 64, hidden * (1 + gated)
-    plan, choices = make_plan(torch.empty(tokens, 2, dtype=torch.long), count)
+    choices, offsets = sort_choices(torch.empty(tokens, 2, dtype=torch.long), count)
+    plan = Plan.of(choices, offsets, tokens, 2)
     work = Work(
         torch.empty(tokens, width, dtype=dtype), torch.empty(2 * tokens),
         torch.empty(count, projected, width, dtype=dtype),

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from moe_layers import Capacity, Losses, MoE, MoEConfig
-from moe_layers.routing.plan import make_plan
+from moe_layers.routing.plan import sort_choices
 from support.backends import on_every_backend
 from support.oracle import FUNCTIONS, assert_close, assert_same_bits, layer_results, make_layer
 
@@ -56,6 +56,7 @@ def test_nothing_to_do_gives_exact_zeros(backend, device, tokens):
 
 
 @on_every_backend
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_idle_experts_get_exact_zeros(backend, device):
     loads = torch.tensor([162, 0, 2577, 446, 0, 83], device=device)
     layer = make_layer(MoEConfig(8, 8, 6, 1, bias=True, backend=backend), device=device)
@@ -68,6 +69,8 @@ def test_idle_experts_get_exact_zeros(backend, device):
         assert gradient.isfinite().all(), name
         if name.startswith("experts."):
             assert torch.equal(gradient.flatten(1).any(1), loads > 0), name
+    overflowed = layer_results(layer, x[:5], torch.full_like(x[:5], torch.inf))
+    assert not any(value[1:].any() for name, value in overflowed.items() if "experts." in name)
 
 
 @on_every_backend
@@ -76,7 +79,12 @@ def test_padding_changes_nothing_whatever_it_holds(backend, device):
     x, grad = torch.randn(2, 30, 19, device=device)
     mask = torch.rand(30, device=device) < 0.4
     expected = layer_results(layer, x[~mask], grad[~mask])
-    found = layer_results(layer, x.masked_fill(mask[:, None], torch.nan), grad, mask)
+    found = layer_results(
+        layer,
+        x.masked_fill(mask[:, None], torch.nan),
+        grad.masked_fill(mask[:, None], torch.inf),
+        mask,
+    )
     for name in ("y", "x"):
         assert not found[name][mask].any()
         found[name] = found[name][~mask]
@@ -158,8 +166,18 @@ def test_cpp_bits_do_not_depend_on_the_threads():
 @pytest.mark.parametrize("backend", ["cpp", "triton", "torch"])
 @pytest.mark.parametrize("shape", [(512, 1024, 8, 2), (512, 128, 64, 8)], ids=["coarse", "fine"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_backward_keeps_little_more_than_input_and_pre_activation(backend, shape, dtype):
-    config = MoEConfig(*shape, dropout=0.1, losses=Losses(z=0.01), backend=backend)
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+def test_backward_keeps_little_more_than_input_and_pre_activation(
+    backend, shape, dtype, activation
+):
+    config = MoEConfig(
+        *shape,
+        activation=activation,
+        bias=True,
+        dropout=0.1,
+        losses=Losses(z=0.01),
+        backend=backend,
+    )
     layer = MoE(config, device="meta", dtype=dtype)
     x = torch.empty(2048, 512, device="meta", dtype=dtype, requires_grad=True)
     assert 1 <= _kept_ratio(layer, x, x.element_size()) <= 1.15
@@ -184,17 +202,17 @@ def _kept_ratio(layer, x, pre_element_size):
         layer(x)
     for weight in layer.parameters():
         kept.pop(weight.untyped_storage()._cdata, None)
-    pre = len(x) * layer.config.top_k * 2 * layer.config.hidden_dim * pre_element_size
+    pre = len(x) * layer.config.top_k * layer.experts.w_in.shape[1] * pre_element_size
     return sum(storage.nbytes() for storage in kept.values()) / (x.nbytes + pre)
 
 
 @on_every_backend
 def test_the_custom_ops_pass_opcheck(backend, device):
     experts = small(backend, device).experts
-    plan, _ = make_plan(torch.randint(4, (6, 2), device=device), 4)
+    plan = sort_choices(torch.randint(4, (6, 2), device=device), 4)
     x = torch.randn(6, 19, device=device, requires_grad=True)
-    scores = torch.rand(12, device=device, requires_grad=True)
-    weights = (experts.w_in, experts.b_in, experts.w_out)
+    scores = torch.rand(6, 2, device=device, requires_grad=True)
+    weights = (experts.w_in, experts.b_in, experts.w_out, experts.b_out)
     arguments = (x, scores, *weights, *plan, None, "swiglu", 0.0, torch.float32, True)
     report = torch.library.opcheck(getattr(torch.ops.moe_layers, f"experts_{backend}"), arguments)
     assert set(report.values()) == {"SUCCESS"}
@@ -218,3 +236,21 @@ def test_offsets_past_32_bits():
         return {"y": y[-1000:].clone(), "x": torch.autograd.grad(y, part, part)[0][-1000:].clone()}
 
     assert_close(tail(0), tail(599_000), 1e-3)
+
+
+@on_every_backend
+def test_a_weight_of_the_wrong_shape_never_reaches_a_kernel(backend, device):
+    layer = small(backend, device)
+    layer.experts.w_out.data = layer.experts.w_out.data.mT
+    with pytest.raises(
+        ValueError, match=r"experts.w_out has shape \[4, 13, 19\]: it must be \[4, 19, 13\]"
+    ):
+        layer(torch.randn(5, 19, device=device))
+
+
+def test_reentrant_checkpointing_of_the_layer_itself_keeps_its_gradients():
+    layer, x = small("cpp", "cpu"), torch.randn(5, 19, requires_grad=True)
+    hidden, aux_loss, *_ = checkpoint(layer, x, use_reentrant=True)
+    (hidden.sum() + aux_loss).backward()
+    expected = layer_results(layer, x, torch.ones_like(x))
+    assert all(torch.equal(p.grad, expected[name]) for name, p in layer.named_parameters())

@@ -75,3 +75,15 @@ def test_a_named_back_end_never_falls_back():
         "MoE(MoEConfig(8, 8, 4, backend='triton'))(torch.ones(8))"
     )
     assert "it runs on CUDA, and the layer is on cpu" in run_python(code, check=False).stdout
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_first_use_under_torch_compile():
+    layer, x = MoE(MoEConfig(8, 8, 4, bias=True)), torch.randn(5, 8)
+    found = torch.compile(lambda x: layer(x).hidden, backend="aot_eager", fullgraph=True)(x)
+    expected = layer(x)
+    assert expected.stats.backend == "cpp"
+    gradients = [
+        torch.autograd.grad(y.sum(), [*layer.parameters()]) for y in (found, expected.hidden)
+    ]
+    torch.testing.assert_close(*gradients)

@@ -46,3 +46,14 @@ def test_the_checkpoint_of_format_1_resumes(one_rank, format_1):
 )
 def test_resuming_as_another_model_is_refused_by_name(one_rank, format_1, change, env, message):
     assert message in one_rank.refusal(f"{format_1} {change}", env=env)[0]
+
+
+@pytest.mark.parametrize(
+    ("saved", "now"),
+    [("", SPEC), (SPEC, f"{SPEC} --moe-layer-freq 2"), (f"{SPEC} --moe-layer-freq 2", SPEC)],
+)
+def test_a_lenient_load_does_not_leave_a_layer_untrained(one_rank, tiny, saved, now):
+    assert (
+        "use the --spec and the --moe-layer-freq"
+        in one_rank.lenient_load(f"{tiny} {saved}", f"{tiny} {now}")[0]
+    )

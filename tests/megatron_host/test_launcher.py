@@ -52,11 +52,17 @@ def test_bad_use_is_refused(tmp_path, arguments, message):
     assert message in result.stdout
 
 
-# Trains Megatron's own layer and saves. It has no `if __name__` guard, as many scripts have not.
+# Trains Megatron's own layer, saves and resumes. It has no `if __name__` guard, as many scripts have not.
 TRAIN = """
 import sys, torch
 from moe_megatron.pretrain.loop import main
 main(sys.argv[1:])
+main([*sys.argv[1:], "--train-iters", "2"])
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from megatron.core.transformer.transformer_config import TransformerConfig
+sizes = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
+config = TransformerConfig(**sizes, tensor_model_parallel_size=2, sequence_parallel=True)
+WrappedTorchNorm(config, 8)
 assert not torch._dynamo.utils.counters["frames"], "something was compiled"
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 before = torch.get_rng_state()
@@ -86,7 +92,10 @@ def outcomes(tiny, tmp_path_factory):
     (folder / "train.py").write_text(TRAIN)
 
     def probe(name):
-        train = f"train.py {tiny} --bf16 --train-iters 1 --position-embedding-type rope --save {folder / name}"
+        train = (
+            f"train.py {tiny} --bf16 --train-iters 1 --position-embedding-type rope "
+            f"--use-distributed-optimizer --save {folder / name}"
+        )
         starts = name in (*FOR_TRAINING, "start-up")
         launcher = [
             "-m",

@@ -1,8 +1,9 @@
 import pytest
+
 from support.ranks import Ranks
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ranks():
     """Jobs by their number of ranks."""
     with Ranks(2, "support.parallel_cases") as two, Ranks(4, "support.parallel_cases") as four:

@@ -4,13 +4,15 @@ import dataclasses
 
 import pytest
 import torch
+
+from moe_layers import Capacity, Exchange, Losses, MoEConfig, Routing
 from support import parallel_cases
 from support.layouts import on_every_layout, share
 from support.oracle import assert_close, assert_same_bits
 
-from moe_layers import Capacity, Exchange, Losses, MoEConfig, Routing
-
-CONFIG = MoEConfig(11, 12, 8, 3, bias=True, routing=Routing(bias=True), losses=Losses(balance=0.1, z=0.01))
+CONFIG = MoEConfig(
+    11, 12, 8, 3, bias=True, routing=Routing(bias=True), losses=Losses(balance=0.1, z=0.01)
+)
 
 
 def check(ranks, size, expert, tensor, config=CONFIG, **options):
@@ -28,7 +30,9 @@ def check(ranks, size, expert, tensor, config=CONFIG, **options):
         assert result["norm"].item() == pytest.approx(expected["norm"].item(), rel=2e-5)
         assert torch.equal(result["norm"], found[0]["norm"])
         replica, first = found[rank % (expert * tensor)]["weights"], found[0]["weights"]
-        assert_same_bits(result["weights"], {k: (replica if "experts." in k else first)[k] for k in first})
+        assert_same_bits(
+            result["weights"], {k: (replica if "experts." in k else first)[k] for k in first}
+        )
     return found
 
 
@@ -67,7 +71,9 @@ def test_other_ways_to_train(ranks, size, expert, tensor, options):
 
 
 @pytest.mark.parametrize(
-    "exchange", [Exchange(chunks=3), Exchange(ranks_per_node=2), Exchange(chunks=16, ranks_per_node=2)], ids=str
+    "exchange",
+    [Exchange(chunks=3), Exchange(ranks_per_node=2), Exchange(chunks=16, ranks_per_node=2)],
+    ids=str,
 )
 @pytest.mark.parametrize(("expert", "tensor"), [(4, 1), (2, 2)])
 def test_chunks_and_two_levels_change_nothing(ranks, expert, tensor, exchange):

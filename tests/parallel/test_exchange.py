@@ -17,7 +17,10 @@ def test_a_token_goes_once_to_each_rank_in_the_compute_dtype(ranks, autocast):
         assert tokens[:2] == results[:2] == (autocast or torch.float32, 16)
         assert tokens[2] == [(found["experts"] // 2 == to).any(1).sum() for to in range(4)]
         assert sum(tokens[2]) < found["experts"].numel()
-        sizes = [(sum(rows) - rows[rank]) * width * dtype.itemsize for dtype, width, rows in (tokens, labels, results)]
+        sizes = [
+            (sum(rows) - rows[rank]) * width * dtype.itemsize
+            for dtype, width, rows in (tokens, labels, results)
+        ]
         assert found["bytes"] == sum(sizes)
         assert found["seconds"] > 0
 
@@ -29,7 +32,11 @@ def test_counts_cross_to_the_host_once(ranks, exchange):
 
 def test_two_levels_talk_within_a_node_and_then_between_equal_seats(ranks):
     for rank, found in enumerate(ranks[4].traffic(config(ranks_per_node=2), (4, 1))):
-        peers = [{to for to in range(4) if rows[to]} for _, width, rows in found["messages"] if width == 16]
+        peers = [
+            {to for to in range(4) if rows[to]}
+            for _, width, rows in found["messages"]
+            if width == 16
+        ]
         assert peers == [{rank, rank ^ 1}, {rank, rank ^ 2}] * 2
 
 

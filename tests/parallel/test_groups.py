@@ -2,19 +2,23 @@
 
 import pytest
 import torch
-from support.layouts import on_every_layout, share
-from support.oracle import assert_same_bits
 
 from moe_layers import Exchange, Groups, MoE, MoEConfig, clip_grad_norm_, sync_gradients
+from support.layouts import on_every_layout, share
+from support.oracle import assert_same_bits
 
 CONFIG = MoEConfig(6, 4, 8)
 
 
 @on_every_layout
-def test_rank_0s_seed_gives_the_model_and_a_rank_draws_only_its_experts(ranks, size, expert, tensor):
+def test_rank_0s_seed_gives_the_model_and_a_rank_draws_only_its_experts(
+    ranks, size, expert, tensor
+):
     torch.manual_seed(0)
     whole = MoE(CONFIG, init=torch.nn.init.normal_).state_dict()
-    for rank, (state, drawn) in enumerate(ranks[size].weights_when_seeded_by_rank(CONFIG, (expert, tensor))):
+    for rank, (state, drawn) in enumerate(
+        ranks[size].weights_when_seeded_by_rank(CONFIG, (expert, tensor))
+    ):
         del state["version_stamp"]
         assert_same_bits(state, share(whole, rank, expert, tensor, True))
         assert drawn == 8 * 6 + 8 // expert * 3 * 4 * 6
@@ -68,7 +72,9 @@ def test_mixed_dtypes_and_sparse_and_missing_gradients(ranks):
         assert gradients["rare"].tolist() == [0.25, 0.25]
         assert gradients.pop("unused") is None
         assert 5 < reductions < 12, "in buckets, of a limited size"
-        squares = sum(gradient.to_dense().double().square().sum() for gradient in gradients.values())
+        squares = sum(
+            gradient.to_dense().double().square().sum() for gradient in gradients.values()
+        )
         assert norm.item() == pytest.approx(squares.sqrt().item())
 
 
@@ -76,7 +82,9 @@ def test_whole_weights_load_on_any_layout_and_one_ranks_do_not(ranks):
     whole = MoE(CONFIG).state_dict()
     states = ranks[4].load_into(CONFIG, (2, 2), whole)
     for rank, state in enumerate(states):
-        assert_same_bits({k: v for k, v in state.items() if "version" not in k}, share(whole, rank, 2, 2, True))
+        assert_same_bits(
+            {k: v for k, v in state.items() if "version" not in k}, share(whole, rank, 2, 2, True)
+        )
     own, *others = ranks[4].load_into(CONFIG, (2, 2), states[0])
     assert_same_bits(own, states[0])
     assert all("holds only one rank's share" in message for message in others)

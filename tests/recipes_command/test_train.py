@@ -6,6 +6,8 @@ import pytest
 from filelock import FileLock
 
 from moe_recipes.cli import main
+from moe_recipes.hosts import find_host
+from moe_recipes.loading import load
 from moe_recipes.metrics import read_metrics
 from support.processes import run
 
@@ -73,3 +75,11 @@ def test_an_out_that_is_in_use_is_refused(tmp_path, capsys, recipe):
     with FileLock(tmp_path / ".lock"):
         assert main(["train", recipe, f"out={tmp_path}"]) == 2
     assert "in use by another run" in capsys.readouterr().err
+
+
+def test_a_diverged_run_fails_and_is_not_resumed_from(tmp_path, capsys, recipe):
+    settings = [*SMALL, "train.lr=1e20", "train.warmup_steps=0", f"out={tmp_path}"]
+    assert main(["train", recipe, *settings]) == 1
+    assert "FloatingPointError" in capsys.readouterr().err.splitlines()[-1]
+    assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
+    assert find_host(recipe.partition("_")[0]).saved_step(load(recipe, settings)) == 0

@@ -13,7 +13,9 @@ LAYOUTS = {
     "expert 2 with 2 replicas": (4, 2, 1),
     "tensor 2 with 2 replicas": (4, 1, 2),
 }
-on_every_layout = pytest.mark.parametrize(("size", "expert", "tensor"), LAYOUTS.values(), ids=LAYOUTS)
+on_every_layout = pytest.mark.parametrize(
+    ("size", "expert", "tensor"), LAYOUTS.values(), ids=LAYOUTS
+)
 
 
 def share(tensors, rank, expert, tensor, gated):
@@ -26,7 +28,14 @@ def share(tensors, rank, expert, tensor, gated):
         if name.endswith("w_out"):
             return mine.chunk(tensor, 2)[rank % tensor]
         if name.endswith("out_proj.bias"):
-            return mine[:, mine.shape[1] * (rank % tensor) // tensor : mine.shape[1] * (rank % tensor + 1) // tensor]
-        return torch.cat([half.chunk(tensor, 1)[rank % tensor] for half in mine.chunk(1 + gated, 1)], 1)
+            return mine[
+                :,
+                mine.shape[1] * (rank % tensor) // tensor : mine.shape[1]
+                * (rank % tensor + 1)
+                // tensor,
+            ]
+        return torch.cat(
+            [half.chunk(tensor, 1)[rank % tensor] for half in mine.chunk(1 + gated, 1)], 1
+        )
 
     return {name: cut(name, whole) for name, whole in tensors.items() if "version" not in name}

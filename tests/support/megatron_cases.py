@@ -12,10 +12,16 @@ from moe_megatron import compat
 compat.install()
 
 from megatron import core  # noqa: E402
+from megatron.core.dist_checkpointing.dict_utils import nested_values  # noqa: E402
+from megatron.core.dist_checkpointing.mapping import apply_factories  # noqa: E402
+from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from megatron.core.transformer.transformer_config import TransformerConfig  # noqa: E402
 
 from moe_megatron.pretrain import arguments, saving  # noqa: E402
 from moe_megatron.pretrain.loop import Run  # noqa: E402
+
+# The worker reuses its groups (see ranks.py), so Megatron must not destroy them.
+torch.distributed.destroy_process_group = lambda group=None: None
 
 SPEC = "--spec moe_megatron layer_spec"
 
@@ -73,7 +79,7 @@ def _logged_losses():
         tracker = get_moe_metrics_tracker()._metrics
         values = {name: entry.values for name, entry in tracker.items()}
     except ImportError:
-        tracker = core.transformer.moe.moe_utils.get_moe_layer_wise_logging_tracker()
+        tracker = moe_utils.get_moe_layer_wise_logging_tracker()
         values = {name: entry["values"] for name, entry in tracker.items()}
     tracker.clear()
     return values
@@ -111,6 +117,16 @@ def describe(flags, **options):
         "configs": {layer.layer_number: layer.moe.config for layer in run.moe_layers},
         "weights": {name: weight.detach() for name, weight in run.model.named_parameters()},
     }
+
+
+def lenient_load(saved_flags, flags):
+    """As Megatron loads its non-distributed format."""
+    state = start(saved_flags).model.module.state_dict()
+    try:
+        start(flags).model.module.load_state_dict(state, strict=False)
+    except ValueError as error:
+        return str(error)
+    return "nothing was refused"
 
 
 def with_padding(flags):
@@ -153,3 +169,33 @@ def refusal_of_each(flags, names):
             except ValueError as error:
                 messages[name] = str(error)
     return messages
+
+
+def on_layout(flags, steps, gradients=None, task_weight=1):
+    """Trains; returns the records, and each weight by its key and place in a checkpoint."""
+    run = start(f"{flags} {SPEC}" + (f" --gradients-dir {gradients}" if gradients else ""))
+    if task_weight != 1:
+        run.model.module.register_forward_hook(lambda _m, _i, losses: losses * task_weight)
+    records = [run.train_step() for _ in range(steps)]
+    state = run.model.module.sharded_state_dict(metadata={"dp_cp_group": run.model.dp_cp_group})
+    apply_factories(state)
+    shards = [shard for shard in nested_values(state) if torch.is_tensor(shard.data)]
+    weights = {(shard.key, shard.global_offset): shard.data.detach().clone() for shard in shards}
+    return {"records": records, "weights": weights, "logged": _logged_losses()}
+
+
+def padded_losses(flags):
+    """The router's gradient from its losses alone, on microbatches of 2 and 6 real tokens."""
+    run = start(f"{flags} {SPEC}")
+    layer, groups = run.moe_layers[0], run.moe_layers[0].pg_collection
+    moe_utils.MoEAuxLossAutoScaler.main_loss_backward_scale = torch.tensor(1.0)
+    source = torch.Generator().manual_seed(0)
+    for real in (2, 6):
+        x = torch.randn(8, 1, run.config.hidden_size, generator=source)
+        hidden, _ = layer(
+            x.chunk(groups.tp.size())[groups.tp.rank()], padding_mask=torch.arange(8)[None] >= real
+        )
+        (0 * hidden.sum()).backward()
+    moe_utils.MoEAuxLossAutoScaler.main_loss_backward_scale = None
+    torch.distributed.all_reduce(gradient := layer.router.weight.main_grad.clone(), group=groups.tp)
+    return gradient

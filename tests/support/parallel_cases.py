@@ -36,7 +36,11 @@ class Model(nn.Module):
 
         x, aux_loss = self.first(x), 0
         for layer in self.layers:
-            x, loss = checkpoint(block, layer, x, use_reentrant=False) if self.recompute else block(layer, x)
+            x, loss = (
+                checkpoint(block, layer, x, use_reentrant=False)
+                if self.recompute
+                else block(layer, x)
+            )
             aux_loss = aux_loss + loss
         return self.last(x).square().sum() / 20, aux_loss
 
@@ -106,7 +110,9 @@ def refusal(config, expert, tensor, different_tokens=False):
 def traffic(config, layout, dtype=None):
     """Every all-to-all of one forward pass, the reads of the host, and the statistics."""
     layer = make_layer(config, groups_of(*layout))
-    x = torch.randn(40, config.model_dim, generator=torch.Generator().manual_seed(layer.groups.data_rank))
+    x = torch.randn(
+        40, config.model_dim, generator=torch.Generator().manual_seed(layer.groups.data_rank)
+    )
     layer(x)
     reads = []
     with (
@@ -115,7 +121,9 @@ def traffic(config, layout, dtype=None):
         torch.autocast("cpu", dtype, enabled=dtype is not None),
     ):
         out = layer(x)
-    messages = [(call.args[1].dtype, call.args[1].shape[1], call.args[3]) for call in sends.call_args_list]
+    messages = [
+        (call.args[1].dtype, call.args[1].shape[1], call.args[3]) for call in sends.call_args_list
+    ]
     stats = {"bytes": out.stats.bytes_sent, "seconds": out.stats.exchange_seconds}
     return {"messages": messages, "reads": len(reads), "experts": out.route.experts} | stats
 

@@ -1,10 +1,12 @@
 """Worker processes that stay up for many cases: the ranks of one gloo job, on loopback."""
 
+import contextlib
 import datetime
 import importlib
 import io
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -15,7 +17,22 @@ import torch
 import torch.distributed as dist
 
 
+def _reuse_groups():
+    """Every case asks for new groups, and each gloo group keeps a thread that polls for ever."""
+    create, made = dist.new_group, {}
+
+    def new_group(ranks=None, *arguments, **options):
+        key = tuple(sorted(ranks or range(dist.get_world_size())))
+        if key not in made:
+            made[key] = create(list(key))
+        return made[key]
+
+    dist.new_group = dist.distributed_c10d.new_group = new_group
+
+
 def _serve(rank, size, store, pipe):
+    os.setsid()  # so that its own children end with it
+    _reuse_groups()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
@@ -47,6 +64,8 @@ class Ranks:
 
     def __exit__(self, *_):
         for process, _pipe in self._workers:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.kill()
             process.join()
         if self._workers:

@@ -1,12 +1,15 @@
 """One cure for each fault. The code before `yield` runs before the module, the rest after it."""
 
 import argparse
+import atexit
 import contextlib
 import dataclasses
 import functools
 import importlib.util
+import queue
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import ModuleType, SimpleNamespace
@@ -184,3 +187,32 @@ def pytorch_ddp_on_cpu(module: Any) -> Iterator[None]:
         return wrap(module, **options)
 
     module.DistributedDataParallel = wrap_on_its_device
+
+
+@_cure("data.iterators")
+def prefetch_at_exit(module: Any) -> Iterator[None]:
+    """A thread that is still reading batches when Python exits aborts the finished process."""
+    yield
+    consumer, exiting = module.BackgroundConsumer, threading.Event()
+    build = consumer.__init__
+
+    def until_exit(source: Any) -> Iterator[Any]:
+        for batch in source:
+            if exiting.is_set():
+                return
+            yield batch
+
+    def build_stoppable(self: Any, *arguments: Any, **options: Any) -> None:
+        build(self, *arguments, **options)
+        self._source = until_exit(self._source)
+
+    def stop_all() -> None:
+        exiting.set()
+        for thread in (thread for thread in threading.enumerate() if isinstance(thread, consumer)):
+            with contextlib.suppress(queue.Empty):
+                while True:  # it may be waiting for room
+                    thread._queue.get_nowait()
+            thread.join(1)
+
+    consumer.__init__ = build_stoppable
+    atexit.register(stop_all)

@@ -105,7 +105,11 @@ def distributed_optimizer_steps() -> None:
     if module.HAVE_APEX_OR_TE:
         return
     owner = module.DistributedOptimizer
-    save, load, get = owner.state_dict, owner.load_state_dict, owner._get_main_param_and_optimizer_states
+    save, load, get = (
+        owner.state_dict,
+        owner.load_state_dict,
+        owner._get_main_param_and_optimizer_states,
+    )
 
     def save_even_before_a_step(self: Any) -> Any:
         for group in self.optimizer.param_groups:

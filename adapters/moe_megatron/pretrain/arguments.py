@@ -76,8 +76,10 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--seed", type=int, default=1234)
     add("--save", type=Path, help="folder of checkpoints; the run resumes from its latest")
     add("--save-interval", type=int, default=1000)
-    add("--metrics-file", type=Path, help="append a line of JSON to this file at each step")
-    add("--gradients-dir", type=Path, help="store each step's raw gradients here, and no checkpoint")
+    add("--metrics-file", type=Path, help="a line of JSON per step; repeated steps are replaced")
+    add(
+        "--gradients-dir", type=Path, help="store each step's raw gradients here, and no checkpoint"
+    )
     add("--use-distributed-optimizer", action="store_true")
     add("--overlap-grad-reduce", action="store_true")
     own_options.add_flags(parser)

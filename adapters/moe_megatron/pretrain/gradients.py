@@ -34,6 +34,10 @@ def gradient_pieces(model: Any, scale: float) -> list[Piece]:
     pieces = []
     for shard in nested_values(described):
         shape = (1,) * shard.prepend_axis_num + shard.local_shape
-        place = tuple(slice(at, at + size) for at, size in zip(shard.global_offset, shape, strict=True))
-        pieces.append(Piece(shard.key, shard.global_shape, place, shard.data.float().reshape(shape)))
+        place = tuple(
+            slice(at, at + size) for at, size in zip(shard.global_offset, shape, strict=True)
+        )
+        pieces.append(
+            Piece(shard.key, shard.global_shape, place, shard.data.float().reshape(shape))
+        )
     return pieces

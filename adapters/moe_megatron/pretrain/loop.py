@@ -1,6 +1,7 @@
 """The training loop."""
 
 import argparse
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -75,6 +76,11 @@ class Run:
             save_pieces(self.args.gradients_dir, self.step, dist.get_rank(), pieces)
         lr = self.optimizer.param_groups[0]["lr"]
         _, grad_norm, _ = self.optimizer.step()
+        if not math.isfinite(loss + float(grad_norm or 0)):
+            raise FloatingPointError(
+                f"the loss or the gradients of step {self.step} are not finite, and nothing is "
+                "saved: lower the learning rate"
+            )
         self.schedule.step(1)
         record = {
             "step": self.step,
@@ -120,4 +126,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         due = run.step == last or run.step % args.save_interval == 0
         if due and args.save and not args.gradients_dir:
             saving.save(args.save, run.step, run.model, run.optimizer)
+    parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

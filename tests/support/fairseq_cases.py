@@ -1,0 +1,55 @@
+"""What fairseq's distributed tests run on every rank."""
+
+import contextlib
+import json
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from moe_fairseq.architectures import moe_layers_of
+from moe_fairseq.trainer import MoETrainer
+from support import fairseq_runs
+
+
+def train(data, flags, out, overflow_at=None):
+    """`fairseq-train`'s main, on one process or on each rank. Returns what this rank saw."""
+    from fairseq import checkpoint_utils
+    from fairseq_cli import train as train_cli
+
+    out = Path(out)
+    if dist.is_initialized():
+        flags += f" --distributed-world-size {dist.get_world_size()} --distributed-rank {dist.get_rank()}"
+    flags += f" --save-dir {out} --moe-metrics-file {out}/metrics.jsonl --moe-gradients-dir {out}/gradients"
+    seen, clip, validate = {"norms": [], "valid": []}, MoETrainer.clip_grad_norm, train_cli.validate
+
+    def clipping(trainer, limit):
+        seen["model"], seen["attempts"] = trainer.get_model(), seen.get("attempts", 0) + 1
+        if seen["attempts"] == overflow_at and dist.get_rank() == 1:
+            moe_layers_of(seen["model"])[0].experts.w_out.grad[0, 0, 0] = torch.inf
+        seen["norms"].append(float(norm := clip(trainer, limit)))
+        return norm
+
+    def validating(*arguments):
+        seen["valid"] += (losses := validate(*arguments))
+        return losses
+
+    vars(checkpoint_utils.save_checkpoint).pop("best", None)
+    with (
+        mock.patch.object(MoETrainer, "clip_grad_norm", clipping),
+        mock.patch.object(train_cli, "validate", validating),
+    ):
+        train_cli.main(fairseq_runs.configure(data, flags))
+    with contextlib.suppress(ValueError):
+        dist.barrier()
+    seen["weights"] = {name: p.detach() for name, p in seen.pop("model").named_parameters()}
+    return seen | {"metrics": [*map(json.loads, (out / "metrics.jsonl").read_text().splitlines())]}
+
+
+def refusal(data, flags, out):
+    try:
+        train(data, flags, out)
+    except ValueError as error:
+        return str(error)
+    return "nothing was refused"
