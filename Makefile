@@ -29,6 +29,7 @@ lint: setup
 
 bench: setup
 	$(BIN)/python benchmarks/moe.py
+	$(BIN)/python benchmarks/attention.py
 
 setup:
 	@tools/setup-venv $(VENV) 3.11 3.12

@@ -1,11 +1,13 @@
-"""A fused Mixture-of-Experts layer for PyTorch."""
+"""A fused Mixture-of-Experts layer and a block-sparse attention for PyTorch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from moe_layers import layouts
 from moe_layers.config import Capacity, Exchange, Losses, MoEConfig, Routing
 
 if TYPE_CHECKING:
+    from moe_layers.attention.module import SparseAttention
     from moe_layers.experts.init import Init
     from moe_layers.layer import MoE, MoEOutput
     from moe_layers.parallel.gradients import clip_grad_norm_, sync_gradients
@@ -21,12 +23,15 @@ __all__ = [
     "MoEConfig",
     "MoEOutput",
     "Routing",
+    "SparseAttention",
     "clip_grad_norm_",
+    "layouts",
     "sync_gradients",
 ]
 
 # These need torch. Loading them on first use lets a recipe be checked without it.
 _HOMES = {
+    "SparseAttention": "moe_layers.attention.module",
     "Groups": "moe_layers.parallel.groups",
     "clip_grad_norm_": "moe_layers.parallel.gradients",
     "sync_gradients": "moe_layers.parallel.gradients",

@@ -106,6 +106,7 @@ class MoE(nn.Module):
         if shares_tokens:
             with traffic.timing():
                 hidden = SumOutputs.apply(hidden, groups.tensor)
+            traffic.bytes_sent += hidden.nbytes
         return hidden
 
     def _check_input(self, x: Tensor, padding_mask: Tensor | None) -> None:

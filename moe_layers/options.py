@@ -53,6 +53,9 @@ class Option:
         """Return `value` as the option's own type, or refuse it under `name`."""
         if value is None and self.optional:
             return None
+        if self.kind is tuple and isinstance(value, list | tuple):
+            element = dataclasses.replace(self, kind=int, optional=False)
+            return tuple(element.check(item, f"{name or self.path}[...]") for item in value)
         if not self._allows(value):
             raise ConfigError(f"{name or self.path}={value!r} is not allowed: use {self.allowed}")
         return self.kind(value)
@@ -62,6 +65,9 @@ class Option:
         value: Any = text
         if self.kind is bool:
             value = {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text)
+        elif self.kind is tuple:
+            items = [item.strip() for item in text.strip("[]").split(",") if item.strip()]
+            value = [int(item) if item.isdecimal() else item for item in items]
         elif self.kind in (int, float):
             try:
                 value = self.kind(text)
@@ -74,7 +80,13 @@ class Option:
         rule = self.rule
         if rule.choices:
             return "one of " + ", ".join(rule.choices)
-        nouns = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+        nouns = {
+            bool: "true or false",
+            int: "a whole number",
+            float: "a number",
+            str: "text",
+            tuple: "a list of whole numbers",
+        }
         limits = {"of at least": rule.at_least, "above": rule.above, "below": rule.below}
         bounds = [f"{words} {limit}" for words, limit in limits.items() if limit is not None]
         return f"{nouns[self.kind]} {' and '.join(bounds)}".strip()
@@ -104,7 +116,9 @@ def _members(cls: Any) -> tuple[Option, ...]:
         hint = hints[field.name]
         optional = isinstance(hint, types.UnionType)
         kind = typing.get_args(hint)[0] if optional else hint
-        rule = field.metadata.get("rule", Rule(""))
+        if kind is Any:
+            continue
+        kind, rule = typing.get_origin(kind) or kind, field.metadata.get("rule", Rule(""))
         members.append(Option(field.name, kind, optional, field.default, rule))
     return tuple(members)
 
@@ -123,9 +137,9 @@ def options_of(cls: Any) -> dict[str, Option]:
     return leaves
 
 
-def validate(config: Any) -> None:
+def validate(config: Any, owner: str | None = None) -> None:
     """Check every field of a frozen config, and store numbers as plain Python ones."""
-    owner = type(config).__name__
+    owner = owner or type(config).__name__
     for member in _members(config.__class__):
         value, name = getattr(config, member.path), f"{owner}.{member.path}"
         if not dataclasses.is_dataclass(member.kind):
@@ -160,6 +174,11 @@ def unflatten(cls: type[Config], values: Mapping[str, Any]) -> Config:
         elif values.get(member.path) is not None:
             fields[member.path] = values[member.path]
     return cls(**fields)
+
+
+def as_text(value: Any) -> str:
+    """What `Option.parse` reads back as `value`."""
+    return ",".join(map(str, value)) or "[]" if isinstance(value, tuple) else str(value).lower()
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

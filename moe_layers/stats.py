@@ -52,7 +52,7 @@ class MoEStats:
 
     @property
     def bytes_sent(self) -> int:
-        """Of tokens, scores and results that this rank's forward exchange sent to other ranks."""
+        """Of the tokens, scores and results that this rank's forward pass gave to others."""
         return self._traffic.bytes_sent
 
     @property

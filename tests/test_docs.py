@@ -6,7 +6,9 @@ Blocks marked `python` or `sh` are run. Unmarked blocks need something that a te
 import re
 
 import pytest
+import torch
 
+from moe_layers import layouts
 from moe_recipes.hosts import find_host
 from moe_recipes.loading import load
 from moe_recipes.schema import KEYS
@@ -53,6 +55,17 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_recipe_key_is_documented():
-    text = (ROOT / "docs/recipes.md").read_text() + (ROOT / "docs/layer.md").read_text()
-    spellings = {key: (key, key.removeprefix("moe."), key[key.find(".") :]) for key in KEYS}
+    text = "".join(
+        (ROOT / f"docs/{page}.md").read_text() for page in ("recipes", "layer", "attention")
+    )
+    spellings = {key: (key, key.partition(".")[2], key[key.find(".") :]) for key in KEYS}
     assert [key for key in KEYS if not any(f"`{name}`" in text for name in spellings[key])] == []
+
+
+def test_the_pictures_of_the_layouts_are_true():
+    pictures = re.search("```text\n(.*?)```", (ROOT / "docs/attention.md").read_text(), re.S)[1]
+    for pair in pictures.split("\n\n"):
+        for side in (slice(0, 42), slice(42, None)):
+            code, *rows = (line[side].strip() for line in pair.splitlines())
+            drawn = [[mark == "#" for mark in row.split()] for row in rows]
+            assert eval(code, vars(layouts) | {"torch": torch}).build(1, 10)[0].tolist() == drawn

@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from moe_fairseq import flags, reports
+from moe_fairseq.attention import make_sparse
 from moe_fairseq.layers import SHADOWS, MoEDecoderLayer, MoEEncoderLayer
 from moe_layers import Groups, MoE
 from moe_layers.options import ConfigError
@@ -69,8 +70,10 @@ def _groups(args: Any) -> Groups | None:
 def _convert(model: Any, args: Any) -> Any:
     groups = _groups(args)
     _replace_layers(model.decoder, "decoder", args, groups)
+    make_sparse(model.decoder, "decoder", args)
     if hasattr(model, "encoder"):
         _replace_layers(model.encoder, "encoder", args, groups)
+        make_sparse(model.encoder, "encoder", args)
         for layer in model.encoder.layers.children():
             # The fast path would skip the MoE without a word.
             layer.can_use_fastpath = False
@@ -82,6 +85,8 @@ def _convert(model: Any, args: Any) -> Any:
             "--encoder-moe-freq and --encoder-moe-layers need an encoder, and a language model has "
             "none: use --moe-freq"
         )
+    elif flags.read(args, "sparse_attention_in") == "encoder":
+        raise ConfigError("--sparse-attention-in encoder needs an encoder: leave it out")
     asked = [name for name in flags.FIELDS.values() if flags.read(args, name)]
     asked += [name for name in flags.PARALLEL_SIZES if flags.read(args, name) != 1]
     if asked and not moe_layers_of(model):

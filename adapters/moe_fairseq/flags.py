@@ -10,6 +10,7 @@ from typing import Any, Optional
 from fairseq.dataclass import FairseqDataclass
 
 from moe_layers import MoEConfig
+from moe_layers.attention import settings
 from moe_layers.options import ConfigError, Option, options_of, unflatten
 
 OPTIONS = options_of(MoEConfig)
@@ -22,6 +23,7 @@ FIELDS = {
     if path not in ("model_dim", "losses.balance")
 }
 PARALLEL_SIZES = ("moe_expert_parallel_size", "moe_tensor_parallel_size")
+ATTENTION_FIELDS = {path: name[2:].replace("-", "_") for path, name in settings.FLAGS.items()}
 _ACTIVATIONS = {
     "relu": "relu",
     "relu_squared": "squared_relu",
@@ -62,6 +64,7 @@ class _AdapterFlags(FairseqDataclass):
     moe_normalize_expert_grad: str = _field("world_size", "only 'world_size'")
     moe_expert_parallel_size: int = _field(1, "ranks that share out the experts")
     moe_tensor_parallel_size: int = _field(1, "ranks that share out each expert, and one batch")
+    sparse_attention_in: Optional[str] = _field(None, "encoder or decoder (default: both)")
     moe_gradients_dir: Optional[str] = _field(None, "store each step's raw gradients here")
     moe_metrics_file: Optional[str] = _field(
         None, "a line of JSON per step; repeated steps are replaced"
@@ -70,14 +73,15 @@ class _AdapterFlags(FairseqDataclass):
 
 def _derived_field(name: str, option: Option) -> tuple[str, Any, Any]:
     # fairseq makes a switch of a bool, which could not say "false".
-    kind = str if option.kind is bool else option.kind
+    kind = str if option.kind in (bool, tuple) else option.kind
     note = f" (default: {_DEFAULT_NOTES[option.path]})" if option.path in _DEFAULT_NOTES else ""
     return name, Optional[kind], _field(None, f"{option.rule.help}: {option.allowed}{note}")
 
 
 MoEFlags: Any = dataclasses.make_dataclass(
     "MoEFlags",
-    [_derived_field(name, OPTIONS[path]) for path, name in FIELDS.items()],
+    [_derived_field(name, OPTIONS[path]) for path, name in FIELDS.items()]
+    + [_derived_field(name, settings.OPTIONS[path]) for path, name in ATTENTION_FIELDS.items()],
     bases=(_AdapterFlags,),
     namespace={"__module__": __name__},
 )
@@ -177,3 +181,21 @@ def layer_config(args: Any, model_dim: int, dense_dim: int, dense_dropout: float
             )
         values["activation"] = _ACTIVATIONS[name]
     return unflatten(MoEConfig, values)
+
+
+def attention_settings(args: Any, stack: str) -> Any:
+    """An `AttentionSettings` for the `stack`, or None for fairseq's own attention."""
+    sparse = settings.from_flags(
+        {
+            path: settings.OPTIONS[path].parse(str(value), flag(name))
+            for path, name in ATTENTION_FIELDS.items()
+            if (value := read(args, name)) is not None
+        }
+    )
+    where = read(args, "sparse_attention_in")
+    if where is not None and (where not in ("encoder", "decoder") or not sparse):
+        raise ConfigError(
+            f"--sparse-attention-in {where} is not allowed: "
+            "use encoder or decoder, together with --sparse-attention MODE"
+        )
+    return sparse if where in (None, stack) else None

@@ -32,7 +32,7 @@ def _replace_feed_forward(layer: Any, moe: MoE) -> None:
 
 def _run(layer: Any, stock_forward: Callable[[], Any], padding: Tensor | None) -> tuple[Any, ...]:
     """The stock layer's outputs, followed by the `Figures`."""
-    moe, figures = layer.moe_layer, list[Tensor]()
+    moe, figures = layer.moe_layer, list[Any]()
 
     def feed_forward(x: Tensor) -> Tensor:
         # --retain-dropout

@@ -54,7 +54,12 @@ def summarize(reports: Reports, layers: list[MoE]) -> dict[str, Any]:
         loads[layers.index(layer)] += figures.load
         for key, value in _routing(figures).items():
             sums[key] += value.detach()
-    return sums | {"moe_layer_calls": len(reports), "moe_loads": loads}
+    log: dict[str, Any] = sums | {"moe_layer_calls": len(reports), "moe_loads": loads}
+    if layers[0].groups.splits_experts:
+        stats = [figures.stats for _, figures in reports]
+        log["exchange_ms"] = 1e3 * sum(one.exchange_seconds for one in stats)
+        log["exchange_mb"] = 1e-6 * sum(one.bytes_sent for one in stats)
+    return log
 
 
 def add_up(logging_outputs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -91,5 +96,6 @@ def _on_inner_loss(derive: Callable[[Any], Any], meters: MetersDict) -> Any:
 
 def log_routing(totals: dict[str, Any]) -> None:
     calls = totals.get("moe_layer_calls", 0)
-    for key in _ROUTING_KEYS if calls else ():
-        metrics.log_scalar(key, totals[key] / calls, calls, round=3)
+    for key in (*_ROUTING_KEYS, "exchange_ms", "exchange_mb"):
+        if calls and key in totals:
+            metrics.log_scalar(key, totals[key] / calls, calls, round=3)

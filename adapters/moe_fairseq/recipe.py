@@ -9,8 +9,8 @@ from fairseq import checkpoint_utils
 from fairseq.data import Dictionary, indexed_dataset
 
 from moe_fairseq.flags import FIELDS, flag
-from moe_layers.options import ConfigError, flatten
-from moe_recipes.hosts import Host, words
+from moe_layers.options import ConfigError, as_text, flatten
+from moe_recipes.hosts import Host, attention_flags, words
 from moe_recipes.schema import Recipe
 from moe_recipes.text import Corpus
 
@@ -69,6 +69,7 @@ class FairseqHost(Host):
             "--activation-fn": "gelu",
             "--dropout": model.dropout,
             **_moe_settings(recipe),
+            **attention_flags(recipe),
             "--tokens-per-sample": recipe.data.sequence_length,
             "--batch-size": train.micro_batch,
             "--required-batch-size-multiple": 1,
@@ -91,6 +92,9 @@ class FairseqHost(Host):
             "--fp16": train.precision == "fp16",
             "--distributed-world-size": parallel.ranks,
             "--distributed-backend": "gloo" if device == "cpu" and parallel.ranks > 1 else None,
+            # pytorch_ddp regroups its buckets after a first step, so a resume would
+            # round otherwise.
+            "--ddp-backend": "legacy_ddp" if parallel.ranks > 1 else None,
             "--moe-expert-parallel-size": parallel.expert if parallel.expert > 1 else None,
             "--moe-tensor-parallel-size": parallel.tensor if parallel.tensor > 1 else None,
             "--save-dir": recipe.checkpoints,
@@ -114,9 +118,7 @@ def _moe_settings(recipe: Recipe) -> dict[str, Any]:
     return {
         "--moe-freq": recipe.model.moe_every,
         **{
-            flag(FIELDS[path]): str(values[path]).lower()
-            for path in FIELDS
-            if values[path] is not None
+            flag(FIELDS[path]): as_text(values[path]) for path in FIELDS if values[path] is not None
         },
         "--criterion": "moe_cross_entropy",
         "--moe-gate-loss-wt": recipe.moe.losses.balance,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from moe_layers import MoE, MoEOutput
+from moe_layers.stats import MoEStats
 
 
 class Figures(NamedTuple):
@@ -22,6 +23,7 @@ class Figures(NamedTuple):
     tokens: Tensor
     load: Tensor  # [experts]
     leading_loads: Tensor  # [1 or 2, experts]: the loads of the first and second choices
+    stats: MoEStats
 
     @staticmethod
     def of(layer: MoE, out: MoEOutput) -> "Figures":
@@ -33,6 +35,7 @@ class Figures(NamedTuple):
             stats.tokens,
             stats.tokens_per_expert,
             torch.stack([stats.tokens_per_expert_at(choice) for choice in leading]),
+            stats,
         )
 
 

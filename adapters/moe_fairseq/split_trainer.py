@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
+import torch.distributed as dist
 from fairseq import checkpoint_utils, models
 from fairseq.file_io import PathManager
 from torch import Tensor
@@ -15,7 +17,7 @@ from moe_fairseq.trainer import MoETrainer
 from moe_layers import Groups
 from moe_layers.options import ConfigError
 from moe_layers.parallel.gradients import split_parameters, sync_replicas, total_norm
-from moe_layers.parallel.groups import rank_in
+from moe_layers.parallel.groups import rank_in, size_of
 
 logger = logging.getLogger(__name__)
 
@@ -117,12 +119,18 @@ class SplitExpertsTrainer(MoETrainer):
         return self.optimizer.clip_grad_norm(clip_norm, aggregate_norm_fn=add_experts)
 
     def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
-        """A rank that skipped a batch after running out of memory would leave the others waiting."""
+        """A rank that skipped a batch for lack of memory would leave the others waiting."""
         self._in_step = True
         try:
-            return super().train_step(samples, raise_oom=True)
+            logged = super().train_step(samples, raise_oom=True)
         finally:
             self._in_step = False
+        if size_of(self.groups.tensor) > 1:
+            # fairseq's clocks agree over data ranks alone, and --stop-time-hours must stop all.
+            seconds = torch.tensor(self._local_cumulative_training_time(), device=self.device)
+            dist.all_reduce(seconds, dist.ReduceOp.MAX, self.groups.world)
+            self._cumulative_training_time = seconds.item()
+        return logged
 
     def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
         return super().valid_step(sample, raise_oom=True)

@@ -19,6 +19,8 @@ from moe_recipes.metrics import MetricsWriter
 
 logger = logging.getLogger(__name__)
 
+_FP32_WEIGHT = "fp32_weight"  # a key in the optimizer's state of each parameter
+
 
 def _not_counting_filler(train_step: Callable[..., Any]) -> Callable[..., Any]:
     def step(*arguments: Any, ignore_grad: bool = False, **options: Any) -> Any:
@@ -58,17 +60,36 @@ class MoETrainer(Trainer):
         if moe_layers_of(model):
             if cfg.distributed_training.ddp_backend == "fully_sharded":
                 raise ConfigError(
-                    "--ddp-backend fully_sharded cannot be used with MoE layers: use pytorch_ddp or "
+                    "--ddp-backend fully_sharded cannot be used with MoE layers: "
+                    "use pytorch_ddp or "
                     "legacy_ddp, and save memory with --moe-expert-parallel-size"
                 )
             # The optimizer's state must be per tensor, to be cut up for any layout.
             cfg.common.fp16_no_flatten_grads = True
-            # Otherwise DDP regroups its buckets after a first step, and a resume rounds differently.
-            cfg.distributed_training.find_unused_parameters = True
         super().__init__(cfg, task, model, criterion, quantizer)
         path = flags.read(cfg.model, "moe_metrics_file")
         writes = path and cfg.distributed_training.distributed_rank == 0
         self._metrics = MetricsWriter(Path(path)) if writes else None
+
+    def _build_ema(self) -> None:
+        super()._build_ema()
+        if self._ema:  # an attention's layout cannot be averaged
+            state = self.get_model().state_dict()
+            self._ema.skip_keys.update(key for key in state if key.endswith(".layout"))
+
+    def state_dict(self) -> dict[str, Any]:
+        """fairseq would rebuild its fp32 weights from the half ones, and so lose their low bits."""
+        state: dict[str, Any] = super().state_dict()
+        if (moments := state.get("last_optimizer_state")) and self._fp32_weights():
+            moments["state"] = {
+                index: moments["state"].get(index, {}) | {_FP32_WEIGHT: weight.detach()}
+                for index, weight in enumerate(self._fp32_weights())
+            }
+        return state
+
+    def _fp32_weights(self) -> list[Any]:
+        weights = getattr(self.optimizer, "fp32_params", None)
+        return weights if isinstance(weights, list) else []
 
     def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> None:
         """The place in the data counts all ranks' batches, so that their number may change."""
@@ -85,6 +106,10 @@ class MoETrainer(Trainer):
                 raise error.__context__ from None
             raise
         if extra_state:
+            for weight in self._fp32_weights():
+                weight.data.copy_(
+                    self.optimizer.optimizer.state[weight].pop(_FP32_WEIGHT, weight.data)
+                )
             place = extra_state["train_iterator"]
             place["iterations_in_epoch"], again = divmod(
                 place["iterations_in_epoch"], self.data_parallel_world_size

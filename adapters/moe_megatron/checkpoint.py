@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.dict_utils import nested_values
@@ -16,6 +17,7 @@ from moe_layers.checkpoint import stamp
 from moe_layers.options import ConfigError
 from moe_layers.parallel.shard import Index, Shard
 
+LAYOUT_KEY = "layout_of_layer_"
 _EXPERT_KEYS = {
     "experts.w_in": "experts.experts.linear_fc1.weight",
     "experts.w_out": "experts.experts.linear_fc2.weight",
@@ -97,3 +99,18 @@ def check_stamps(model_state: dict[str, Any], config: MoEConfig, folder: Path) -
     for key in stamps:
         for one in loaded[key].reshape(-1, loaded[key].shape[-1]):
             stamp.check(one, config, key.removesuffix("." + stamp.KEY))
+
+
+def check_layouts(model_state: dict[str, Any], folder: Path) -> None:
+    """Megatron ignores what a model does not ask for, so a forgotten flag would go unnoticed."""
+    own = {shard.key for shard in nested_values(model_state) if LAYOUT_KEY in shard.key}
+    of_ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(of_ranks, own)
+    saved = {
+        key for key in dist_checkpointing.load_tensors_metadata(str(folder)) if LAYOUT_KEY in key
+    }
+    if differing := saved ^ set().union(*of_ranks):
+        raise ConfigError(
+            f"only one of this model and {folder} has {min(differing)}: "
+            "use the --sparse-attention and --sparse-attention-layers that it was trained with"
+        )

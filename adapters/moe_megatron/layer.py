@@ -12,6 +12,7 @@ from torch import Tensor
 from moe_layers import Groups, Init, MoE, MoEOutput
 from moe_layers.options import ConfigError
 from moe_layers.parallel.shared_tokens import summed
+from moe_layers.stats import MoEStats
 from moe_megatron.checkpoint import sharded_state
 from moe_megatron.translate import layer_config
 
@@ -68,6 +69,7 @@ class FusedMoELayer(MoELayer):
             config.recompute_granularity == "selective" and "moe" in config.recompute_modules
         )
         self._totals: Tensor | float = 0.0
+        self.last_stats: MoEStats | None = None
 
     @property
     def router(self) -> torch.nn.Module:
@@ -121,7 +123,7 @@ class FusedMoELayer(MoELayer):
                     reduce_group=self.pg_collection.tp_cp,
                 )
         totals = torch.cat([out.balance_loss.detach()[None].double(), out.stats.tokens_per_expert])
-        self._totals = self._totals + totals
+        self._totals, self.last_stats = self._totals + totals, out.stats
         loss = out.aux_loss
         if self.config.calculate_per_token_loss:  # Megatron divides by the step's tokens at the end
             loss = loss * summed(out.stats.tokens, self.pg_collection.tp_cp)

@@ -1,4 +1,4 @@
-"""The layer's options that Megatron has no flag for.
+"""Our options that Megatron has no flag for.
 
 The stock script takes no extra flags, so they travel by environment: the launcher turns
 `--moe-backend cpp` into `MOE_MEGATRON_BACKEND=cpp`.
@@ -9,6 +9,7 @@ import os
 from typing import Any
 
 from moe_layers import MoEConfig
+from moe_layers.attention import settings
 from moe_layers.options import ConfigError, options_of, suggest
 
 _PREFIX = "MOE_MEGATRON_"
@@ -16,10 +17,14 @@ _MEGATRONS_OWN = (
     "model_dim", "hidden_dim", "num_experts", "top_k",
     "routing.renormalize", "losses.balance", "losses.z",
 )  # fmt: skip
-OPTIONS = {
+_ATTENTION = "attention."
+_OF_MOE = {
     path: option for path, option in options_of(MoEConfig).items() if path not in _MEGATRONS_OWN
 }
-FLAGS = {path: f"--moe-{option.flag}" for path, option in OPTIONS.items()}
+OPTIONS = _OF_MOE | {_ATTENTION + path: option for path, option in settings.OPTIONS.items()}
+FLAGS = {path: f"--moe-{option.flag}" for path, option in _OF_MOE.items()} | {
+    _ATTENTION + path: flag for path, flag in settings.FLAGS.items()
+}
 VARIABLES = {path: _PREFIX + path.replace(".", "_").upper() for path in OPTIONS}
 
 
@@ -48,8 +53,7 @@ def export(parser: argparse.ArgumentParser, args: argparse.Namespace, uses_our_l
         os.environ[VARIABLES[path]] = text
 
 
-def from_environment() -> dict[str, Any]:
-    """The options that are set, by path."""
+def _from_environment() -> dict[str, Any]:
     for name in os.environ:
         if name.startswith(_PREFIX) and name not in VARIABLES.values():
             raise ConfigError(f"{name} is not an option: {suggest(name, VARIABLES.values())}")
@@ -58,3 +62,16 @@ def from_environment() -> dict[str, Any]:
         for path, name in VARIABLES.items()
         if os.environ.get(name)
     }
+
+
+def from_environment() -> dict[str, Any]:
+    """The MoE layer's options that are set, by path."""
+    return {path: value for path, value in _from_environment().items() if path in _OF_MOE}
+
+
+def attention_settings() -> Any:
+    """An `AttentionSettings`, or None for Megatron's own attention."""
+    given = {path: value for path, value in _from_environment().items() if path not in _OF_MOE}
+    return settings.from_flags(
+        {path.removeprefix(_ATTENTION): value for path, value in given.items()}
+    )

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from moe_layers.options import ConfigError, flatten
+from moe_layers.options import ConfigError, as_text, flatten
 from moe_megatron.own_options import FLAGS
 from moe_megatron.pretrain.folders import latest_step
-from moe_recipes.hosts import Host, words
+from moe_recipes.hosts import Host, attention_flags, words
 from moe_recipes.schema import Recipe, require_divisor
 from moe_recipes.text import Corpus
 
@@ -82,6 +82,7 @@ class MegatronHost(Host):
             "--hidden-dropout": model.dropout,
             "--attention-dropout": 0.0,
             **_moe_settings(recipe),
+            **attention_flags(recipe),
             **(sizes if parallel.ranks > 1 else {}),
             "--micro-batch-size": train.micro_batch,
             "--global-batch-size": train.micro_batch * train.micro_batches,
@@ -128,8 +129,8 @@ def _moe_settings(recipe: Recipe) -> dict[str, Any]:
         "--moe-aux-loss-coeff": moe.losses.balance,
         "--moe-z-loss-coeff": moe.losses.z or None,
         **{
-            flag: str(values[path]).lower()
+            flag: as_text(values[path])
             for path, flag in FLAGS.items()
-            if values[path] is not None
+            if values.get(path) is not None
         },
     }

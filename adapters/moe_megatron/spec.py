@@ -1,4 +1,4 @@
-"""`layer_spec`: Megatron's own transformer layer, with our MoE in its `mlp` slot.
+"""`layer_spec`: Megatron's own transformer layer, with our modules in two of its slots.
 
 `--spec` is looked up before any config exists and serves every layer. So the real spec is made
 later, when the config and the layer's number are known, and flags such as `--moe-layer-freq` and
@@ -18,6 +18,7 @@ from megatron.core.transformer.transformer_layer import (
 
 from moe_layers.options import ConfigError
 from moe_megatron import own_options
+from moe_megatron.attention import SparseCoreAttention, refuse_for_attention
 from moe_megatron.fields import refuse_what_cannot_be_honoured
 from moe_megatron.layer import FusedMoELayer
 
@@ -70,11 +71,17 @@ class LayerWithFusedMoE(TransformerLayer):
                 f"{own_options.FLAGS[min(own)]} is given, but no layer is an MoE layer: "
                 "add --num-experts"
             )
+        if sparse := own_options.attention_settings():
+            refuse_for_attention(config)
         groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
         index = layer_number - 1 + get_transformer_layer_offset(config, vp_stage, groups.pp.rank())
         submodules = copy.copy(stock_specs(config)[index].submodules)
         if pattern[index]:
             submodules.mlp = _Slot(groups)
+        if sparse and index in sparse.layers_of(config.num_layers):
+            attention = submodules.self_attention = copy.copy(submodules.self_attention)
+            attention.submodules = copy.copy(attention.submodules)
+            attention.submodules.core_attention = SparseCoreAttention
         super().__init__(
             config=config, submodules=submodules, layer_number=layer_number,
             pg_collection=groups, vp_stage=vp_stage, **options,

@@ -52,7 +52,8 @@ def _refuse_values(config: Any) -> None:
     """Of fields that are otherwise honoured."""
     if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
         raise ConfigError(
-            f"tensor_model_parallel_size={config.tensor_model_parallel_size} would send every token "
+            f"tensor_model_parallel_size={config.tensor_model_parallel_size} would send "
+            "every token "
             "to its experts several times: add --sequence-parallel"
         )
     if config.moe_router_dtype == "fp64":

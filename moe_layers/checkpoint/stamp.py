@@ -61,7 +61,8 @@ def check(stamp: Tensor, config: MoEConfig, prefix: str = "", shard: Place = Non
     if saved_shard not in (None, shard):
         raise ConfigError(
             f"cannot load {layer}: the checkpoint holds only one rank's share ({saved_shard}), and "
-            f"this rank needs {shard or 'all of it'}. Each rank must save and load a file of its own"
+            f"this rank needs {shard or 'all of it'}. Each rank must save and load a "
+            "file of its own"
         )
     allowed = allowed_changes()
     current = _settings(config)

@@ -128,7 +128,8 @@ def exchange(
         rows = [_Spread.apply(tensor, senders[chunk]) for tensor in parts[chunk]]
         return Transfer(paths[chunk], traffic, *rows)
 
-    # While one chunk is with the experts, the next is on its way there and the last on its way back.
+    # While one chunk is with the experts, the next is on its way there and the last on
+    # its way back.
     incoming, returning = dispatch(0), []
     for chunk in range(chunks):
         arrived, arrived_labels = incoming.finish()

@@ -28,8 +28,9 @@ def _checked(model: nn.Module, groups: Groups | None) -> tuple[dict[nn.Parameter
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: pass the module, not its parameters")
     split, world = split_parameters(model), None if groups is None else groups.world
-    if any(size_of(own.world) != size_of(world) for own in split.values()):
-        raise ConfigError("the model's experts are split over other ranks: pass the layers' groups")
+    layers = (module for module in model.modules() if isinstance(module, Experts))
+    if {size_of(layer.groups.world) for layer in layers} - {1, size_of(world)}:
+        raise ConfigError("the model's layers run on other ranks: pass the groups that they have")
     return split, world
 
 
@@ -50,6 +51,21 @@ def sync_gradients(model: nn.Module, groups: Groups | None) -> None:
     # Tensor ranks hold equal gradients in theory. Averaging over them too makes the bits equal.
     average([p for p in model.parameters() if p not in split and p not in wrapped], world)
     sync_replicas(model)
+    _share_overflow(split, world)
+
+
+@torch.no_grad()
+def _share_overflow(split: dict[nn.Parameter, Groups], world: Group) -> None:
+    """A loss scaler looks at its own rank alone, and all ranks must skip the same steps."""
+    if not split:
+        return
+    grads = [p.grad for p in split if p.grad is not None and p.numel()]
+    signal = torch.zeros((), device=next(iter(split)).device, dtype=torch.float32)
+    for grad in grads:
+        signal += grad.sum(dtype=torch.float32) * 0  # 0, or NaN
+    dist.all_reduce(signal, group=world)
+    for grad in grads:
+        grad[(0,) * grad.dim()] += signal
 
 
 def sync_replicas(model: nn.Module) -> None:

@@ -53,8 +53,7 @@ class Groups:
         check_layout(expert, tensor, ranks)
 
         def split(size: int, stride: int) -> Group:
-            if size == ranks:
-                return dist.group.WORLD
+            """Never the default group: DDP's reductions there could interleave with ours."""
             firsts = [first for first in range(ranks) if first // stride % size == 0]
             members = [list(range(first, first + size * stride, stride)) for first in firsts]
             return dist.new_subgroups_by_enumeration(members)[0]

@@ -53,7 +53,7 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
     parallel, model, moe = recipe.parallel, recipe.model, recipe.moe
     tensor = math.lcm(parallel.tensor, parallel.expert_tensor_size)
     every = min(model.moe_every, 2)
-    small = {
+    small: dict[str, Any] = {
         "model.layers": math.lcm(parallel.pipeline, every, 2),
         "model.moe_every": every,
         "model.heads": 2 * parallel.tensor,
@@ -67,6 +67,9 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
         enough = parallel.expert * math.ceil(2 * moe.top_k / parallel.expert)
         small["moe.num_experts"] = min(moe.num_experts, max(enough, 2 * parallel.expert))
         small["moe.hidden_dim"] = 8 * tensor
+    if sparse := recipe.attention:  # still several blocks, or the layout would be dense
+        small["data.sequence_length"] = math.lcm(6 * (sparse.block or 16), parallel.tensor)
+        small |= dict.fromkeys(["attention.layers", "attention.max_seq_length"])
     before = schema.values_of(recipe)
     changes = {key: value for key, value in small.items() if value != before[key]}
     return with_values(recipe, changes), changes

@@ -5,7 +5,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from moe_layers.options import ConfigError, suggest
+from moe_layers.attention.settings import FLAGS
+from moe_layers.options import ConfigError, as_text, flatten, suggest
 from moe_recipes.schema import Recipe
 from moe_recipes.text import Corpus
 
@@ -49,6 +50,12 @@ def find_host(name: str) -> Host:
             f"or see the README on installing moe-layers[{name}]"
         ) from None
     return host
+
+
+def attention_flags(recipe: Recipe) -> dict[str, str]:
+    """They are the same in every host."""
+    values = flatten(recipe.attention) if recipe.attention else {}
+    return {FLAGS[path]: as_text(value) for path, value in values.items() if value is not None}
 
 
 def words(settings: dict[str, Any]) -> list[str]:

@@ -16,7 +16,9 @@ def _settings(recipe: Recipe, corpus: Corpus) -> dict[str, Any]:
     fixed = {
         key: value for key, value in values_of(recipe).items() if KEYS[key].rule.affects != "speed"
     }
-    return fixed | {"data.text": f"a text with checksum {corpus.fingerprint}"}
+    fixed["data.text"] = f"a text with checksum {corpus.fingerprint}"
+    as_stored: dict[str, Any] = json.loads(json.dumps(fixed))
+    return as_stored
 
 
 def remember(recipe: Recipe, corpus: Corpus) -> None:

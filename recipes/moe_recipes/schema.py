@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_layers import MoEConfig
+from moe_layers.attention.settings import AttentionSettings
 from moe_layers.options import ConfigError, Option, option, options_of, suggest, unflatten, value_at
 from moe_layers.parallel.sizes import check_layout
 
@@ -92,6 +93,7 @@ class _Settings:
     data: Data = Data()
     model: Model = Model()
     moe: MoEConfig | None = None
+    attention: AttentionSettings | None = None
     parallel: Parallel = Parallel()
     train: Train = Train()
 
@@ -128,14 +130,14 @@ def values_of(recipe: Recipe) -> dict[str, Any]:
 
 
 def _check(key: str, value: Any) -> Any:
-    if key == "attention" or key.startswith("attention."):
-        raise ConfigError(f"{key}: only `attention: null`, the host's own attention, is supported")
     if key in SECTIONS:
         inner = ", ".join(path for path in KEYS if path.startswith(key + "."))
         raise ConfigError(f"{key}={value!r} is not allowed: it is a section, with the keys {inner}")
     if key not in KEYS:
         raise ConfigError(f"{key} is not a key: {suggest(key, [*KEYS, 'host_args'])}")
     declared: Option = KEYS[key]
+    if declared.kind is tuple and isinstance(value, list):
+        value = ",".join(value)
     return declared.parse(value, key) if isinstance(value, str) else declared.check(value, key)
 
 
@@ -144,12 +146,14 @@ def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:
     checked = {
         key: _check(key, value)
         for key, value in values.items()
-        if value is not None or key not in {*KEYS, *SECTIONS, "attention"}
+        if value is not None or key not in {*KEYS, *SECTIONS}
     }
     required = [key for key, declared in KEYS.items() if declared.default is MISSING]
     if any(key.startswith("moe.") for key in checked):
         required += ["moe.num_experts", "moe.hidden_dim"]
         checked["moe.model_dim"] = checked.get("model.dim", Model.dim)
+    if any(key.startswith("attention.") for key in checked):
+        required.append("attention.mode")
     for key in required:
         if checked.get(key) in (None, ""):
             raise ConfigError(f"{key} is missing: {KEYS[key].rule.help}")
@@ -181,6 +185,8 @@ def _check_together(recipe: Recipe) -> None:
             f"model.moe_every={model.moe_every} leaves no MoE layer: "
             f"use at most model.layers ({model.layers}), or moe=null for a dense model"
         )
+    if recipe.attention:
+        recipe.attention.layers_of(model.layers)
     if recipe.moe:
         try:
             stage = parallel.data_size * parallel.tensor
@@ -189,7 +195,9 @@ def _check_together(recipe: Recipe) -> None:
             ranks = stage if parallel.data else any_stage
             check_layout(parallel.expert, parallel.expert_tensor_size, ranks, recipe.moe)
         except ConfigError as error:
-            raise ConfigError(f"parallel: {error}") from None
+            raise ConfigError(
+                f"parallel.expert and parallel.expert_tensor (which defaults to tensor): {error}"
+            ) from None
     elif parallel.expert > 1 or parallel.expert_tensor:
         raise ConfigError(
             "parallel.expert and parallel.expert_tensor need experts, and moe is null"

@@ -37,6 +37,8 @@ def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
         raise ConfigError(f"--steps {steps} is not allowed: use 1 or more")
     host = find_host(recipe.host)
     host.check(recipe)
+    if recipe.parallel.ranks == 1:
+        print("nothing is split, so this only shows that a run repeats: add parallel.expert=2")
     recipe, reasons = without_layout_effects(recipe, host)
     for key, reason in reasons.items():
         print(f"switched off: {key}, because {reason}")

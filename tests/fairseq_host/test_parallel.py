@@ -14,7 +14,10 @@ from support.processes import run
 from support.ranks import Ranks
 
 # 23 batches, so with 4 in a step the sixth step is uneven. SGD would show a wrong scale.
-SGD = "--optimizer sgd --momentum 0.9 --lr 0.05 --clip-norm 0.5 --moe-losses-z 0.01 --activation-fn gelu"
+SGD = (
+    "--optimizer sgd --momentum 0.9 --lr 0.05 --clip-norm 0.5 --moe-losses-z 0.01 "
+    "--activation-fn gelu"
+)
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +121,8 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(ranks, data, tmp_path):
     ids=["lm", "translation", "data"],
 )
 def test_a_resumed_run_repeats_the_uninterrupted_one(ranks, data, tmp_path, flags, layout):
+    flags += " --ddp-backend legacy_ddp"
+
     def train(steps, out):
         return on_layout(
             ranks,
@@ -196,3 +201,12 @@ def test_under_fairseqs_own_launcher(data, tmp_path):
     run(sys.executable, "spawn.py", data, *flags.split(), cwd=tmp_path, env={"OMP_NUM_THREADS": 1})
     model = load(tmp_path / "checkpoints/checkpoint_last.pt", data)
     assert model(**build(data, LM)[2]["net_input"])[0].isfinite().all()
+
+
+def test_tensor_ranks_stop_at_the_same_time_whatever_their_clocks(ranks, data, tmp_path):
+    found = on_layout(ranks, data, f"{LM} --stop-time-hours 1.5", tmp_path, 2, 1, 2, late_rank=1)
+    assert [result["attempts"] for result in found] == [2, 2]
+
+
+def test_with_sparse_attention(ranks, alone, data, tmp_path):
+    check(ranks, alone, data, tmp_path, f"{LM} --sparse-attention bigbird", 4, 2, 2)

@@ -11,7 +11,9 @@ from support.processes import ROOT
 FIXTURES = ROOT / "tests/fixtures"
 
 
-@pytest.mark.parametrize("flags", [LM, TRANSLATION], ids=["lm", "translation"])
+@pytest.mark.parametrize(
+    "flags", [LM, TRANSLATION, f"{LM} --bf16"], ids=["lm", "translation", "bf16"]
+)
 def test_a_resumed_run_repeats_the_uninterrupted_one(data, tmp_path, flags):
     flags += " --dropout 0.1 --activation-dropout 0.1"
     whole = train(data, f"{flags} --max-update 8", tmp_path / "whole")

@@ -77,11 +77,11 @@ def test_narrower_vectors_and_plain_threads_give_the_same_results(tmp_path, capa
     compiler = tmp_path / "cxx"
     compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec g++ "$@"\n')
     compiler.chmod(0o755)
-    tests = ROOT / "tests/kernels/test_experts_exact.py"
+    tests = ["tests/kernels/test_experts_exact.py", "tests/attention/test_exact.py"]
     env = {"MOE_LAYERS_CACHE": tmp_path, "CXX": compiler, "ATEN_CPU_CAPABILITY": capability}
-    code = f"import pytest; raise SystemExit(pytest.main(['-q', '-k', 'cpp', {str(tests)!r}]))"
+    code = f"import pytest; raise SystemExit(pytest.main(['-q', '-k', 'cpp', *{tests}]))"
     assert " passed" in run_python(code, env=env, cwd=ROOT).stdout
-    assert len(list(tmp_path.glob("*.so"))) == 1
+    assert len(list(tmp_path.glob("*.so"))) == 2
 
 
 def test_the_cache_key_covers_source_torch_compiler_and_cpu(tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.parametrize("architecture", SHARED_LIMIT)
 @pytest.fixture(scope="module")
 def compiled():
     def reports(architecture):
-        script = Path(__file__).with_name("compile_experts.py")
+        script = Path(__file__).with_name("compile_kernels.py")
         return json.loads(run(sys.executable, script, architecture).stdout.splitlines()[-1])
 
     with ThreadPoolExecutor(3) as pool:
@@ -68,3 +68,14 @@ def test_row_offsets_are_64_bit(compiled, architecture):
     """No vector of 32-bit indices is multiplied by the width of a row."""
     for report in compiled[architecture]["bf16"]:
         assert not {4096, 768, 2 * 768} & set(report["narrow_products"]), report
+
+
+def test_the_attention_uses_tensor_cores_and_spills_nothing(compiled, architecture):
+    for case in ("attention bf16", "attention fp16"):
+        reports = compiled[architecture][case]
+        assert [report["kernel"] for report in reports] == ["attend", *["attend_backward"] * 2]
+        for report in reports:
+            assert TENSOR_CORES[architecture] in report["instructions"], report
+    assert [
+        report for report in compiled[architecture]["attention bf16"] if report["spilled"]
+    ] == []

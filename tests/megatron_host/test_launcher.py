@@ -52,7 +52,8 @@ def test_bad_use_is_refused(tmp_path, arguments, message):
     assert message in result.stdout
 
 
-# Trains Megatron's own layer, saves and resumes. It has no `if __name__` guard, as many scripts have not.
+# Trains Megatron's own layer, saves and resumes. It has no `if __name__` guard, as
+# many scripts have not.
 TRAIN = """
 import sys, torch
 from moe_megatron.pretrain.loop import main

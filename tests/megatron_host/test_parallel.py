@@ -132,3 +132,29 @@ def test_a_resumed_run_repeats_the_uninterrupted_one(ranks, tiny, tmp_path, layo
 def test_every_rank_refuses(ranks, tiny, flags, message):
     for refusal in ranks[2].refusal(f"{tiny} {SPEC} {MODEL} {flags}"):
         assert message in refusal
+
+
+SPARSE = (
+    "--seq-length 96 --sparse-attention bigbird --sparse-attention-different-layout-per-head true"
+)
+
+
+@pytest.mark.parametrize("layout", ["tensor 2", "expert 2 x tensor 2", "pipeline 2 x expert 2"])
+def test_with_sparse_attention(ranks, one_rank, tiny, tmp_path, layout):
+    check(
+        ranks, one_rank, tmp_path, f"{tiny} {MODEL} {SPARSE} --num-query-groups 2", layout, steps=3
+    )
+
+
+@pytest.mark.parametrize("more", ["", "--bf16", SHARDED_OPTIMIZER])
+def test_a_run_moves_between_layouts_and_keeps_its_attention(ranks, one_rank, tiny, tmp_path, more):
+    flags = f"{tiny} {SPEC} {MODEL} {SPARSE} {more}"
+    (whole,) = one_rank.train(flags, 6)
+    flags += f" --save {tmp_path}"
+    moved = ranks[4].train(f"{flags} {EXPERT} 2 {TENSOR} 2", 2, save=True)[0]
+    flags += " --sparse-attention-seed 5"  # the saved layouts win
+    moved += one_rank.train(flags, 2, save=True)[0]
+    moved += ranks[4].train(f"{flags} {LAYOUTS['pipeline 2 x expert 2'][1]}", 2)[0]
+    assert column(moved, "loss") == pytest.approx(
+        column(whole, "loss"), abs=0.02 if more == "--bf16" else 1e-4
+    )

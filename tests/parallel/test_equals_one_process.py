@@ -63,7 +63,8 @@ def test_with_the_triton_kernels(ranks):
     ],
     ids=[
         "beside DDP", "synced after each microbatch", "recompute", "ranks without tokens",
-        "capacity", "every token to one expert", "every expert", "balance loss alone", "z loss alone",
+        "capacity", "every token to one expert", "every expert", "balance loss alone",
+        "z loss alone",
     ],
 )  # fmt: skip
 def test_other_ways_to_train(ranks, size, expert, tensor, options):

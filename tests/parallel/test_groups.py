@@ -90,3 +90,15 @@ def test_whole_weights_load_on_any_layout_and_one_ranks_do_not(ranks):
     assert all("holds only one rank's share" in message for message in others)
     with pytest.raises(ValueError, match="needs all of it"):
         MoE(CONFIG).load_state_dict(states[0])
+
+
+def test_an_overflow_in_one_ranks_experts_reaches_every_loss_scaler(ranks):
+    (scale, weight), (other_scale, other_weight) = ranks[2].with_a_loss_scaler()
+    assert scale == other_scale == 2**15
+    assert torch.equal(weight, other_weight)
+
+
+def test_ddps_reductions_do_not_cross_the_exchange(ranks):
+    first, second = ranks[2].with_a_head_that_one_rank_uses()
+    assert first.any()
+    assert torch.equal(first, second)

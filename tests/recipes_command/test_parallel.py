@@ -43,12 +43,18 @@ def test_a_run_moves_from_four_ranks_to_one_process(tmp_path, recipe):
 @pytest.mark.parametrize(
     ("recipe", "death", "last_line"),
     [
-        ("fairseq_lm_tiny", "int('the cause')", "ValueError: invalid literal for int() with base 10: 'the cause'"),
-        pytest.param("megatron_gpt_tiny", "os.kill(os.getpid(), 9)", "rank 1 was killed by signal 9", marks=pytest.mark.megatron),
+        ("fairseq_lm_tiny", "{}['the cause']", "KeyError: 'the cause'"),
+        pytest.param(
+            "megatron_gpt_tiny",
+            "os.kill(os.getpid(), 9)",
+            "rank 1 was killed by signal 9",
+            marks=pytest.mark.megatron,
+        ),
     ],
-)  # fmt: skip
+)
 def test_when_a_rank_dies_all_stop_and_its_error_comes_last(tmp_path, recipe, death, last_line):
-    fault = f"import moe_layers.layer as layer\nif os.environ['RANK'] == '1': layer.exchange = lambda *_: {death}"
+    fault = "import moe_layers.layer as layer\n"
+    fault += f"if os.environ['RANK'] == '1': layer.exchange = lambda *_: {death}"
     command = ["moe-layers", "train", recipe, *SMALL, "parallel.expert=2", f"out={tmp_path}/run"]
     result = run(*command, env=with_fault(tmp_path, fault), check=False, timeout=120)
     assert result.returncode == 1
@@ -56,7 +62,13 @@ def test_when_a_rank_dies_all_stop_and_its_error_comes_last(tmp_path, recipe, de
     assert result.stdout.splitlines()[-1] == last_line
 
 
-@in_both_hosts
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "fairseq_lm_sparse_tiny",
+        pytest.param("megatron_gpt_sparse_tiny", marks=pytest.mark.megatron),
+    ],
+)
 def test_verify_passes_on_a_shrunken_cluster_recipe(tmp_path, recipe):
     large = [
         "model.layers=48",
@@ -98,9 +110,12 @@ def test_verify_catches_a_planted_fault(tmp_path, recipe, layout, fault, caught)
 
 @pytest.mark.megatron
 def test_what_depends_on_the_layout_is_switched_off_and_named():
-    settings = (
-        ["moe.dropout=0.1", "moe.capacity.factor=1", "parallel.tensor=2", "train.precision=bf16"]
-    )
+    settings = [
+        "moe.dropout=0.1",
+        "moe.capacity.factor=1",
+        "parallel.tensor=2",
+        "train.precision=bf16",
+    ]
     settings.append("host_args=--attention-dropout 0.1 --qk-layernorm")
     recipe, reasons = without_layout_effects(
         load("megatron_gpt_tiny", settings), find_host("megatron")

@@ -13,19 +13,27 @@ from moe_fairseq.trainer import MoETrainer
 from support import fairseq_runs
 
 
-def train(data, flags, out, overflow_at=None):
+def train(data, flags, out, overflow_at=None, late_rank=None):
     """`fairseq-train`'s main, on one process or on each rank. Returns what this rank saw."""
     from fairseq import checkpoint_utils
     from fairseq_cli import train as train_cli
 
     out = Path(out)
     if dist.is_initialized():
-        flags += f" --distributed-world-size {dist.get_world_size()} --distributed-rank {dist.get_rank()}"
-    flags += f" --save-dir {out} --moe-metrics-file {out}/metrics.jsonl --moe-gradients-dir {out}/gradients"
+        flags += (
+            f" --distributed-world-size {dist.get_world_size()} --distributed-rank "
+            f"{dist.get_rank()}"
+        )
+    flags += (
+        f" --save-dir {out} --moe-metrics-file {out}/metrics.jsonl "
+        f"--moe-gradients-dir {out}/gradients"
+    )
     seen, clip, validate = {"norms": [], "valid": []}, MoETrainer.clip_grad_norm, train_cli.validate
 
     def clipping(trainer, limit):
         seen["model"], seen["attempts"] = trainer.get_model(), seen.get("attempts", 0) + 1
+        if late_rank is not None and dist.get_rank() == late_rank:
+            trainer._start_time -= 3600
         if seen["attempts"] == overflow_at and dist.get_rank() == 1:
             moe_layers_of(seen["model"])[0].experts.w_out.grad[0, 0, 0] = torch.inf
         seen["norms"].append(float(norm := clip(trainer, limit)))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from moe_megatron import compat
+from moe_megatron import compat, own_options
 
 compat.install()
 
@@ -28,6 +28,8 @@ SPEC = "--spec moe_megatron layer_spec"
 
 def start(flags, env=None, **fields):
     """`fields` are config values that no flag can give."""
+    for name in own_options.VARIABLES.values():  # the last model's flags
+        os.environ.pop(name, None)
     os.environ.update(env or {})
     _logged_losses()  # the last model may have had another depth
     args = arguments.parse(flags.split())
@@ -199,3 +201,25 @@ def padded_losses(flags):
     moe_utils.MoEAuxLossAutoScaler.main_loss_backward_scale = None
     torch.distributed.all_reduce(gradient := layer.router.weight.main_grad.clone(), group=groups.tp)
     return gradient
+
+
+def attend_to_documents(flags):
+    """The core attention on two documents: by Megatron's mask, packed, and one after the other."""
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    attention = start(flags).model.module.decoder.layers[0].self_attention.core_attention
+    tensors, ids = torch.randn(3, 90, 1, 4, 4), torch.arange(90) >= 37
+    mask = ~(ids[:, None] == ids).tril()[None, None]
+    bounds = torch.tensor([0, 37, 90], dtype=torch.int32)
+    packed = PackedSeqParams("thd", cu_seqlens_q=bounds, cu_seqlens_kv=bounds)
+    apart = torch.cat([attention(*part, None) for part in tensors.split([37, 53], 1)])
+    try:
+        refused = attention(*tensors, mask.mT)
+    except ValueError as error:
+        refused = str(error)
+    return (
+        attention(*tensors, mask),
+        attention(*tensors[:, :, 0], None, packed_seq_params=packed),
+        apart,
+        refused,
+    )

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from moe_layers import Groups, MoE, MoEConfig, clip_grad_norm_, sync_gradients
+from moe_layers import Groups, MoE, MoEConfig, SparseAttention, clip_grad_norm_, sync_gradients
 from moe_layers.parallel import averaging
 from support.oracle import make_layer
 
@@ -190,3 +190,39 @@ def load_into(config, layout, state):
     except ValueError as error:
         return str(error)
     return dict(copy.deepcopy(layer).state_dict())
+
+
+def attend_with_own_heads(layout, tensors):
+    torch.manual_seed(rank := dist.get_rank())
+    attention = SparseAttention(layout, 4, 256, groups=groups_of(1, 2))
+    return attention.layout, attention(*(tensor.chunk(2, 1)[rank] for tensor in tensors.values()))
+
+
+def with_a_loss_scaler():
+    """Rank 1's experts overflow in the first step."""
+    model = Model(MoEConfig(4, 4, 4), groups := groups_of(2, 1))
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler("cpu")
+    for step in range(2):
+        optimizer.zero_grad()
+        scaler.scale(sum(model(*batch(groups.data_rank, step, (9,))))).backward()
+        if (step, dist.get_rank()) == (0, 1):
+            model.layers[0].experts.w_in.grad[1, 2, 3] = torch.inf
+        sync_gradients(model, groups)
+        scaler.step(optimizer)
+        scaler.update()
+    return scaler.get_scale(), model.first.weight.detach()
+
+
+def with_a_head_that_one_rank_uses():
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.moe, self.head = MoE(MoEConfig(4, 4, 4), groups_of(2, 1)), nn.Linear(4, 4)
+
+        def forward(self, x):
+            hidden = self.moe(x).hidden
+            return hidden if dist.get_rank() else self.head(hidden)
+
+    model = DistributedDataParallel(Branching(), find_unused_parameters=True, bucket_cap_mb=1e-6)
+    model(torch.randn(9, 4)).sum().backward()
+    return model.module.head.weight.grad

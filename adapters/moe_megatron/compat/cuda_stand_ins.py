@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -116,6 +117,7 @@ def cuda_random_state() -> None:
 @cure(When.FOR_SCRIPT_ON_CPU)
 def cuda_presence() -> None:
     """`megatron.training` insists on a GPU. Everyone else still hears that there is none."""
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # asserted under tensor parallelism
     card = SimpleNamespace(name="cpu", major=8, minor=0, total_memory=0)
     _replace(
         torch.cuda,

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,12 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     own_options.add_flags(parser)
     _add_config_flags(parser)
     args = parser.parse_args(argv)
+    length = own_options.VARIABLES["attention.max_seq_length"]
+    sparse = own_options.VARIABLES["attention.mode"]
+    if (vars(args)[sparse] or os.environ.get(sparse)) and not (
+        vars(args)[length] or os.environ.get(length)
+    ):
+        vars(args)[length] = str(args.seq_length)
     own_options.export(parser, args, uses_our_layer=bool(args.spec))
     return args
 

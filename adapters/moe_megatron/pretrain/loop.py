@@ -91,6 +91,16 @@ class Run:
         }
         return record | self._routing()
 
+    def describe_exchange(self) -> str:
+        """Of the first MoE layer's last call."""
+        stats = self.moe_layers[0].last_stats if self.moe_layers else None
+        if stats is None or not stats.bytes_sent:
+            return ""
+        return (
+            f" | exchange_ms {1e3 * stats.exchange_seconds:.2f} | exchange_mb "
+            f"{stats.bytes_sent / 1e6:.3f}"
+        )
+
     def _routing(self) -> dict[str, Any]:
         if not (self.args.spec and self.config.num_moe_experts):
             return {}
@@ -122,7 +132,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if metrics:
             metrics.write(record)
         if speaks:
-            print(f"step {run.step}/{args.train_iters} | loss {record['loss']:.4f}", flush=True)
+            progress = f"step {run.step}/{args.train_iters} | loss {record['loss']:.4f}"
+            print(progress + run.describe_exchange(), flush=True)
         due = run.step == last or run.step % args.save_interval == 0
         if due and args.save and not args.gradients_dir:
             saving.save(args.save, run.step, run.model, run.optimizer)

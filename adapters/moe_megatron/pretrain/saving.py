@@ -6,8 +6,10 @@ from typing import Any
 
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
 
-from moe_megatron.checkpoint import check_stamps
+from moe_megatron.checkpoint import check_layouts, check_stamps
 from moe_megatron.pretrain.folders import folder_of, latest_step, mark_latest
 from moe_megatron.translate import layer_config
 
@@ -47,7 +49,41 @@ def resume(root: Path, model: Any, optimizer: Any, has_our_layer: bool) -> int:
         folder, wanted = folder_of(root, step), _state(model, optimizer, True)
         if has_our_layer:
             check_stamps(wanted["model"], layer_config(model.config), folder)
-        state = dist_checkpointing.load(wanted, str(folder))
-        model.module.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
+        check_layouts(wanted["model"], folder)
+        # The optimizer's tensors are found by key. How they are grouped depends on the layout, so
+        # that comes from this run's own state.
+        shards = [
+            leaf for leaf in nested_values(wanted["optimizer"]) if isinstance(leaf, ShardedBase)
+        ]
+        numbers = {id(shard): number for number, shard in enumerate(shards)}
+        request = {"model": wanted["model"], "moments": dict(enumerate(shards))}
+        saved = dist_checkpointing.load(request, str(folder))
+        model.module.load_state_dict(saved["model"])
+
+        def fill(leaf: Any) -> Any:
+            if id(leaf) in numbers:
+                return saved["moments"][numbers[id(leaf)]]
+            return leaf.unwrap() if isinstance(leaf, LocalNonpersistentObject) else leaf
+
+        state = dict_list_map_outplace(fill, wanted["optimizer"])
+        for part in _chained(state):
+            _copy_counters(_chained(saved["optimizer"])[0], part)
+        optimizer.load_state_dict(state)
     return step
+
+
+def _chained(state: dict[Any, Any]) -> list[dict[str, Any]]:
+    """Split experts have an optimizer of their own."""
+    return list(state.values()) if 0 in state else [state]
+
+
+def _copy_counters(saved: dict[str, Any], state: dict[str, Any]) -> None:
+    """The loss scale, and Adam's step, wherever this kind of optimizer keeps it."""
+    if "grad_scaler" in saved:
+        state["grad_scaler"] = saved["grad_scaler"]
+    saved, state = saved.get("optimizer", saved), state.get("optimizer", state)
+    steps = [group["step"] for group in saved["param_groups"] if group.get("step") is not None]
+    for group in state["param_groups"] if steps else ():
+        group["step"] = steps[0]
+    if "common_step" in saved.get("state", ()):
+        state["state"]["common_step"] = saved["state"]["common_step"]

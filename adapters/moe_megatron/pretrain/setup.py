@@ -51,7 +51,7 @@ def seed_everything(seed: int) -> None:
 def _seeded_by_layer(spec: Any, seed: int) -> Any:
     """Otherwise a layer's weights would depend on what its pipeline stage drew before it."""
 
-    class Seeded(spec.module):  # type: ignore[name-defined]
+    class Seeded(spec.module):
         def __init__(self, config: Any, layer_number: int, **options: Any) -> None:
             torch.manual_seed(hash((seed, layer_number + get_transformer_layer_offset(config))))
             super().__init__(config=config, layer_number=layer_number, **options)

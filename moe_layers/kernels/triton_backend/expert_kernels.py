@@ -53,7 +53,7 @@ def _product(
     """The tile whose rows and columns start at these pointers."""
     depth = tl.arange(0, BLOCK_K)
     left = rows[:, None] + depth[None, :]
-    right = columns[None, :] + depth[:, None] * DEPTH_STRIDE
+    right = columns[None, :] + depth.to(tl.int64)[:, None] * DEPTH_STRIDE
     total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     for done in range(0, DEPTH, BLOCK_K):
         live = _within(done + depth, DEPTH, BLOCK_K)

@@ -41,6 +41,12 @@ INLINE float sum_lanes(Vec v) {
   return sum;
 }
 
+INLINE float max_lane(Vec v) {
+  float highest = v[0];
+  for (int lane = 1; lane < kLanes; ++lane) highest = std::max<float>(highest, v[lane]);
+  return highest;
+}
+
 template <int Half, size_t... Lane>
 INLINE Vec interleave(Vec a, Vec b, std::index_sequence<Lane...>) {
 #if defined(__clang__)

@@ -1,0 +1,1 @@
+"""Block-sparse attention: layouts, the module, and the schedule of its work."""

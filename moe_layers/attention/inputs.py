@@ -1,0 +1,75 @@
+"""Refuse what the attention cannot take, and say what to change."""
+
+import torch
+from torch import Tensor
+
+from moe_layers.kernels.select import FLOATS
+from moe_layers.precision import compute_dtype
+
+MAX_HEAD_DIM = 256
+
+
+def check_inputs(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    padding: Tensor | None,
+    bias: Tensor | None,
+    documents: Tensor | None,
+    max_length: int,
+) -> None:
+    extras = {"key_padding_mask": padding, "bias": bias, "document_ids": documents}
+    given = {"q": q, "k": k, "v": v} | {name: x for name, x in extras.items() if x is not None}
+    for name, tensor in given.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__}: pass a tensor")
+        if tensor.device != q.device:
+            raise ValueError(f"{name} is on {tensor.device}: move it to q's device, {q.device}")
+    _check_projections(q, k, v)
+    batch, heads, queries, keys = *q.shape[:3], k.shape[2]
+    if keys > max_length and documents is None:
+        raise ValueError(
+            f"the input has {keys} tokens: "
+            f"raise max_seq_length ({max_length}), or shorten the input"
+        )
+    if padding is not None and (padding.dtype != torch.bool or padding.shape != (batch, keys)):
+        raise ValueError(
+            f"key_padding_mask is {padding.dtype} {[*padding.shape]}: "
+            f"pass torch.bool [batch, keys] = {[batch, keys]}, True on padding"
+        )
+    if documents is not None and (
+        documents.is_floating_point() or documents.shape != (batch, keys)
+    ):
+        raise ValueError(
+            f"document_ids is {documents.dtype} {[*documents.shape]}: "
+            f"pass integers, [batch, keys] = {[batch, keys]}"
+        )
+    if bias is not None:
+        full = (batch, heads, queries, keys)
+        pairs = zip(reversed(bias.shape), reversed(full), strict=False)
+        if not bias.is_floating_point() or bias.dim() > 4 or any(a not in (1, b) for a, b in pairs):
+            raise ValueError(
+                f"bias is {bias.dtype} {[*bias.shape]}: "
+                f"pass floats that broadcast to [batch, heads, queries, keys] = {[*full]}"
+            )
+
+
+def _check_projections(q: Tensor, k: Tensor, v: Tensor) -> None:
+    def refuse(cure: str) -> ValueError:
+        return ValueError(
+            f"q, k and v have shapes {[*q.shape]}, {[*k.shape]}, {[*v.shape]}: {cure}"
+        )
+
+    if not q.dim() == k.dim() == 4 or k.shape != v.shape:
+        raise refuse("pass [batch, heads, length, head_dim], with k and v alike")
+    if q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
+        raise refuse("give them the same batch and head_dim")
+    if not 1 <= q.shape[3] <= MAX_HEAD_DIM:
+        raise refuse(f"use a head_dim of 1 to {MAX_HEAD_DIM}")
+    if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
+        raise refuse("the heads of k and v must divide those of q")
+    if q.shape[2] > k.shape[2]:
+        raise refuse("pass at least as many keys as queries")
+    dtypes = [tensor.dtype for tensor in (q, k, v)]
+    if {*dtypes} - {*FLOATS} or len({compute_dtype(tensor) for tensor in (q, k, v)}) > 1:
+        raise ValueError(f"q, k and v have dtypes {dtypes}: give all of them one of {FLOATS}")

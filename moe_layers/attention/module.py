@@ -1,0 +1,153 @@
+"""The attention module."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_layers.attention.inputs import check_inputs
+from moe_layers.attention.patterns import Layout
+from moe_layers.config import BACKENDS
+from moe_layers.kernels import dropout as dropout_keys
+from moe_layers.kernels.attention import attend, choose_backend
+from moe_layers.options import ConfigError, option, validate
+from moe_layers.parallel.groups import Groups, rank_in, size_of
+from moe_layers.precision import compute_dtype
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    num_heads: int = option(help="query heads, over all ranks", at_least=1)
+    max_seq_length: int = option(help="the longest sequence or document", at_least=1)
+    causal: bool | None = option(help="whether later tokens are hidden")
+    dropout: float = option(help="on the attention's weights", at_least=0, below=1)
+    scale: float | None = option(help="of the scores")
+    backend: str = option(help="the kernels", choices=BACKENDS)
+
+
+class SparseAttention(nn.Module):
+    """Softmax attention over the blocks that a layout allows.
+
+    `causal=None` follows the layout's direction, and True makes any layout causal, to the token.
+    With `groups`, a tensor rank that passes its share of the heads gets those heads' layouts.
+    """
+
+    layout: Tensor
+
+    def __init__(
+        self,
+        layout: Layout,
+        num_heads: int,
+        max_seq_length: int,
+        causal: bool | None = None,
+        *,
+        dropout: float = 0.0,
+        scale: float | None = None,
+        backend: str = "auto",
+        groups: Groups | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(layout, Layout):
+            raise ConfigError(f"layout={layout!r} is not allowed: use one of moe_layers.layouts")
+        validate(
+            _Arguments(num_heads, max_seq_length, causal, dropout, scale, backend),
+            "SparseAttention",
+        )
+        if causal is False and layout.unidirectional:
+            raise ConfigError(
+                "causal=False is not allowed on a unidirectional layout: use None or True"
+            )
+        self.pattern, self.block = layout, layout.block
+        self.num_heads, self.max_seq_length = num_heads, max_seq_length
+        self.causal = layout.unidirectional if causal is None else causal
+        self.dropout, self.scale, self.backend = dropout, scale, backend
+        self.groups = groups or Groups()
+        self.register_buffer("layout", torch.empty(0, device=device))
+        self._seen: tuple[Tensor, int, Tensor] | None = None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Build the layout anew from its seed, as after `to_empty`."""
+        layout = self.pattern.build(self.num_heads, -(-self.max_seq_length // self.block))
+        self.layout = (layout.tril_() if self.causal else layout).to(self.layout.device)
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        key_padding_mask: Tensor | None = None,
+        *,
+        bias: Tensor | None = None,
+        document_ids: Tensor | None = None,
+    ) -> Tensor:
+        """`q`, `k` and `v` are [batch, heads, length, head_dim]; `k` and `v` may have fewer heads.
+
+        Fewer queries than keys line up with the last keys. `key_padding_mask` is [batch, keys],
+        and True on padding. `bias` is added to the scaled scores. Wherever `document_ids`,
+        [batch, keys], changes, a document begins: it sees only itself, and starts the layout anew.
+        """
+        check_inputs(q, k, v, key_padding_mask, bias, document_ids, self.max_seq_length)
+        dtype = compute_dtype(q)
+        rate = self.dropout if self.training else 0.0
+        return attend(
+            choose_backend(self.backend, q.device, dtype, self.block, q.shape[3], rate > 0),
+            q.to(dtype), k.to(dtype), v.to(dtype), bias, key_padding_mask,
+            dropout_keys.draw_keys(q[..., 0]) if rate else None,
+            self._snapshot(), document_ids, self._first_head(q.shape[1]), self.block,
+            self.max_seq_length, self.causal,
+            q.shape[3] ** -0.5 if self.scale is None else self.scale,
+            rate,
+        )  # fmt: skip
+
+    def _first_head(self, heads: int) -> int:
+        tensor = self.groups.tensor
+        if heads == self.num_heads:
+            return 0
+        if heads * size_of(tensor) == self.num_heads:
+            return heads * rank_in(tensor)
+        raise ValueError(
+            f"q has {heads} heads: pass num_heads={self.num_heads} in dimension 1, "
+            "or a tensor rank's share of them to a module that has `groups`"
+        )
+
+    def _snapshot(self) -> Tensor:
+        """A private copy of the layout on the host. Schedules are cached by its identity, so it is
+        replaced whenever the buffer changes: by a load, a broadcast or an edit.
+        """
+        layout, seen = self.layout, self._seen
+        if layout.is_meta:
+            return layout
+        version = -1 if layout.is_inference() else layout._version
+        # A write through `.data` leaves no trace, and on the CPU a comparison is cheap.
+        if (
+            seen is None
+            or seen[0] is not layout
+            or seen[1] != version
+            or layout.is_cpu
+            or version < 0
+        ):
+            with torch.inference_mode(False):
+                current = layout.cpu()
+                same = seen is not None and torch.equal(seen[2], current)
+                self._seen = seen = (
+                    layout,
+                    version,
+                    seen[2] if seen and same else current.bool().clone(),
+                )
+        return seen[2]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        saved = state_dict.get(prefix + "layout")
+        if saved is not None and saved.shape != self.layout.shape:
+            raise ConfigError(
+                f"{prefix}layout is {[*self.layout.shape]} here and {[*saved.shape]} in "
+                "the checkpoint: "
+                "use its block, max_seq_length, num_heads and different_layout_per_head"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def extra_repr(self) -> str:
+        return f"{self.pattern}, num_heads={self.num_heads}, causal={self.causal}"

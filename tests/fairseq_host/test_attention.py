@@ -1,0 +1,118 @@
+"""Sparse self-attention in fairseq's encoder and decoder."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from moe_layers import SparseAttention
+from support.fairseq_runs import DENSE_LM, DENSE_TRANSLATION, LM, TRANSLATION, build, train
+
+SPARSE = "--sparse-attention bigbird --sparse-attention-num-sliding-window-blocks 1"
+LONG_LM = f"{LM} --tokens-per-sample 128"
+
+
+def words(*shape):
+    return torch.randint(4, 16, shape)
+
+
+def sparse_layers(model):
+    return [
+        name[:16] for name, module in model.named_modules() if isinstance(module, SparseAttention)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "arch"), [(DENSE_LM, "transformer_lm"), (DENSE_TRANSLATION, "transformer")]
+)
+def test_a_dense_checkpoint_loads_and_a_dense_layout_gives_the_stock_model(data, flags, arch):
+    stock, criterion, batch = build(data, f"{flags} --arch {arch}")
+    model, _, _ = build(
+        data, f"{flags} --arch moe_{arch} --sparse-attention dense --checkpoint-activations"
+    )
+    model.load_state_dict(stock.state_dict())
+    assert len(sparse_layers(model)) == (2 if arch == "transformer_lm" else 4)
+    losses = [criterion(one, batch)[0] for one in (model, stock)]
+    torch.testing.assert_close(*losses)
+    sum(losses).backward()
+    gradients = [
+        {n: p.grad for n, p in one.named_parameters() if p.grad is not None}
+        for one in (model, stock)
+    ]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_flags_choose_the_stack_the_layers_and_the_layout(data):
+    flags = (
+        "--sparse-attention-in encoder --sparse-attention-layers 1 "
+        "--sparse-attention-global-block-indices 0,2"
+    )
+    model, _, _ = build(data, f"{TRANSLATION} --sparse-attention longformer {flags}")
+    assert sparse_layers(model) == ["encoder.layers.1"]
+    attention = model.encoder.layers[1].self_attn.sparse
+    assert (attention.causal, attention.pattern.global_block_indices) == (False, (0, 2))
+
+
+def test_a_sentence_does_not_depend_on_its_batchs_padding(data):
+    model = build(data, f"{TRANSLATION} {SPARSE}")[0].eval()
+    source, target = words(1, 70), words(1, 50)
+    alone = model(source, None, target)[0]
+    for left in (5, 16, 43):
+        padded = model(F.pad(source, (left, 0), value=1), None, F.pad(target, (0, left), value=1))[
+            0
+        ]
+        torch.testing.assert_close(padded[:, :50], alone, atol=1e-5, rtol=1e-5)
+
+
+def test_incremental_decoding_equals_the_full_pass(data):
+    model, tokens, state = build(data, f"{LONG_LM} {SPARSE}")[0].eval(), words(2, 70), {}
+    steps = [model.decoder(tokens[:, : t + 1], None, state)[0] for t in range(70)]
+    torch.testing.assert_close(torch.cat(steps, 1), model(tokens)[0], atol=1e-5, rtol=1e-5)
+
+
+def test_beam_search_scores_equal_those_of_the_full_pass(data):
+    from fairseq.sequence_generator import SequenceGenerator
+
+    model = build(data, f"{TRANSLATION} {SPARSE}")[0].eval()
+    sources = [words(1, 60), words(1, 37)]
+    batch = torch.cat([F.pad(source, (60 - source.shape[1], 0), value=1) for source in sources])
+    search = SequenceGenerator(
+        [model], model.decoder.dictionary, beam_size=3, min_len=40, max_len_b=45
+    )
+    found = search.generate(
+        [model], {"net_input": {"src_tokens": batch, "src_lengths": torch.tensor([60, 37])}}
+    )
+    for source, hypotheses in zip(sources, found, strict=True):
+        tokens = hypotheses[0]["tokens"]
+        logits = model(source, None, tokens.roll(1)[None])[0][0]
+        expected = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+        torch.testing.assert_close(
+            hypotheses[0]["positional_scores"], expected, atol=1e-4, rtol=1e-4
+        )
+
+
+def test_a_resume_keeps_the_saved_layout_under_ema_and_dropout(data, tmp_path):
+    flags = f"{LONG_LM} {SPARSE} --sample-break-mode none --attention-dropout 0.1 --store-ema"
+    whole = train(data, f"{flags} --max-update 4", tmp_path / "whole")
+    train(data, f"{flags} --max-update 2", tmp_path / "parts")
+    assert (
+        train(data, f"{flags} --max-update 4 --sparse-attention-seed 9", tmp_path / "parts")
+        == whole
+    )
+    assert (
+        train(data, f"{flags} --max-update 4 --sparse-attention-seed 9", tmp_path / "other")
+        != whole
+    )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--cross-self-attention --sparse-attention dense",
+        "--sparse-attention-block 32",
+        "--sparse-attention-in both --sparse-attention dense",
+        "--sparse-attention big",
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(data, flags):
+    with pytest.raises(ValueError, match=flags.split()[0]):
+        build(data, f"{TRANSLATION} {flags}")
