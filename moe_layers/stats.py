@@ -1,7 +1,5 @@
 """What happened in one call."""
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
@@ -18,8 +16,8 @@ class MoEStats:
 
     def __init__(self, route: Route, backend: str, traffic: Traffic) -> None:
         # Detached, so that keeping statistics does not keep the graph.
-        self._route = dataclasses.replace(
-            route, scores=route.scores.detach(), probs=route.probs.detach(), log_partition=None
+        self._route = route._replace(
+            scores=route.scores.detach(), probs=route.probs.detach(), log_partition=None
         )
         self.backend = backend
         self._traffic = traffic

@@ -102,5 +102,8 @@ def make_sparse(stack: Any, name: str, args: Any) -> None:
             dropout=attention.dropout_module.p,
             backend=settings.backend,
         )
+    if settings.max_seq_length:  # so that fairseq's own limits on lengths protect the run
+        limit = "max_target_positions" if causal else "max_source_positions"
+        setattr(stack, limit, min(longest, settings.max_seq_length))
     if causal and len({*chosen}) == len(stack.layers):
         stack.buffered_future_mask = _token_for_a_future_mask  # the real one is length x length

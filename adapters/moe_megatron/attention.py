@@ -58,7 +58,8 @@ def _documents_of_mask(hidden: Tensor, batch: int) -> Tensor | None:
     begins = torch.nn.functional.pad(grid.diagonal(-1, 1, 2), (1, 0), value=True)
     position = torch.arange(grid.shape[1], device=grid.device)
     visible = position - (position * begins).cummax(1).values + 1
-    if not torch.equal(grid.shape[2] - grid.sum(2), visible):
+    counts = torch.cat([rows.sum(2) for rows in grid.split(256, 1)], 1)  # a sum copies to int64
+    if not torch.equal(grid.shape[2] - counts, visible):
         raise ConfigError(
             "sparse attention takes only a causal attention_mask, whole or per document"
         )
@@ -123,5 +124,9 @@ class SparseCoreAttention(MegatronModule):
         """Under a key per layer: Megatron would stack the layers, and only some may have one."""
         replica = (0, self.pg_collection.tp.rank(), metadata["dp_cp_group"].rank())
         key = f"{prefix}{LAYOUT_KEY}{self.layer_number - 1}"
-        layout = ShardedTensor.from_rank_offsets(key, self.sparse.layout, replica_id=replica)
-        return {f"{prefix}sparse.layout": layout}
+        return {
+            f"{prefix}sparse.{name}": ShardedTensor.from_rank_offsets(
+                key + name.removeprefix("layout"), tensor, replica_id=replica
+            )
+            for name, tensor in self.sparse.state_dict().items()
+        }

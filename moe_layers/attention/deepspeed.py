@@ -13,9 +13,11 @@ def from_deepspeed(section: Mapping[str, Any]) -> Layout:
     DeepSpeed ignored the keys of other modes, and its own example lists them all. So they are
     accepted here; a key that no mode knows is refused.
     """
+    if isinstance(section, Mapping):
+        section = section.get("sparse_attention", section)
     if not isinstance(section, Mapping):
         raise ConfigError(f"section={section!r} is not allowed: use the parsed JSON, a dict")
-    values = dict(section.get("sparse_attention", section))
+    values = dict(section)
     mode = values.pop("mode", "fixed")
     if mode not in MODES:
         raise ConfigError(f"mode={mode!r} is not known: {suggest(str(mode), MODES)}")

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from moe_layers.attention.inputs import check_inputs
 from moe_layers.attention.patterns import Layout
+from moe_layers.attention.snapshot import Snapshot
+from moe_layers.checkpoint.stamp import FORMAT_VERSION
 from moe_layers.config import BACKENDS
 from moe_layers.kernels import dropout as dropout_keys
 from moe_layers.kernels.attention import attend, choose_backend
@@ -61,16 +63,17 @@ class SparseAttention(nn.Module):
             )
         self.pattern, self.block = layout, layout.block
         self.num_heads, self.max_seq_length = num_heads, max_seq_length
+        self._blocks = -(-max_seq_length // self.block)
         self.causal = layout.unidirectional if causal is None else causal
         self.dropout, self.scale, self.backend = dropout, scale, backend
         self.groups = groups or Groups()
         self.register_buffer("layout", torch.empty(0, device=device))
-        self._seen: tuple[Tensor, int, Tensor] | None = None
+        self._snapshot = Snapshot()
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Build the layout anew from its seed, as after `to_empty`."""
-        layout = self.pattern.build(self.num_heads, -(-self.max_seq_length // self.block))
+        layout = self.pattern.build(self.num_heads, self._blocks)
         self.layout = (layout.tril_() if self.causal else layout).to(self.layout.device)
 
     def forward(
@@ -92,14 +95,23 @@ class SparseAttention(nn.Module):
         check_inputs(q, k, v, key_padding_mask, bias, document_ids, self.max_seq_length)
         dtype = compute_dtype(q)
         rate = self.dropout if self.training else 0.0
+        if self.layout.shape not in [
+            (heads, self._blocks, self._blocks) for heads in (1, self.num_heads)
+        ]:
+            raise ValueError(
+                f"layout has shape {[*self.layout.shape]}: "
+                f"it must be [1 or {self.num_heads}, {self._blocks}, {self._blocks}]"
+            )
+        # The rows of the layout that this call can read.
+        first = 0 if document_ids is not None else (k.shape[2] - q.shape[2]) // self.block
+        layout = self._snapshot.of(self.layout, slice(first, -(-k.shape[2] // self.block)))
+        variant = (self.block, q.shape[3], self.causal, bias is not None, rate > 0)
         return attend(
-            choose_backend(self.backend, q.device, dtype, self.block, q.shape[3], rate > 0),
+            choose_backend(self.backend, q.device, dtype, *variant),
             q.to(dtype), k.to(dtype), v.to(dtype), bias, key_padding_mask,
             dropout_keys.draw_keys(q[..., 0]) if rate else None,
-            self._snapshot(), document_ids, self._first_head(q.shape[1]), self.block,
-            self.max_seq_length, self.causal,
-            q.shape[3] ** -0.5 if self.scale is None else self.scale,
-            rate,
+            layout, document_ids, self._first_head(q.shape[1]), self.block, self.max_seq_length,
+            self.causal, q.shape[3] ** -0.5 if self.scale is None else self.scale, rate,
         )  # fmt: skip
 
     def _first_head(self, heads: int) -> int:
@@ -113,33 +125,30 @@ class SparseAttention(nn.Module):
             "or a tensor rank's share of them to a module that has `groups`"
         )
 
-    def _snapshot(self) -> Tensor:
-        """A private copy of the layout on the host. Schedules are cached by its identity, so it is
-        replaced whenever the buffer changes: by a load, a broadcast or an edit.
+    @property
+    def layout_version(self) -> Tensor:
+        """Saved beside the layout, which means something else without them: format,
+        block, causal.
         """
-        layout, seen = self.layout, self._seen
-        if layout.is_meta:
-            return layout
-        version = -1 if layout.is_inference() else layout._version
-        # A write through `.data` leaves no trace, and on the CPU a comparison is cheap.
-        if (
-            seen is None
-            or seen[0] is not layout
-            or seen[1] != version
-            or layout.is_cpu
-            or version < 0
-        ):
-            with torch.inference_mode(False):
-                current = layout.cpu()
-                same = seen is not None and torch.equal(seen[2], current)
-                self._seen = seen = (
-                    layout,
-                    version,
-                    seen[2] if seen and same else current.bool().clone(),
-                )
-        return seen[2]
+        return torch.tensor(
+            [FORMAT_VERSION, self.block, self.causal], dtype=torch.int32, device="cpu"
+        )
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *rest)
+        destination[prefix + "layout_version"] = self.layout_version
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        version, block, causal = state_dict.pop(
+            prefix + "layout_version", self.layout_version
+        ).tolist()
+        if version > FORMAT_VERSION:
+            raise ConfigError(f"{prefix}layout was saved in format {version}: upgrade moe-layers")
+        if (block, causal) != (self.block, self.causal):
+            raise ConfigError(
+                f"{prefix}layout was saved with block={block} and causal={bool(causal)}, and here "
+                f"they are {self.block} and {self.causal}: use the checkpoint's"
+            )
         saved = state_dict.get(prefix + "layout")
         if saved is not None and saved.shape != self.layout.shape:
             raise ConfigError(

@@ -233,6 +233,8 @@ class Custom(Layout):
 
     matrix: Any = field(repr=False)
 
+    __eq__, __hash__ = object.__eq__, object.__hash__  # the inherited ones ignore the matrix
+
     def __post_init__(self) -> None:
         import torch
 

@@ -32,7 +32,8 @@ class _Common:
         validate(self)
         for name in self._given().keys() - options_of(MODES[self.mode]).keys():
             raise ConfigError(
-                f"{name} does not apply to the attention's mode {self.mode}: leave it out"
+                f"{name} does not apply to the attention's mode {self.mode}: "
+                "unset it (null in a recipe)"
             )
         self.layout(0, causal=False)
 

@@ -34,7 +34,9 @@ class Work(NamedTuple):
 
 class Upstream(NamedTuple):
     grad: Tensor  # [batch, heads, queries, dim], contiguous
-    lse: Tensor  # [batch, heads, queries]: logsumexp of the scores; +inf where nothing is seen
+    # [batch, heads, queries, 2]: the highest score, and the logsumexp of the scores less that. In
+    # one number, a bias of -1e9 would swallow the second. (+inf, 0) where nothing is seen.
+    lse: Tensor
     delta: Tensor  # [batch, heads, queries]: grad . output
 
 
@@ -88,17 +90,22 @@ _TENSORS = 8
 def _forward(backend: ModuleType, operands: _Operands) -> tuple[Tensor, Tensor]:
     q, plan = operands.q, operands.plan(owns_keys=False)
     out = q.new_empty(plan.rows, q.shape[3])
-    lse = q.new_empty(plan.rows, dtype=at_least_fp32(q.dtype))
+    lse = q.new_empty(plan.rows, 2, dtype=at_least_fp32(q.dtype))
     if len(plan.tasks):
         backend.forward(operands.work(), plan, out, lse)
     if len(plan.merged):
-        of_parts = lse[plan.parts]
-        lse[plan.merged] = whole = of_parts.logsumexp(1)
-        shares = (of_parts - whole[:, None]).exp().masked_fill_(of_parts == -torch.inf, 0)
+        peaks, logs = lse[plan.parts].unbind(-1)
+        peak = peaks.amax(1, keepdim=True)
+        logs = (peaks - peak + logs).masked_fill_(peaks == -torch.inf, -torch.inf)
+        whole = logs.logsumexp(1, keepdim=True)
+        shares = (logs - whole).exp().masked_fill_(peaks == -torch.inf, 0)
+        lse[plan.merged] = torch.cat([peak, whole], 1)
         out[plan.merged] = (out[plan.parts] * shares[..., None]).sum(1).to(out.dtype)
-    lse.masked_fill_(lse == -torch.inf, torch.inf)
+    sees_nothing = lse[:, 0] == -torch.inf
+    lse[:, 0].masked_fill_(sees_nothing, torch.inf)
+    lse[:, 1].masked_fill_(sees_nothing, 0)
     rows = q.shape[:3].numel()
-    return out[:rows].view(q.shape), lse[:rows].view(q.shape[:3])
+    return out[:rows].view(q.shape), lse[:rows].view(*q.shape[:3], 2)
 
 
 def _backward(
@@ -149,7 +156,7 @@ def _define(backend: str) -> Callable[..., tuple[Tensor, Tensor]]:
 
     @forward.register_fake
     def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-        return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=at_least_fp32(q.dtype))
+        return q.new_empty(q.shape), q.new_empty(*q.shape[:3], 2, dtype=at_least_fp32(q.dtype))
 
     @backward.register_fake
     def _(*arguments: Any) -> list[Tensor]:
@@ -180,7 +187,14 @@ def attend(backend: str, *operands: Any) -> Tensor:
 
 @select.outside_compiled_graphs
 def choose_backend(
-    requested: str, device: torch.device, dtype: torch.dtype, block: int, dim: int, dropout: bool
+    requested: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    block: int,
+    dim: int,
+    causal: bool,
+    biased: bool,
+    dropout: bool,
 ) -> str:
     def trial(backend: ModuleType) -> list[Tensor]:
         """Three blocks and a ragged one, grouped heads, padding, and a block that is skipped."""
@@ -194,11 +208,13 @@ def choose_backend(
         layout[0, 3, 1] = False
         padding = (torch.rand(1, length, **source) < 0.1).to(device)
         keys = torch.randint(2**31, q.shape[:3], dtype=torch.int32, **source).to(device)
+        bias = torch.randn(length, length, dtype=torch.float32, **source).to(device)
         operands = _Operands(
-            q, k, v, None, padding, keys if dropout else None, layout, None,
-            0, block, length, True, dim**-0.5, 0.25 * dropout,
+            q, k, v, bias if biased else None, padding, keys if dropout else None, layout, None,
+            0, block, length, causal, dim**-0.5, 0.25 * dropout,
         )  # fmt: skip
         out, lse = _forward(backend, operands)
         return [out, *_backward(backend, operands, out, lse, grad, False)]
 
-    return select.choose(requested, "attention", device, dtype, (block, dim, dropout), trial)
+    variant = (block, dim, causal, biased, dropout)
+    return select.choose(requested, "attention", device, dtype, variant, trial)

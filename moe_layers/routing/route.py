@@ -1,13 +1,12 @@
 """What the router decided. T tokens, E experts, k choices per token."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     experts: Tensor  # [T, k] int64, best first. E means no expert: padding, or dropped
     scores: Tensor  # [T, k] the weight of each choice
     probs: Tensor  # [T, E] softmax over all experts

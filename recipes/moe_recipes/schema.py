@@ -187,6 +187,12 @@ def _check_together(recipe: Recipe) -> None:
         )
     if recipe.attention:
         recipe.attention.layers_of(model.layers)
+        longest, length = recipe.attention.max_seq_length, recipe.data.sequence_length
+        if longest and longest < length:
+            raise ConfigError(
+                f"attention.max_seq_length={longest} is not allowed: "
+                f"use at least data.sequence_length ({length})"
+            )
     if recipe.moe:
         try:
             stage = parallel.data_size * parallel.tensor

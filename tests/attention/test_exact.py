@@ -205,3 +205,21 @@ def test_packed_documents_equal_separate_calls_and_may_exceed_the_longest_length
         for parts in zip(*(x.split(lengths, 2) for x in tensors.values()), strict=True)
     ]
     assert torch.equal(attention(**tensors, document_ids=ids), torch.cat(apart, 2))
+
+
+@on_every_backend
+@pytest.mark.parametrize("mask_value", [-1e9, torch.finfo(torch.float32).min])
+def test_a_row_that_a_finite_bias_hides_whole_averages_its_values(backend, device, mask_value):
+    layout = layouts.Longformer(
+        num_sliding_window_blocks=1
+    )  # row 3 is global, and so comes in parts
+    attention = SparseAttention(layout, 1, 320, backend=backend, device=device)
+    tensors, grad = projections(1, 1, 300, 4, device=device)
+    bias, v = torch.zeros(300, 1, device=device), tensors.pop("v").requires_grad_()
+    bias[[3, 40]] = mask_value
+    out = attention(**tensors, v=v, bias=bias)
+    for row, seen in ((3, [*range(300)]), (40, [*range(16), *range(32, 48)])):
+        torch.testing.assert_close(out[0, 0, row], v[0, 0, seen].mean(0))
+    torch.testing.assert_close(
+        torch.autograd.grad(out, v, grad)[0].sum(2), grad.sum(2), atol=1e-4, rtol=1e-4
+    )

@@ -7,11 +7,9 @@ import pytest
 import torch
 
 from moe_layers import layouts
-from support.processes import ROOT
+from support.processes import FIXTURES
 
-CASES = [
-    *map(json.loads, (ROOT / "tests/fixtures/deepspeed_layouts.jsonl").read_text().splitlines())
-]
+CASES = [*map(json.loads, (FIXTURES / "deepspeed_layouts.jsonl").read_text().splitlines())]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["section"]["mode"])

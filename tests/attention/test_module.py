@@ -39,7 +39,7 @@ def test_a_loaded_layout_wins_and_nothing_is_stale(change):
     assert_close(found_results(module, tensors, grad), expected_results(other, tensors, grad))
     assert torch.equal(twin(**tensors), before)
     assert not torch.equal(module(**tensors), before)
-    assert list(module.bfloat16().state_dict()) == ["layout"]
+    assert list(module.bfloat16().state_dict()) == ["layout", "layout_version"]
     assert module.layout.dtype == torch.bool
 
 
@@ -81,6 +81,17 @@ def test_ranks_seeded_differently_agree_and_a_tensor_rank_takes_its_own_heads():
         (
             lambda a, x: SparseAttention(layouts.SlidingWindow(), 4, 64, causal=False),
             "unidirectional",
+        ),
+        (lambda a, x: a.load_state_dict(bigbird(causal=True).state_dict()), "causal=True"),
+        (
+            lambda a, x: a.load_state_dict(
+                SparseAttention(layouts.Dense(block=32), 4, 512).state_dict()
+            ),
+            "block=32",
+        ),
+        (
+            lambda a, x: setattr(a, "layout", a.layout[:, :2]) or a(x, x, x),
+            r"must be \[1 or 4, 16, 16\]",
         ),
         (lambda a, x: SparseAttention("bigbird", 4, 64), "moe_layers.layouts"),
         (lambda a, x: bigbird(dropout=1), "SparseAttention.dropout=1"),

@@ -70,7 +70,7 @@ def bf16_without_tpu():
 
 
 def fp16_on_cpu():
-    _train("--fp16")
+    _train("--fp16 --moe-freq 0 --moe-expert-count 0")  # with experts, our trainer never flattens
 
 
 def overflow_on_cpu():

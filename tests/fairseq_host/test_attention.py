@@ -1,11 +1,14 @@
 """Sparse self-attention in fairseq's encoder and decoder."""
 
+import shutil
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from moe_layers import SparseAttention
 from support.fairseq_runs import DENSE_LM, DENSE_TRANSLATION, LM, TRANSLATION, build, train
+from support.processes import FIXTURES
 
 SPARSE = "--sparse-attention bigbird --sparse-attention-num-sliding-window-blocks 1"
 LONG_LM = f"{LM} --tokens-per-sample 128"
@@ -116,3 +119,11 @@ def test_a_resume_keeps_the_saved_layout_under_ema_and_dropout(data, tmp_path):
 def test_what_cannot_be_honoured_is_refused_by_name(data, flags):
     with pytest.raises(ValueError, match=flags.split()[0]):
         build(data, f"{TRANSLATION} {flags}")
+
+
+def test_the_checkpoint_of_format_1_resumes_with_its_own_layouts(data, tmp_path):
+    shutil.copy(FIXTURES / "fairseq_sparse_format_1.pt", tmp_path / "checkpoint_last.pt")
+    flags = f"{LM} --tokens-per-sample 96 --sample-break-mode none --batch-size 1 --max-update 6"
+    lines = train(data, f"{flags} --sparse-attention bigbird --sparse-attention-seed 7", tmp_path)
+    expected = torch.load(FIXTURES / "fairseq_sparse_format_1_results.pt")["next_losses"]
+    assert [line["loss"] for line in lines] == pytest.approx(expected, rel=1e-5)

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,6 @@ def test_the_hook_has_an_off_switch():
 def test_a_checkpoint_that_names_any_other_class_is_still_refused(tmp_path):
     from fairseq import checkpoint_utils
 
-    torch.save({"path": tmp_path}, tmp_path / "other.pt")
+    torch.save({"other": Fraction(1, 2)}, tmp_path / "other.pt")
     with pytest.raises(pickle.UnpicklingError, match="Weights only load failed"):
         checkpoint_utils.load_checkpoint_to_cpu(str(tmp_path / "other.pt"))

@@ -6,9 +6,7 @@ import pytest
 import torch
 
 from support.fairseq_runs import DENSE_LM, LM, TRANSLATION, build, load, train
-from support.processes import ROOT
-
-FIXTURES = ROOT / "tests/fixtures"
+from support.processes import FIXTURES
 
 
 @pytest.mark.parametrize(

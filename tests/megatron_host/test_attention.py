@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support.megatron_flags import SPEC
+from support.processes import FIXTURES
 
 LONG = "--seq-length 96"
 
@@ -63,3 +64,10 @@ def test_each_document_starts_the_layout_anew(one_rank, tiny):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(one_rank, tiny, flags, message):
     assert message in one_rank.refusal(f"{tiny} {SPEC} {flags}")[0]
+
+
+def test_the_checkpoint_of_format_1_resumes_with_its_own_layouts(one_rank, tiny):
+    flags = f"{tiny} {SPEC} {LONG} --swiglu --sparse-attention bigbird --sparse-attention-seed 7"
+    (records,) = one_rank.train(f"{flags} --save {FIXTURES / 'megatron_sparse_format_1'}", 3)
+    expected = torch.load(FIXTURES / "megatron_sparse_format_1_results.pt")["next_losses"]
+    assert [record["loss"] for record in records] == pytest.approx(expected, rel=1e-5)

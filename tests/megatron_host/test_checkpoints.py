@@ -6,9 +6,7 @@ import pytest
 import torch
 
 from support.megatron_flags import SPEC
-from support.processes import ROOT
-
-FIXTURES = ROOT / "tests/fixtures"
+from support.processes import FIXTURES
 
 
 @pytest.mark.parametrize("more", ["", "--swiglu --moe-layer-freq [0,1] --bf16"])

@@ -27,7 +27,7 @@ def test_rank_0s_seed_gives_the_model_and_a_rank_draws_only_its_experts(
 @pytest.mark.parametrize(
     ("config", "layout", "message"),
     [
-        (CONFIG, (3, 1), "number of ranks (4). The nearest that do: expert=4, tensor=1; expert=2, tensor=1"),
+        (CONFIG, (3, 1), "ranks (4). The nearest that do: expert=4, tensor=1; expert=2, tensor=1"),
         (MoEConfig(6, 4, 6), (4, 1), "num_experts (6). The nearest that do: expert=2, tensor=1"),
         (MoEConfig(6, 5, 8), (2, 2), "hidden_dim (5). The nearest that do: expert=2, tensor=1"),
         (CONFIG, (0, 1), "expert=0 is not allowed"),

@@ -51,7 +51,9 @@ def train(data, flags, out, overflow_at=None, late_rank=None):
         train_cli.main(fairseq_runs.configure(data, flags))
     with contextlib.suppress(ValueError):
         dist.barrier()
-    seen["weights"] = {name: p.detach() for name, p in seen.pop("model").named_parameters()}
+    seen["weights"] = {
+        name: p.detach() for name, p in seen.pop("model").named_parameters() if p.requires_grad
+    }
     return seen | {"metrics": [*map(json.loads, (out / "metrics.jsonl").read_text().splitlines())]}
 
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests/fixtures"
 BIN = Path(sys.executable).parent
 
 

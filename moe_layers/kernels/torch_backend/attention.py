@@ -94,10 +94,9 @@ class _Tiles:
 
     def pull_back(self, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
         """The weights, the scores' gradient, and the output's."""
-        lse, delta = (
-            self.of_queries(tensor[..., None]) for tensor in (upstream.lse, upstream.delta)
-        )
-        weights, grad = (self.scores() - lse).exp_(), self.of_queries(upstream.grad)
+        lse, delta = self.of_queries(upstream.lse), self.of_queries(upstream.delta[..., None])
+        weights = (self.scores() - lse[..., :1] - lse[..., 1:]).exp_()
+        grad = self.of_queries(upstream.grad)
         return weights, weights * (grad @ self.of_keys(self.work.v).mT * self.kept - delta), grad
 
     def store(self, result: Tensor, values: Tensor) -> None:
@@ -117,10 +116,11 @@ def _in_batches(work: Work, plan: Schedule, owns_keys: bool) -> Iterator[_Tiles]
 def forward(work: Work, plan: Schedule, out: Tensor, lse: Tensor) -> None:
     for tiles in _in_batches(work, plan, False):
         scores = tiles.scores()
-        total = scores.logsumexp(-1, keepdim=True)
-        weights = (scores - total.masked_fill(total == -torch.inf, 0)).exp_()
-        tiles.store(out, weights * tiles.kept @ tiles.of_keys(work.v))
-        tiles.store(lse, total[..., 0])
+        peak = scores.amax(-1, keepdim=True)
+        weights = (scores - peak.masked_fill(peak == -torch.inf, 0)).exp_()
+        total = weights.sum(-1, keepdim=True).clamp(min=1)  # below 1 only if nothing is seen
+        tiles.store(out, weights * tiles.kept @ tiles.of_keys(work.v) / total)
+        tiles.store(lse, torch.cat([peak, total.log()], -1))
 
 
 def backward(

@@ -138,9 +138,10 @@ def attend(
             )
         values = _load_vectors(v, v_row, visited, there, DIM, DIM_PADDED)
         total = dot(narrow(weights, values.dtype), values, total * shrink[:, None], PRECISION)
-    sums = tl.where(sums == 0, 1.0, sums)  # it saw nothing: zeros, and an `lse` of -inf
+    sums = tl.where(sums == 0, 1.0, sums)  # it saw nothing: zeros, and a highest score of -inf
     _store_vectors(out, targets, live, total / sums[:, None], DIM)
-    tl.store(lse + targets, highest + tl.log(sums), mask=live)
+    tl.store(lse + 2 * targets, highest, mask=live)
+    tl.store(lse + 2 * targets + 1, tl.log(sums), mask=live)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -194,7 +195,8 @@ def attend_backward(
             bias, batch * bias_batch + head * bias_head, bias_row, bias_column, CAUSAL,
         )  # fmt: skip
         rows = query_row + at_queries - first_query
-        weights = tl.exp(scores - tl.load(lse + rows, mask=live_queries, other=0.0))
+        scores -= tl.load(lse + 2 * rows, mask=live_queries, other=0.0)
+        weights = tl.exp(scores - tl.load(lse + 2 * rows + 1, mask=live_queries, other=0.0))
         kept = 1.0
         if dropout_keys is not None:
             row_keys = tl.load(dropout_keys + rows, mask=live_queries, other=0)

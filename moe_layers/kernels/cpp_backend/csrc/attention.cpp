@@ -36,14 +36,19 @@ struct Problem {
   const int32_t* blocks;
 };
 
+struct LogSum {
+  float peak, rest;
+};
+
 struct Forward : Problem {
   void* out;
-  float* lse;
+  LogSum* lse;
 };
 
 struct Backward : Problem {
   const void* grad;
-  const float *lse, *delta;
+  const LogSum* lse;
+  const float* delta;
   void *first, *second;  // the gradient of q; or, when `second` is not null, those of k and v
 };
 
@@ -232,7 +237,7 @@ void forward(const Forward& p, const Task& task) {
   for (i64 r = 0; r < w.count; ++r) {
     const float sum = sum_lanes(sums[r]);
     w.store(0, p.out, r, sum == 0 ? 0 : 1 / sum);
-    p.lse[task.target + r] = highest[r] + std::log(sum);
+    p.lse[task.target + r] = {highest[r], std::log(sum)};
   }
 }
 
@@ -247,21 +252,24 @@ void backward(const Backward& p, const Task& task) {
     w.take_dots(0, owns_keys ? w.q : w.k);
     w.take_dots(1, owns_keys ? grad : w.v);
     for (i64 i = 0; i < w.vectors(); ++i) {
-      Vec lse = {}, delta = {};
+      Vec peak = {}, rest = {}, delta = {};
       Bits query_keys = {};
       for (int lane = 0; owns_keys && lane < kLanes; ++lane) {
         const i64 query = w.positions[i * kLanes + lane];
-        lse[lane] = p.lse[w.query_row + query];
+        peak[lane] = p.lse[w.query_row + query].peak;
+        rest[lane] = p.lse[w.query_row + query].rest;
         delta[lane] = p.delta[w.query_row + query];
         query_keys[lane] = w.dropout_key(query);
       }
       for (i64 r = 0, own = task.start; r < w.count; ++r, ++own) {
         if (!owns_keys) {
-          lse = splat(p.lse[w.query_row + own]);
+          peak = splat(p.lse[w.query_row + own].peak);
+          rest = splat(p.lse[w.query_row + own].rest);
           delta = splat(p.delta[w.query_row + own]);
           query_keys = Bits{} + w.dropout_key(own);
         }
-        const Vec weights = owns_keys && w.is_padding(own) ? Vec{} : exp_negative(w.scores(r, i) - lse);
+        const bool hidden = owns_keys && w.is_padding(own);
+        const Vec weights = hidden ? Vec{} : exp_negative(w.scores(r, i) - peak - rest);
         const Vec kept = w.dropout(query_keys, owns_keys ? Bits{} + static_cast<uint32_t>(own) : (Bits)w.positions_of(i));
         w.m.factors[0].values[r][i] = weights * (w.m.dots[1].at(r, i) * kept - delta);
         w.m.factors[1].values[r][i] = weights * kept;
