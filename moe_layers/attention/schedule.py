@@ -127,22 +127,23 @@ def _tasks(
 
 
 def _cut(tasks: Tensor, rows: int, block: int) -> tuple[Tensor, int, Tensor, Tensor]:
-    sizes = _sizes(tasks)
+    sizes = sizes_of(tasks)
     most = max(_LONG_RATIO * int(sizes.sum()) // max(len(sizes), 1), _LONG_BLOCKS)
     long, count = tasks[sizes > most], -(-int(sizes.max()) // most) if len(sizes) else 0
     pieces = long[:, None].repeat(1, count, 1)
     whole, piece = Task(*long.T[..., None]), Task(*pieces.unbind(-1))
-    bounds = whole.first_entry + _sizes(long)[:, None] * torch.arange(count + 1) // max(count, 1)
+    bounds = whole.first_entry + sizes_of(long)[:, None] * torch.arange(count + 1) // max(count, 1)
     piece.first_entry.copy_(bounds[:, :-1])
     piece.end_entry.copy_(bounds[:, 1:])
     piece.target.copy_(rows + block * torch.arange(len(long) * count).view(len(long), count))
     owner, within = (torch.arange(block) < whole.end - whole.start).nonzero(as_tuple=True)
     merged, parts = whole.target[owner, 0] + within, piece.target[owner] + within[:, None]
     tasks = torch.cat([tasks[sizes <= most], pieces.flatten(0, 1)])
-    order = _sizes(tasks).argsort(descending=True, stable=True)
+    order = sizes_of(tasks).argsort(descending=True, stable=True)
     return tasks[order], rows + block * len(long) * count, merged, parts
 
 
-def _sizes(tasks: Tensor) -> Tensor:
+def sizes_of(tasks: Tensor) -> Tensor:
+    """How many blocks each task visits."""
     task = Task(*tasks.T)
     return task.end_entry - task.first_entry

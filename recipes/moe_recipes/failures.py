@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-_OF_RANK = re.compile(r"\[default(\d+)\]:(\[rank\d+\]: ?)?(.*)")
+_OF_RANK = re.compile(r"\[default(?P<rank>\d+)\]:(?P<mark>\[rank\d+\]: ?)?(?P<text>.*)")
 _LOST_A_PEER = re.compile(
     r"Connection (reset|closed)|Broken pipe|remote process exited|gloo/transport"
 )
@@ -18,9 +18,9 @@ def _traceback_last(lines: list[re.Match[str]]) -> list[str]:
 
     Once the ranks have met, torch marks each line of a traceback with "[rankN]:".
     """
-    if any(line[2] and _EXCEPTION.match(line[3]) for line in lines):
-        return [line[3] for line in sorted(lines, key=lambda line: bool(line[2]))]
-    return sorted((line[3] for line in lines), key=lambda text: not _LOG_RECORD.match(text))
+    if any(line["mark"] and _EXCEPTION.match(line["text"]) for line in lines):
+        return [line["text"] for line in sorted(lines, key=lambda line: bool(line["mark"]))]
+    return sorted((line["text"] for line in lines), key=lambda text: not _LOG_RECORD.match(text))
 
 
 def culprit(log: list[str]) -> tuple[str | None, list[str]]:
@@ -28,13 +28,13 @@ def culprit(log: list[str]) -> tuple[str | None, list[str]]:
     lines = defaultdict(list)
     for line in log:
         if match := _OF_RANK.match(line):
-            lines[int(match[1])].append(match)
+            lines[int(match["rank"])].append(match)
     statuses = {int(rank): int(status) for rank, status in _DIED.findall("\n".join(log))}
     if not statuses:
         return None, log
 
     def is_victim(rank: int) -> bool:
-        return any(_LOST_A_PEER.search(line[3]) for line in lines[rank])
+        return any(_LOST_A_PEER.search(line["text"]) for line in lines[rank])
 
     rank = min(statuses, key=lambda rank: (is_victim(rank), rank))
     own = _traceback_last(lines[rank])
@@ -42,7 +42,7 @@ def culprit(log: list[str]) -> tuple[str | None, list[str]]:
     if not errors:
         status = statuses[rank]
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        return f"rank {rank}", [*(line[3] for line in lines[rank]), f"rank {rank} {how}"]
+        return f"rank {rank}", [*(line["text"] for line in lines[rank]), f"rank {rank} {how}"]
     # What follows a message is noise from shutting down, which torch marks with "[W".
     message = [line for line in own[errors[-1] :] if line.strip() and "[W" not in line]
     return f"rank {rank}", own[: errors[-1]] + message

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from moe_layers.attention.schedule import Schedule, Task
+from moe_layers.attention.schedule import Schedule, Task, sizes_of
 from moe_layers.kernels import dropout
 from moe_layers.kernels.attention import Upstream, Work
 from moe_layers.precision import at_least_fp32
@@ -104,8 +104,7 @@ class _Tiles:
 
 
 def _in_batches(work: Work, plan: Schedule, owns_keys: bool) -> Iterator[_Tiles]:
-    task = Task(*plan.tasks.T)
-    sizes, done = (task.end_entry - task.first_entry).tolist(), 0
+    sizes, done = sizes_of(plan.tasks).tolist(), 0
     while done < len(sizes):
         width = max(sizes[done], 1)  # the longest come first
         count = max(_ELEMENTS_AT_ONCE // (width * work.block * max(work.block, work.q.shape[3])), 1)
