@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from moe_layers import layouts
-from moe_layers.config import Capacity, Exchange, Losses, MoEConfig, Routing
+from moe_layers.config import Capacity, Exchange, Losses, MoEConfig, Noise, Routing, Shared
 
 if TYPE_CHECKING:
     from moe_layers.attention.module import SparseAttention
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from moe_layers.layer import MoE, MoEOutput
     from moe_layers.parallel.gradients import clip_grad_norm_, sync_gradients
     from moe_layers.parallel.groups import Groups
+    from moe_layers.routing.balancing import update_balance
 
 __all__ = [
     "Capacity",
@@ -22,11 +23,14 @@ __all__ = [
     "MoE",
     "MoEConfig",
     "MoEOutput",
+    "Noise",
     "Routing",
+    "Shared",
     "SparseAttention",
     "clip_grad_norm_",
     "layouts",
     "sync_gradients",
+    "update_balance",
 ]
 
 # These need torch. Loading them on first use lets a recipe be checked without it.
@@ -35,6 +39,7 @@ _HOMES = {
     "Groups": "moe_layers.parallel.groups",
     "clip_grad_norm_": "moe_layers.parallel.gradients",
     "sync_gradients": "moe_layers.parallel.gradients",
+    "update_balance": "moe_layers.routing.balancing",
     "Init": "moe_layers.experts.init",
     "MoE": "moe_layers.layer",
     "MoEOutput": "moe_layers.layer",

@@ -1,8 +1,20 @@
 """Every option of the layer. Host flags and recipe keys are derived from these classes."""
 
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from moe_layers.options import ConfigError, option, validate
+from moe_layers import presets
+from moe_layers.options import (
+    ConfigError,
+    Option,
+    Rule,
+    by_path,
+    option,
+    unflatten,
+    validate,
+    value_at,
+)
 
 # Name -> (elementwise function, whether it gates a second projection).
 ACTIVATIONS = {
@@ -18,23 +30,89 @@ BACKENDS = ("auto", "triton", "cpp", "torch")
 
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """How the router's probabilities become the weights of the chosen experts."""
+    """How logits become the chosen experts and their weights."""
 
+    score: str = option(
+        "softmax",
+        help="how logits become scores",
+        choices=("softmax", "softmax_after_top_k", "sigmoid", "cosine"),
+    )
     renormalize: bool | None = option(
         None, help="make the chosen experts' weights sum to 1 (default: unless top_k is 1)"
     )
+    renormalize_after_drop: bool = option(False, help="renormalise only the choices that are kept")
+    scale: float = option(1.0, help="multiply the chosen experts' weights by this", above=0)
+    weigh: str = option(
+        "output", help="which side of an expert its weight multiplies", choices=("output", "input")
+    )
     bias: bool = option(False, help="add a learned bias to the router's logits")
+    cosine_dim: int = option(256, help="width in which cosine scores are taken", at_least=1)
+    groups: int = option(1, help="the experts form this many equal groups", at_least=1)
+    top_groups: int = option(1, help="a token chooses within this many groups", at_least=1)
+    group_rank_by: int | None = option(
+        None,
+        help="a group ranks by the sum of this many best scores (default: top_k // top_groups)",
+        at_least=1,
+    )
+    balancing_bias: bool = option(False, help="even out the load by a bias on the choice alone")
+    balancing_rate: float = option(
+        0.001, help="how far that bias moves in a step", at_least=0, affects="training"
+    )
 
     def __post_init__(self) -> None:
         validate(self)
 
 
 @dataclass(frozen=True, kw_only=True)
+class Noise:
+    """Randomness in routing. It acts in training alone."""
+
+    jitter: float = option(
+        0.0,
+        help="multiply the router's input by numbers within this of 1",
+        at_least=0,
+        below=1,
+        affects="training",
+    )
+    logits: float = option(
+        0.0, help="standard deviation of normal noise on the logits", at_least=0, affects="training"
+    )
+    first_expert: str = option(
+        "best", help="how the first is chosen", choices=("best", "sampled"), affects="training"
+    )
+    second_expert: str = option(
+        "best",
+        help="how the second and later ones are chosen",
+        choices=("best", "sampled", "random"),
+        affects="training",
+    )
+    output_masking: float = option(
+        0.0, help="share of the experts' outputs that is zeroed", at_least=0, below=1
+    )
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
+def _weight(default: float, of: str) -> Any:
+    return option(default, help=f"weight of {of}", at_least=0, affects="training")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Losses:
     """The weights of the router's losses in `aux_loss`."""
 
-    balance: float = option(0.01, help="weight of the balance loss", at_least=0, affects="training")
-    z: float = option(0.0, help="weight of the router's z loss", at_least=0, affects="training")
+    balance: float = _weight(0.01, "the balance loss")
+    sequence: float = _weight(0.0, "the balance loss within each sequence")
+    global_batch: float = _weight(0.0, "the balance loss over all ranks and microbatches")
+    counting: str = option(
+        "all",
+        help="the choices that those three count",
+        choices=("all", "first"),
+        affects="training",
+    )
+    load_importance: float = _weight(0.0, "the load-and-importance loss")
+    z: float = _weight(0.0, "the router's z loss")
 
     def __post_init__(self) -> None:
         validate(self)
@@ -44,7 +122,42 @@ class Losses:
 class Capacity:
     """Gives each expert `ceil(factor * top_k * tokens / num_experts)` places per call."""
 
-    factor: float = option(help="drop what exceeds this multiple of an even load", above=0)
+    factor: float = option(1.0, help="drop what exceeds this multiple of an even load", above=0)
+    _: KW_ONLY
+    eval_factor: float | None = option(
+        None, help="the factor in evaluation (default: the same)", above=0, affects="training"
+    )
+    eval_fraction: float = option(
+        0.0,
+        help="or, unless 0, an expert's places in evaluation as a share of the tokens",
+        at_least=0,
+        affects="training",
+    )
+    minimum: int = option(1, help="the fewest places that an expert has", at_least=1)
+    rounding: str = option(
+        "total", help="round the places in all, or for each choice", choices=("total", "per_choice")
+    )
+    overflow: str = option(
+        "position",
+        help="the order in which choices take their places",
+        choices=("position", "choice", "score", "batch_priority", "random"),
+    )
+    drop: bool = option(True, help="false lifts the limit, as over a preset")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        if self.eval_factor and self.eval_fraction:
+            raise ConfigError(
+                "Capacity.eval_factor and Capacity.eval_fraction contradict each other: give one"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shared:
+    """An expert that every token visits. For several, add up their widths."""
+
+    hidden_dim: int = option(0, help="hidden width of the shared expert; 0 is none", at_least=0)
+    gate: str = option("none", help="how it is blended in", choices=("none", "sigmoid", "residual"))
 
     def __post_init__(self) -> None:
         validate(self)
@@ -83,8 +196,10 @@ class MoEConfig:
         0.0, help="dropout on the experts' hidden units", at_least=0, below=1, affects="training"
     )
     routing: Routing = Routing()
+    noise: Noise = Noise()
     losses: Losses = Losses()
     capacity: Capacity | None = None
+    shared: Shared = Shared()
     exchange: Exchange = Exchange()
     backend: str = option(
         "auto", help="the kernels that run the experts", choices=BACKENDS, affects="speed"
@@ -92,11 +207,61 @@ class MoEConfig:
 
     def __post_init__(self) -> None:
         validate(self)
-        if self.top_k > self.num_experts:
-            raise ConfigError(
-                f"MoEConfig.top_k={self.top_k} is not allowed: "
-                f"use 1 to num_experts ({self.num_experts})"
-            )
+        for path, refused, cure in self._conflicts():
+            if refused:
+                raise ConfigError(
+                    f"MoEConfig.{path}={value_at(self, path)!r} is not allowed: {cure}"
+                )
+
+    def _conflicts(self) -> Iterator[tuple[str, Any, str]]:
+        routing, experts = self.routing, self.num_experts
+        groups, size = routing.groups, experts // routing.groups
+        fewest = -(-self.top_k // max(size, 1))
+        yield "top_k", self.top_k > experts, f"use 1 to num_experts ({experts})"
+        yield "routing.groups", experts % groups, f"use a divisor of num_experts ({experts})"
+        yield (
+            "routing.top_groups",
+            not fewest <= routing.top_groups <= groups,
+            f"use {fewest} (to hold top_k experts) to routing.groups ({groups})",
+        )
+        yield (
+            "routing.group_rank_by",
+            (routing.group_rank_by or 0) > size,
+            f"use at most the size of a group ({size})",
+        )
+        yield (
+            "routing.renormalize",
+            routing.renormalize is False and routing.score == "softmax_after_top_k",
+            "a softmax after top-k sums to 1 by itself; use routing.score='softmax'",
+        )
+        yield (
+            "routing.balancing_bias",
+            routing.balancing_bias
+            and "sampled" in (self.noise.first_expert, self.noise.second_expert),
+            "it cannot steer a sampled choice; use noise.first_expert and second_expert 'best'",
+        )
+        yield (
+            "losses.load_importance",
+            self.losses.load_importance and not self.noise.logits,
+            "it estimates the load from the noise; set noise.logits above 0",
+        )
+        yield (
+            "shared.gate",
+            self.shared.gate != "none" and not self.shared.hidden_dim,
+            "there is no shared expert; set shared.hidden_dim",
+        )
+
+    @staticmethod
+    def from_preset(
+        name: str, model_dim: int, hidden_dim: int, num_experts: int, **options: Any
+    ) -> "MoEConfig":
+        """A peer's routing, with `options` over it.
+
+        A dict changes some of a group's options: `capacity={"factor": 2}`. A group's own class, or
+        None, replaces the group.
+        """
+        sizes = {"model_dim": model_dim, "hidden_dim": hidden_dim, "num_experts": num_experts}
+        return unflatten(MoEConfig, presets.fill(name, by_path(MoEConfig, sizes | options)))
 
     @property
     def gated(self) -> bool:
@@ -107,3 +272,29 @@ class MoEConfig:
         # A single renormalised score is always 1, which would cut the router's gradient.
         chosen = self.routing.renormalize
         return self.top_k > 1 if chosen is None else chosen
+
+    @property
+    def tallies_steps(self) -> bool:
+        """Whether the layer counts its load over a step, which `update_balance` must end."""
+        return self.routing.balancing_bias or self.losses.global_batch > 0
+
+
+# For hosts and recipes, which build many layers from one config.
+EXPERTS_PER_LAYER = Option(
+    "experts_per_layer",
+    tuple,
+    True,
+    None,
+    Rule("num_experts for each MoE layer in turn, such as 4,8,16", at_least=1),
+)
+
+
+def experts_of_layers(
+    per_layer: tuple[int, ...] | None, layers: int, name: str
+) -> list[int | None]:
+    """None where a layer has the common number. `name` is what the user calls the option."""
+    if per_layer is not None and len(per_layer) != layers:
+        raise ConfigError(
+            f"{name} has {len(per_layer)} numbers: give one for each of the {layers} MoE layers"
+        )
+    return [*(per_layer or [None] * layers)]

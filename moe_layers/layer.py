@@ -11,17 +11,19 @@ from moe_layers.checkpoint import stamp
 from moe_layers.config import MoEConfig
 from moe_layers.experts.init import Init, initialize
 from moe_layers.experts.module import Experts
+from moe_layers.experts.shared import SharedExpert
+from moe_layers.exporting import exporting
 from moe_layers.kernels.select import FLOATS
 from moe_layers.options import ConfigError
 from moe_layers.parallel.ddp import protect_experts_from_ddp
 from moe_layers.parallel.exchange import check_exchange, exchange
 from moe_layers.parallel.groups import Groups, size_of
-from moe_layers.parallel.shared_tokens import SumGradients, SumOutputs, check_same_tokens, summed
+from moe_layers.parallel.shared_tokens import SumGradients, SumOutputs, check_same_tokens
 from moe_layers.parallel.sizes import check_layout
 from moe_layers.parallel.traffic import Traffic
 from moe_layers.precision import autocast_dtype, compute_dtype
-from moe_layers.routing.losses import balance_loss, z_loss
-from moe_layers.routing.route import Route
+from moe_layers.routing.losses import router_losses, weighted_sum
+from moe_layers.routing.route import Route, without_padding
 from moe_layers.routing.router import Router
 from moe_layers.stats import MoEStats
 
@@ -30,7 +32,7 @@ class MoEOutput(NamedTuple):
     """A tuple, so that wrappers such as activation checkpointing find the tensors in it."""
 
     hidden: Tensor  # shaped like the input; zeros on padding
-    aux_loss: Tensor  # the weighted sum of the two losses below: add it to your loss
+    aux_loss: Tensor  # the weighted sum of the router's losses: add it to your loss
     stats: MoEStats
     balance_loss: Tensor
     z_loss: Tensor
@@ -66,44 +68,68 @@ class MoE(nn.Module):
             protect_experts_from_ddp()
         self.config, self.groups = config, groups
         self._tokens_checked = False
-        self.router = Router(config, device=device, dtype=dtype)
+        self.router = Router(config, groups, device=device, dtype=dtype)
         self.experts = Experts(config, groups, device=device, dtype=dtype)
+        self.shared = (
+            SharedExpert(config, device=device, dtype=dtype) if config.shared.hidden_dim else None
+        )
         self.reset_parameters(init)
 
     def reset_parameters(self, init: Init | Callable[[Tensor], Any] | None = None) -> None:
         """Draw all weights anew, as after `to_empty`."""
-        initialize(self.router, self.experts, Init.of(init))
+        initialize(self.router, self.experts, self.shared, Init.of(init))
 
     def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> MoEOutput:
         """`x` is [..., model_dim]; `padding_mask` is [...], and True on padding."""
         self._check_input(x, padding_mask)
         tokens = x.reshape(-1, self.config.model_dim).contiguous()
-        route = self.router(tokens, None if padding_mask is None else padding_mask.reshape(-1))
+        padding = None if padding_mask is None else padding_mask.reshape(-1)
+        route = self.router(tokens, padding)
         dtype, traffic = compute_dtype(x), Traffic(x.device)
-        hidden = self._run_experts(tokens, route, dtype, traffic)
-        demand, sequence = route.demand, self.groups.sequence
-        if size_of(sequence) > 1:  # each rank's losses are then its share of the whole batch's
-            demand = summed(demand, sequence)
-        balance, z = balance_loss(route, demand), z_loss(route, demand)
-        aux_loss = self.config.losses.balance * balance + self.config.losses.z * z
-        stats = MoEStats(route, self.experts.backend(dtype), traffic)
+        if self.shared is None:
+            hidden = self._routed(tokens, route, dtype, traffic)
+        else:
+            common, routed_share = self.shared(tokens, padding, dtype)
+            hidden = self._routed(tokens, route.weighted(routed_share), dtype, traffic) + common
+        losses = router_losses(self.router, route, x.shape[:-1])
+        aux_loss = weighted_sum(losses, self.config.losses)
+        stats = MoEStats(route, losses, self.experts.backend(dtype), traffic)
+        balance, z = losses["balance"], losses.get("z", aux_loss.new_zeros(()))
         return MoEOutput(hidden.view(x.shape), aux_loss, stats, balance, z, route)
 
-    def _run_experts(self, x: Tensor, route: Route, dtype: torch.dtype, traffic: Traffic) -> Tensor:
-        groups, scores = self.groups, route.scores
-        shares_tokens = size_of(groups.tensor) > 1 and groups.expert_and_tensor is None
+    def _routed(self, x: Tensor, route: Route, dtype: torch.dtype, traffic: Traffic) -> Tensor:
+        if self.groups.shares_tokens and not self._tokens_checked:
+            sums = route.sum_over_real_tokens(x.detach().abs().float())
+            check_same_tokens(sums, self.groups.tensor)
+            self._tokens_checked = True
+        experts, scores, more = route.experts, route.scores, route.output_weights
+        if self.config.routing.weigh == "output":
+            weights = scores if more is None else scores * more
+            return self._run_experts(x, experts, weights, dtype, traffic)
+        # To the kernels, each choice is then a token of its own with a single choice.
+        inputs = (without_padding(x, route.padding)[:, None] * scores[..., None]).to(dtype)
+        weights = torch.ones_like(scores) if more is None else more.expand_as(scores)
+        outputs = self._run_experts(
+            inputs.flatten(0, 1), experts.reshape(-1, 1), weights.reshape(-1, 1), dtype, traffic
+        )
+        return outputs.view(inputs.shape).sum(1, dtype=dtype)
+
+    def _run_experts(
+        self, x: Tensor, experts: Tensor, scores: Tensor, dtype: torch.dtype, traffic: Traffic
+    ) -> Tensor:
+        groups = self.groups
         if groups.splits_experts:
-            x = x.to(dtype)  # what travels is in the compute dtype
-        if shares_tokens:
-            if not self._tokens_checked:
-                check_same_tokens(
-                    route.sum_over_real_tokens(x.detach().abs().float()), groups.tensor
+            if exporting():
+                raise ConfigError(
+                    "a layer whose experts are split over ranks cannot be exported: "
+                    "load its checkpoint into one that has no groups"
                 )
-                self._tokens_checked = True
+            x = x.to(dtype)  # what travels is in the compute dtype
+        if groups.shares_tokens:
             x, scores = SumGradients.apply(groups.tensor, x, scores)
         run = functools.partial(self.experts, dtype=dtype)
-        hidden = exchange(x, route.experts, scores, run, self.config, groups, traffic)
-        if shares_tokens:
+        hidden = exchange(x, experts, scores, run, self.config, groups, traffic)
+        if groups.shares_tokens:
             with traffic.timing():
                 hidden = SumOutputs.apply(hidden, groups.tensor)
             traffic.bytes_sent += hidden.nbytes

@@ -176,6 +176,30 @@ def unflatten(cls: type[Config], values: Mapping[str, Any]) -> Config:
     return cls(**fields)
 
 
+def by_path(cls: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked values from fields whose groups are dicts of some options, configs, or None."""
+    options, members = options_of(cls), {member.path: member for member in _members(cls)}
+    values: dict[str, Any] = {}
+    for name, value in fields.items():
+        group = members[name].kind if name in members else None
+        if not dataclasses.is_dataclass(group):
+            values[name] = value
+            continue
+        if value is None:
+            value = dict.fromkeys(options_of(group))
+        elif type(value) is group:
+            value = flatten(value)
+        elif not isinstance(value, Mapping):
+            raise ConfigError(f"{name}={value!r} is not allowed: use a dict of its options")
+        values |= {f"{name}.{path}": inner for path, inner in value.items()}
+    for path, value in values.items():
+        if path not in options:
+            raise ConfigError(f"{path} is not an option: {suggest(path, options)}")
+        if value is not None:
+            options[path].check(value)
+    return values
+
+
 def as_text(value: Any) -> str:
     """What `Option.parse` reads back as `value`."""
     return ",".join(map(str, value)) or "[]" if isinstance(value, tuple) else str(value).lower()

@@ -14,11 +14,18 @@ class MoEStats:
     host waits only when you read a value.
     """
 
-    def __init__(self, route: Route, backend: str, traffic: Traffic) -> None:
+    def __init__(
+        self, route: Route, losses: dict[str, Tensor], backend: str, traffic: Traffic
+    ) -> None:
         # Detached, so that keeping statistics does not keep the graph.
         self._route = route._replace(
-            scores=route.scores.detach(), probs=route.probs.detach(), log_partition=None
+            scores=route.scores.detach(),
+            probs=route.probs.detach(),
+            log_partition=None,
+            evidence=None,
+            output_weights=None,
         )
+        self.losses = {name: loss.detach() for name, loss in losses.items()}  # unweighted
         self.backend = backend
         self._traffic = traffic
 
@@ -35,6 +42,13 @@ class MoEStats:
     def tokens_per_expert_at(self, choice: int) -> Tensor:
         """The same for the tokens' first (0), second (1) or a later choice alone."""
         return count_per_expert(self._route.experts[:, choice], len(self._route.demand))
+
+    @property
+    def dropped(self) -> Tensor:
+        """The share of the tokens' `top_k` choices that found their expert full."""
+        demand, overflow = self._route.demand, self._route.overflow
+        count = demand.new_zeros(()) if overflow is None else overflow.sum()
+        return count / demand.sum().clamp(min=1)
 
     @property
     def entropy(self) -> Tensor:

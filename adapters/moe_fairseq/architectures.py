@@ -15,7 +15,8 @@ from torch import nn
 from moe_fairseq import flags, reports
 from moe_fairseq.attention import make_sparse
 from moe_fairseq.layers import SHADOWS, MoEDecoderLayer, MoEEncoderLayer
-from moe_layers import Groups, MoE
+from moe_layers import Groups, MoE, MoEConfig
+from moe_layers.config import experts_of_layers
 from moe_layers.options import ConfigError
 
 
@@ -37,13 +38,31 @@ def _positions(args: Any, stack: str, depth: int) -> list[int]:
     return positions
 
 
-def _replace_layers(stack: Any, name: str, args: Any, groups: Groups | None) -> None:
+def _layer_configs(model: Any, args: Any) -> dict[tuple[str, int], MoEConfig]:
+    """By stack and index, the encoder's first."""
+    stacks = {name: getattr(model, name) for name in ("encoder", "decoder") if hasattr(model, name)}
+    sizes = {name: getattr(stack.cfg, name) for name, stack in stacks.items()}
+    places = [(name, at) for name in stacks for at in _positions(args, name, sizes[name].layers)]
+    if not places:
+        return {}
+    per_layer = flags.given_options(args).get("experts_per_layer")
+    counts = experts_of_layers(per_layer, len(places), "--moe-experts-per-layer")
+    cfg = model.decoder.cfg
+    dropout = cfg.activation_dropout or cfg.relu_dropout or 0.0
+    return {
+        (name, at): flags.layer_config(
+            args, sizes[name].embed_dim, sizes[name].ffn_embed_dim, dropout, count
+        )
+        for (name, at), count in zip(places, counts, strict=True)
+    }
+
+
+def _replace_layers(
+    stack: Any, name: str, configs: dict[tuple[str, int], MoEConfig], groups: Groups | None
+) -> None:
     cfg = stack.cfg
-    for index in _positions(args, name, getattr(cfg, name).layers):
-        dense = stack.layers[index]
-        sizes = getattr(cfg, name)
-        dropout = cfg.activation_dropout or cfg.relu_dropout or 0.0
-        moe = MoE(flags.layer_config(args, sizes.embed_dim, sizes.ffn_embed_dim, dropout), groups)
+    for index in [index for owner, index in configs if owner == name]:
+        dense, moe = stack.layers[index], MoE(configs[name, index], groups)
         layer = (
             MoEEncoderLayer(cfg, moe, stack.return_fc)
             if name == "encoder"
@@ -54,10 +73,10 @@ def _replace_layers(stack: Any, name: str, args: Any, groups: Groups | None) -> 
         stack.layers[index] = layer
 
 
-def _groups(args: Any) -> Groups | None:
-    """Without split experts, data parallelism is fairseq's own business."""
+def _groups(args: Any, tallies_steps: bool) -> Groups | None:
+    """Unless the layers need other ranks, data parallelism is fairseq's own business."""
     sizes = [flags.read(args, name) for name in flags.PARALLEL_SIZES]
-    if sizes == [1, 1]:
+    if sizes == [1, 1] and not tallies_steps:
         return None
     try:
         return Groups.create(*sizes)
@@ -68,11 +87,12 @@ def _groups(args: Any) -> Groups | None:
 
 
 def _convert(model: Any, args: Any) -> Any:
-    groups = _groups(args)
-    _replace_layers(model.decoder, "decoder", args, groups)
+    configs = _layer_configs(model, args)
+    groups = _groups(args, any(config.tallies_steps for config in configs.values()))
+    _replace_layers(model.decoder, "decoder", configs, groups)
     make_sparse(model.decoder, "decoder", args)
     if hasattr(model, "encoder"):
-        _replace_layers(model.encoder, "encoder", args, groups)
+        _replace_layers(model.encoder, "encoder", configs, groups)
         make_sparse(model.encoder, "encoder", args)
         for layer in model.encoder.layers.children():
             # The fast path would skip the MoE without a word.

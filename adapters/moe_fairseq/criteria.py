@@ -1,7 +1,7 @@
 """The stock criteria plus the routers' losses, under the names of fairseq's `moe` branch."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Optional
 
 import torch
 from fairseq import metrics
@@ -17,8 +17,9 @@ from moe_fairseq.flags import OPTIONS
 
 @dataclass
 class GateLossConfig(FairseqDataclass):
-    moe_gate_loss_wt: float = field(
-        default=OPTIONS["losses.balance"].default, metadata={"help": "weight of the balance loss"}
+    moe_gate_loss_wt: Optional[float] = field(  # noqa: UP045 - fairseq reads the type's text
+        default=None,
+        metadata={"help": "weight of the balance loss (default: the preset's, or 0.01)"},
     )
     moe_gate_loss_combine_method: ChoiceEnum(["average", "sum"]) = field(  # type: ignore[valid-type]
         default="average", metadata={"help": "how the layers' losses are combined"}
@@ -31,16 +32,17 @@ class GateLossConfig(FairseqDataclass):
 class WithGateLoss:
     """Put this before any criterion among a class's bases, and `GateLossConfig` in its config.
 
-    The loss becomes `inner + sample_size * (weight * balance loss + weighted z loss)`.
+    The loss becomes `inner + sample_size * (weight * balance loss + the other weighted losses)`.
     """
 
-    gate_loss_weight: float
+    gate_loss_weight: float | None
     averages_layers: bool
 
     @classmethod
     def build_criterion(cls, cfg: Any, task: Any) -> Any:
         criterion = super().build_criterion(cfg, task)  # type: ignore[misc]
-        weight = OPTIONS["losses.balance"].check(cfg.moe_gate_loss_wt, "--moe-gate-loss-wt")
+        if (weight := cfg.moe_gate_loss_wt) is not None:
+            weight = OPTIONS["losses.balance"].check(weight, "--moe-gate-loss-wt")
         criterion.gate_loss_weight = weight
         criterion.averages_layers = str(cfg.moe_gate_loss_combine_method) == "average"
         return criterion
@@ -53,15 +55,18 @@ class WithGateLoss:
         zero = inner.new_zeros((), dtype=torch.float32)
         share = 1 / max(len(collected), 1) if self.averages_layers else 1
         gate = sum((figures.balance_loss for _, figures in collected), zero) * share * sample_size
-        z = sum((figures.weighted_z_loss for _, figures in collected), zero) * share * sample_size
-        extra = self.gate_loss_weight * gate + z
+        others = sum((figures.other_losses for _, figures in collected), zero) * share * sample_size
+        layers, weight = moe_layers_of(model), self.gate_loss_weight
+        if weight is None:
+            weight = layers[0].config.losses.balance if layers else 0.0
+        extra = weight * gate + others
         summed = inner.detach().sum()
         log |= {
             "inner_loss": summed,
             "loss": summed + extra.detach(),
             "moe_gate_loss": gate.detach(),
         }
-        log |= logs.summarize(collected, moe_layers_of(model))
+        log |= logs.summarize(collected, layers)
         return inner + extra / inner.numel(), sample_size, log
 
     @classmethod

@@ -4,18 +4,26 @@
 # ruff: noqa: UP045
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Optional
 
 from fairseq.dataclass import FairseqDataclass
 
-from moe_layers import MoEConfig
+from moe_layers import MoEConfig, presets
 from moe_layers.attention import settings
-from moe_layers.options import ConfigError, Option, options_of, unflatten
+from moe_layers.config import EXPERTS_PER_LAYER
+from moe_layers.options import ConfigError, Option, as_text, options_of, suggest, unflatten
 
-OPTIONS = options_of(MoEConfig)
-# Options that go by the name they have on fairseq's `moe` branch. Others are --moe-<option>.
-_BRANCH_NAMES = {"num_experts": "moe_expert_count", "hidden_dim": "moe_expert_ffn_dim"}
+OPTIONS = options_of(MoEConfig) | {
+    option.path: option for option in (presets.PRESET, EXPERTS_PER_LAYER)
+}
+# Options that go by the name they have on fairseq's branches. Others are --moe-<option>.
+_BRANCH_NAMES = {
+    "num_experts": "moe_expert_count",
+    "hidden_dim": "moe_expert_ffn_dim",
+    "noise.output_masking": "moe_eom",
+}
 # The stock flags give the width, and the criterion weighs the balance loss.
 FIELDS = {
     path: _BRANCH_NAMES.get(path, "moe_" + option.flag.replace("-", "_"))
@@ -31,6 +39,7 @@ _ACTIVATIONS = {
     "gelu_accurate": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
 }
+_POLICIES = {"all": "best", "sampling": "sampled", "random": "random"}
 _DEFAULT_NOTES = {
     "hidden_dim": "the dense layers'",
     "activation": "--activation-fn",
@@ -57,10 +66,16 @@ class _AdapterFlags(FairseqDataclass):
     moe_top1_expert: bool = _field(False, "the same as --moe-top-k 1")
     moe_gating_use_fp32: bool = _field(False, "always in force")
     use_moe_pad_mask: bool = _field(False, "always in force")
-    moe_normalize_gate_prob_before_dropping: bool = _field(False, "always in force")
-    moe_second_expert_policy: str = _field("all", "only 'all': the choice is deterministic")
-    moe_eval_capacity_token_fraction: float = _field(-1.0, "at most 0 (as in training), or 1")
-    moe_batch_prioritized_routing: bool = _field(False, "not supported")
+    moe_normalize_gate_prob_before_dropping: bool = _field(
+        False, "the same as --moe-routing-renormalize-after-drop false"
+    )
+    moe_second_expert_policy: Optional[str] = _field(None, "all, sampling or random")
+    moe_eval_capacity_token_fraction: Optional[float] = _field(
+        None, "an expert's places in evaluation as a share of the tokens; at most 0: as in training"
+    )
+    moe_batch_prioritized_routing: bool = _field(
+        False, "the same as --moe-capacity-overflow batch_priority"
+    )
     moe_normalize_expert_grad: str = _field("world_size", "only 'world_size'")
     moe_expert_parallel_size: int = _field(1, "ranks that share out the experts")
     moe_tensor_parallel_size: int = _field(1, "ranks that share out each expert, and one batch")
@@ -114,20 +129,7 @@ def moe_positions(args: Any, stack: str, depth: int) -> list[int]:
 
 
 def _refuse_what_cannot_be_honoured(args: Any) -> None:
-    fraction = read(args, "moe_eval_capacity_token_fraction")
     reasons = {
-        "moe_second_expert_policy": (
-            read(args, "moe_second_expert_policy") != "all",
-            "routing is deterministic here: use 'all'",
-        ),
-        "moe_eval_capacity_token_fraction": (
-            0 < fraction < 1 or (fraction >= 1 and read(args, FIELDS["capacity.factor"])),
-            "evaluation has no capacity of its own, and routes as training does: leave it out",
-        ),
-        "moe_batch_prioritized_routing": (
-            read(args, "moe_batch_prioritized_routing"),
-            "no tokens are dropped by score: leave it out",
-        ),
         "moe_normalize_expert_grad": (
             read(args, "moe_normalize_expert_grad") != "world_size",
             "it would tie the result to the parallel layout: use 'world_size'",
@@ -147,26 +149,68 @@ def _refuse_what_cannot_be_honoured(args: Any) -> None:
             )
 
 
-def layer_config(args: Any, model_dim: int, dense_dim: int, dense_dropout: float) -> MoEConfig:
-    """Unless flags say otherwise, an expert is built like the feed-forward that it replaces."""
-    _refuse_what_cannot_be_honoured(args)
+def _of_branch_flags(args: Any, has_capacity: bool) -> Iterator[tuple[str, str, Any]]:
+    """Each of the `moe` branch's routing flags that is given, with its option and value."""
+    if read(args, "moe_top1_expert"):
+        yield "moe_top1_expert", "top_k", 1
+    if read(args, name := "moe_normalize_gate_prob_before_dropping"):
+        yield name, "routing.renormalize_after_drop", False
+    if (policy := read(args, name := "moe_second_expert_policy")) is not None:
+        if policy not in _POLICIES:
+            raise ConfigError(f"{flag(name)} {policy} is not allowed: {suggest(policy, _POLICIES)}")
+        yield name, "noise.second_expert", _POLICIES[policy]
+    fraction = read(args, "moe_eval_capacity_token_fraction")
+    limits = {
+        "moe_batch_prioritized_routing": read(args, "moe_batch_prioritized_routing"),
+        "moe_eval_capacity_token_fraction": 0 < (fraction or 0) < 1,
+    }
+    if not has_capacity:
+        if asked := [name for name, given in limits.items() if given]:
+            raise ConfigError(
+                f"{flag(asked[0])} needs a capacity, and no token is dropped: "
+                "add --moe-preset fairseq or --moe-capacity-factor"
+            )
+        return
+    if limits[name := "moe_batch_prioritized_routing"]:
+        yield name, "capacity.overflow", "batch_priority"
+    # Checkpoints of earlier releases store -1 whether or not the flag was given.
+    if fraction is not None and (fraction > 0 or read(args, "moe_preset")):
+        yield "moe_eval_capacity_token_fraction", "capacity.eval_fraction", max(fraction, 0.0)
+
+
+def given_options(args: Any) -> dict[str, Any]:
+    """The options that flags give by their own names, by path."""
     given = {path: read(args, name) for path, name in FIELDS.items()}
     given["hidden_dim"] = given["hidden_dim"] or None  # the branch writes 0 for the default
+    return {
+        path: OPTIONS[path].parse(str(value), flag(FIELDS[path]))
+        for path, value in given.items()
+        if value is not None
+    }
+
+
+def layer_config(
+    args: Any, model_dim: int, dense_dim: int, dense_dropout: float, experts: int | None = None
+) -> MoEConfig:
+    """Unless flags say otherwise, an expert is built like the feed-forward that it replaces."""
+    _refuse_what_cannot_be_honoured(args)
     values: dict[str, Any] = {
         "model_dim": model_dim,
         "hidden_dim": dense_dim,
         "bias": True,
         "dropout": dense_dropout,
     }
-    values |= {
-        path: OPTIONS[path].parse(str(value), flag(FIELDS[path]))
-        for path, value in given.items()
-        if value is not None
-    }
+    values |= given_options(args) | ({"num_experts": experts} if experts else {})
     if "num_experts" not in values:
         raise ConfigError("the model has MoE layers but no experts: add --moe-expert-count N")
-    if read(args, "moe_top1_expert") and values.setdefault("top_k", 1) != 1:
-        raise ConfigError(f"--moe-top1-expert contradicts --moe-top-k {values['top_k']}: drop one")
+    preset = values.get("preset")
+    has_capacity = any(path.startswith("capacity.") for path in presets.fill(preset, values))
+    for name, path, value in _of_branch_flags(args, has_capacity):
+        if values.setdefault(path, value) != value:
+            raise ConfigError(
+                f"{flag(name)} contradicts {flag(FIELDS[path])} {as_text(values[path])}: drop one"
+            )
+    values = presets.fill(preset, values)
     if (top_k := values.get("top_k", OPTIONS["top_k"].default)) > values["num_experts"]:
         raise ConfigError(
             f"--moe-top-k {top_k} is not allowed: "

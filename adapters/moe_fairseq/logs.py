@@ -47,11 +47,12 @@ def summarize(reports: Reports, layers: list[MoE]) -> dict[str, Any]:
     """One microbatch's entries for the criterion's log. LayerDrop may have skipped some layers."""
     if not layers:
         return {}
-    device, experts = layers[0].router.weight.device, layers[0].config.num_experts
-    sums = {key: torch.zeros((), device=device) for key in _ROUTING_KEYS}
+    device, experts = layers[0].router.weight.device, max(x.config.num_experts for x in layers)
+    sums = {key: torch.zeros((), device=device) for key in (*_ROUTING_KEYS, "moe_dropped")}
     loads = torch.zeros(len(layers), experts, dtype=torch.long, device=device)
     for layer, figures in reports:
-        loads[layers.index(layer)] += figures.load
+        loads[layers.index(layer), : len(figures.load)] += figures.load
+        sums["moe_dropped"] += figures.stats.dropped
         for key, value in _routing(figures).items():
             sums[key] += value.detach()
     log: dict[str, Any] = sums | {"moe_layer_calls": len(reports), "moe_loads": loads}
@@ -96,6 +97,6 @@ def _on_inner_loss(derive: Callable[[Any], Any], meters: MetersDict) -> Any:
 
 def log_routing(totals: dict[str, Any]) -> None:
     calls = totals.get("moe_layer_calls", 0)
-    for key in (*_ROUTING_KEYS, "exchange_ms", "exchange_mb"):
+    for key in (*_ROUTING_KEYS, "moe_dropped", "exchange_ms", "exchange_mb"):
         if calls and key in totals:
             metrics.log_scalar(key, totals[key] / calls, calls, round=3)

@@ -8,9 +8,10 @@ import torch
 from fairseq import checkpoint_utils
 from fairseq.data import Dictionary, indexed_dataset
 
+from moe_fairseq import trained
 from moe_fairseq.flags import FIELDS, flag
-from moe_layers.options import ConfigError, as_text, flatten
-from moe_recipes.hosts import Host, attention_flags, words
+from moe_layers.options import ConfigError, as_text
+from moe_recipes.hosts import Host, LanguageModel, attention_flags, words
 from moe_recipes.schema import Recipe
 from moe_recipes.text import Corpus
 
@@ -35,6 +36,9 @@ class FairseqHost(Host):
             return 0
         history = checkpoint_utils.load_checkpoint_to_cpu(str(last))["optimizer_history"]
         return int(history[-1]["num_updates"])
+
+    def open_model(self, checkpoint: Path, data: Path | None) -> LanguageModel:
+        return trained.open_model(checkpoint, data)
 
     def check(self, recipe: Recipe) -> None:
         parallel = recipe.parallel
@@ -114,12 +118,10 @@ class FairseqHost(Host):
 def _moe_settings(recipe: Recipe) -> dict[str, Any]:
     if recipe.moe is None:
         return {}
-    values = flatten(recipe.moe)
+    values = recipe.moe_options
     return {
         "--moe-freq": recipe.model.moe_every,
-        **{
-            flag(FIELDS[path]): as_text(values[path]) for path in FIELDS if values[path] is not None
-        },
+        **{flag(FIELDS[path]): as_text(values[path]) for path in FIELDS if path in values},
         "--criterion": "moe_cross_entropy",
         "--moe-gate-loss-wt": recipe.moe.losses.balance,
         "--moe-gate-loss-combine-method": "sum",

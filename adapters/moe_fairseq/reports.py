@@ -18,7 +18,7 @@ from moe_layers.stats import MoEStats
 
 class Figures(NamedTuple):
     balance_loss: Tensor
-    weighted_z_loss: Tensor
+    other_losses: Tensor  # their weighted sum
     entropy: Tensor
     tokens: Tensor
     load: Tensor  # [experts]
@@ -30,7 +30,7 @@ class Figures(NamedTuple):
         stats, leading = out.stats, range(min(layer.config.top_k, 2))
         return Figures(
             out.balance_loss,
-            layer.config.losses.z * out.z_loss,
+            out.aux_loss - layer.config.losses.balance * out.balance_loss,
             stats.entropy,
             stats.tokens,
             stats.tokens_per_expert,

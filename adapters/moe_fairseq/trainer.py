@@ -1,5 +1,6 @@
 """fairseq's trainer for our architectures. See `split_trainer.py` for split experts."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from moe_fairseq.architectures import moe_layers_of
 from moe_fairseq.criteria import WithGateLoss
 from moe_layers.checkpoint.whole import expert_shards
 from moe_layers.options import ConfigError
+from moe_layers.routing.balancing import not_counting, update_balance
 from moe_recipes.gradients import Piece, save_pieces
 from moe_recipes.metrics import MetricsWriter
 
@@ -22,9 +24,10 @@ logger = logging.getLogger(__name__)
 _FP32_WEIGHT = "fp32_weight"  # a key in the optimizer's state of each parameter
 
 
-def _not_counting_filler(train_step: Callable[..., Any]) -> Callable[..., Any]:
+def _not_counting_filler(train_step: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
     def step(*arguments: Any, ignore_grad: bool = False, **options: Any) -> Any:
-        loss, size, log = train_step(*arguments, ignore_grad=ignore_grad, **options)
+        with not_counting(model) if ignore_grad else contextlib.nullcontext():
+            loss, size, log = train_step(*arguments, ignore_grad=ignore_grad, **options)
         if ignore_grad:
             size, log = size * 0, {key: value * 0 for key, value in log.items()}
         return loss, size, log
@@ -47,22 +50,33 @@ def gradient_pieces(model: nn.Module, scale: float) -> list[Piece]:
     return pieces
 
 
+def _refuse_layerdrop(cfg: Any) -> None:
+    for name in ("encoder_layerdrop", "decoder_layerdrop"):
+        if flags.read(cfg.model, name) and cfg.distributed_training.distributed_world_size > 1:
+            raise ConfigError(
+                f"{flags.flag(name)} cannot be used with --moe-losses-global-batch: "
+                "ranks would run different layers, and wait for each other for ever"
+            )
+
+
 class MoETrainer(Trainer):
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
-        if moe_layers_of(model) and not isinstance(criterion, WithGateLoss):
+        layers = moe_layers_of(model)
+        if layers and not isinstance(criterion, WithGateLoss):
             raise ConfigError(
                 f"--criterion {cfg.criterion._name} would leave out the balance loss: use "
                 "moe_cross_entropy, moe_label_smoothed_cross_entropy or moe_adaptive_loss, or mix "
                 "moe_fairseq.WithGateLoss into your own"
             )
-        if moe_layers_of(model):
+        if any(layer.config.losses.global_batch for layer in layers):
+            _refuse_layerdrop(cfg)
+        if layers:
             if cfg.distributed_training.ddp_backend == "fully_sharded":
                 raise ConfigError(
                     "--ddp-backend fully_sharded cannot be used with MoE layers: "
-                    "use pytorch_ddp or "
-                    "legacy_ddp, and save memory with --moe-expert-parallel-size"
+                    "use pytorch_ddp or legacy_ddp, and save memory with --moe-expert-parallel-size"
                 )
             # The optimizer's state must be per tensor, to be cut up for any layout.
             cfg.common.fp16_no_flatten_grads = True
@@ -127,10 +141,15 @@ class MoETrainer(Trainer):
         keeps their gradients. So the filler goes first, and counts for nothing.
         """
         self._step_lr = self.get_lr()
+        model = self.get_model()
         if all(samples):
-            return super().train_step(samples, raise_oom)
-        with mock.patch.object(self.task, "train_step", _not_counting_filler(self.task.train_step)):
-            return super().train_step(sorted(samples, key=bool), raise_oom)
+            logged = super().train_step(samples, raise_oom)
+        else:
+            step = _not_counting_filler(self.task.train_step, model)
+            with mock.patch.object(self.task, "train_step", step):
+                logged = super().train_step(sorted(samples, key=bool), raise_oom)
+        update_balance(model)
+        return logged
 
     def clip_grad_norm(self, clip_norm: float) -> Any:
         if folder := flags.read(self.cfg.model, "moe_gradients_dir"):
@@ -165,7 +184,11 @@ class MoETrainer(Trainer):
             combined = 1 if self.get_criterion().averages_layers else len(layers)
             record |= {
                 "balance_loss": float(totals["moe_gate_loss"] / totals["sample_size"]) / combined,
-                "tokens_per_expert": totals["moe_loads"].long().tolist(),
+                "tokens_per_expert": [
+                    load[: layer.config.num_experts]
+                    for layer, load in zip(layers, totals["moe_loads"].long().tolist(), strict=True)
+                ],
+                "dropped": float(totals["moe_dropped"] / max(totals["moe_layer_calls"], 1)),
                 "backend": experts.backend(experts.w_in.dtype),
             }
         return record

@@ -1,6 +1,7 @@
 """The layer in a distributed checkpoint, under the keys and shapes of Megatron's own layer."""
 
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,14 @@ _EXPERT_KEYS = {
     "experts.in_proj.bias": "experts.experts.linear_fc1.bias",
     "experts.out_proj.bias": "experts.experts.linear_fc2.bias",
 }
+_SHARED_KEYS = {
+    name.replace("experts.", "shared.expert."): key.replace("experts.experts.", "shared_experts.")
+    for name, key in _EXPERT_KEYS.items()
+}
+_RENAMED = {
+    "router.balancing.bias": "router.expert_bias",
+    "shared.gate.weight": "shared_experts.gate_weight",
+}
 
 
 def sharded_state(
@@ -31,7 +40,7 @@ def sharded_state(
 ) -> dict[str, Any]:
     if (metadata or {}).get("singleton_local_shards"):
         raise ConfigError("singleton_local_shards is not supported: the experts are saved stacked")
-    state = {}
+    state, everywhere = {}, (0, groups.tp.rank(), groups.dp_cp.rank())
     # Megatron puts the shards together, so the stamp describes the whole.
     for name, tensor in (
         moe.state_dict(keep_vars=True) | {stamp.KEY: stamp.encode(moe.config)}
@@ -40,16 +49,26 @@ def sharded_state(
             build = functools.partial(_expert_pieces, moe.experts.shard, name, offsets)
             replica = (0, 0, groups.expt_dp.rank())
             entry = ShardedTensorFactory(prefix + _EXPERT_KEYS[name], tensor, build, _join, replica)
+        elif name in _SHARED_KEYS:
+            build = functools.partial(_lone_expert, offsets)
+            key = prefix + _SHARED_KEYS[name]
+            entry = ShardedTensorFactory(key, tensor, build, torch.stack, everywhere)
         else:
-            entry = ShardedTensor.from_rank_offsets(
-                prefix + name,
-                tensor,
-                *offsets,
-                replica_id=(0, groups.tp.rank(), groups.dp_cp.rank()),
-                prepend_axis_num=len(offsets),
-            )
+            entry = _whole(offsets, prefix + _RENAMED.get(name, name), tensor, everywhere)
         state[f"{prefix}moe.{name}"] = entry
     return state
+
+
+def _whole(offsets: tuple[Any, ...], key: str, tensor: Tensor, replica: Any) -> Any:
+    return ShardedTensor.from_rank_offsets(
+        key, tensor, *offsets, replica_id=replica, prepend_axis_num=len(offsets)
+    )
+
+
+def _lone_expert(
+    offsets: tuple[Any, ...], key: str, tensor: Tensor, replica: Any, _: Any
+) -> list[Any]:
+    return [_whole(offsets, key, tensor.detach()[0], replica)]
 
 
 def _expert_pieces(
@@ -85,20 +104,34 @@ def _join(pieces: list[list[Tensor]]) -> Tensor:
     return torch.stack([torch.cat(halves) for halves in pieces])
 
 
-def check_stamps(model_state: dict[str, Any], config: MoEConfig, folder: Path) -> None:
-    """Refuse a mismatch by the option's name, before Megatron trips over a tensor's shape."""
-    saved = dist_checkpointing.load_tensors_metadata(str(folder))
-    wanted = {shard.key for shard in nested_values(model_state) if shard.key.endswith(stamp.KEY)}
-    stamps = {key: shard for key, shard in saved.items() if key.endswith(stamp.KEY)}
-    if missing := wanted - stamps.keys():
+def check_stamps(configs: dict[int, MoEConfig], indices: set[int], folder: Path) -> None:
+    """Refuse a mismatch by the option's name, before Megatron trips over a tensor's shape.
+
+    `configs` are those of this rank's layers, by their index in the whole model; `indices` are
+    all ranks'.
+    """
+    saved = saved_stamps(folder)
+    if differing := indices ^ saved.keys():
         raise ConfigError(
-            f"{folder} has no {min(missing)}: "
+            f"layer {min(differing)} is our MoE layer in only one of this model and {folder}: "
             "use the --spec and the --moe-layer-freq that it was trained with"
         )
-    loaded = dist_checkpointing.load(stamps, str(folder), validate_access_integrity=False)
-    for key in stamps:
-        for one in loaded[key].reshape(-1, loaded[key].shape[-1]):
-            stamp.check(one, config, key.removesuffix("." + stamp.KEY))
+    for index, config in configs.items():
+        stamp.check(saved[index], config, f"decoder.layers.{index}.mlp")
+
+
+def saved_stamps(folder: Path) -> dict[int, Tensor]:
+    """By the layer's index. Layers that are all alike are saved stacked."""
+    described = dist_checkpointing.load_tensors_metadata(str(folder))
+    wanted = {key: shard for key, shard in described.items() if key.endswith(stamp.KEY)}
+    loaded = dist_checkpointing.load(wanted, str(folder), validate_access_integrity=False)
+    found = {}
+    for key in wanted:
+        if numbered := re.search(r"layers\.(\d+)\.", key):
+            found[int(numbered[1])] = loaded[key]
+        else:
+            found |= dict(enumerate(loaded[key]))
+    return found
 
 
 def check_layouts(model_state: dict[str, Any], folder: Path) -> None:

@@ -17,6 +17,11 @@ _HONOURED = """
     num_layers num_moe_experts output_layer_init_method params_dtype perform_initialization
     recompute_granularity recompute_modules transformer_impl use_cpu_initialization
     fine_grained_activation_offloading offload_modules bf16 sequence_parallel
+    moe_apply_probs_on_input moe_expert_capacity_factor moe_input_jitter_eps
+    moe_router_bias_update_rate moe_router_enable_expert_bias moe_router_group_topk
+    moe_router_num_groups moe_router_score_function moe_router_topk_limited_devices
+    moe_router_topk_scaling_factor moe_shared_expert_gate moe_shared_expert_intermediate_size
+    moe_token_drop_policy
     """
 # They choose among Megatron's own kernels, dispatchers and buffers, which ours replace.
 _REPLACED = """
@@ -29,7 +34,8 @@ _REPLACED = """
     moe_permute_fusion_into_hybridep moe_router_aux_loss_fusion moe_router_fusion
     moe_single_grouped_bias moe_single_grouped_weight moe_token_dispatcher_type
     moe_use_grouped_tensor moe_use_legacy_grouped_gemm use_fused_weighted_squared_relu
-    use_te_activation_func use_transformer_engine_op_fuser
+    use_te_activation_func use_transformer_engine_op_fuser moe_pad_expert_input_to_capacity
+    moe_shared_expert_overlap use_grouped_gemm_for_shared_expert
     """
 # They only qualify an option that is refused.
 _DEPENDENT = """
@@ -40,12 +46,10 @@ _DEPENDENT = """
     inference_moe_disable_fused_quant_kernels inference_moe_router_backend
     inference_moe_token_dispatcher_type layernorm_epsilon moe_megakernel_backend_config
     moe_paged_stash_buffer_size_factor_cpu moe_paged_stash_buffer_size_factor_cuda
-    moe_paged_stash_page_size moe_router_bias_update_rate moe_router_padding_for_fp8
+    moe_paged_stash_page_size moe_router_padding_for_fp8
     moe_router_padding_for_quantization moe_router_qb_num_bins moe_router_quantile_balancing_ema
-    moe_router_quantile_balancing_estimation_scope moe_shared_expert_gate
-    moe_shared_expert_glu_interleave_size moe_shared_expert_overlap moe_shortcut_disable_mtp
-    moe_shortcut_parallel moe_shortcut_post_norm moe_token_drop_policy moe_use_norm_before_up_proj
-    mtp_use_repeated_layer use_grouped_gemm_for_shared_expert
+    moe_router_quantile_balancing_estimation_scope moe_shortcut_disable_mtp
+    moe_shortcut_parallel moe_shortcut_post_norm moe_use_norm_before_up_proj mtp_use_repeated_layer
     """
 _FOR_OTHER_LAYERS = "defer_embedding_wgrad_compute wgrad_deferral_limit"
 
@@ -58,18 +62,15 @@ _REASONS = {
         moe_dispatch_fwd_dtype moe_training_matches_inference quant_recipe use_kitchen""",
     "the fused activation has no clamp, offset or interleaving": """
         activation_func_clamp_value activation_func_tanh_clamp_scale
-        activation_func_tanh_clamp_scale_linear glu_linear_offset moe_mlp_glu_interleave_size""",
-    "the router is a plain softmax top-k": """
-        moe_apply_probs_on_input moe_enable_routing_replay moe_input_jitter_eps moe_num_hash_layers
-        moe_router_enable_expert_bias moe_router_force_biased moe_router_force_load_balancing
-        moe_router_group_topk moe_router_num_groups moe_router_score_function moe_router_skip_muon
-        moe_router_topk_limited_devices moe_router_topk_scaling_factor
-        moe_virtual_expert_load_balance""",
-    "tokens are dropped only by --moe-capacity-factor, by position": """
-        moe_expert_capacity_factor moe_expert_rank_capacity_factor moe_pad_expert_input_to_capacity
-        moe_pad_experts_for_cuda_graph_inference moe_token_dropping""",
-    "the layer has routed experts alone": """
-        moe_latent_size moe_shared_expert_intermediate_size moe_shortcut_connection""",
+        activation_func_tanh_clamp_scale_linear glu_linear_offset moe_mlp_glu_interleave_size
+        moe_shared_expert_glu_interleave_size""",
+    "the router has no such option": """
+        moe_enable_routing_replay moe_num_hash_layers moe_router_force_biased
+        moe_router_force_load_balancing moe_router_skip_muon moe_virtual_expert_load_balance""",
+    "tokens are dropped only by an expert's capacity": """
+        moe_expert_rank_capacity_factor moe_pad_experts_for_cuda_graph_inference
+        moe_token_dropping""",
+    "the layer has routed and shared experts alone": "moe_latent_size moe_shortcut_connection",
     "Megatron would build those layers without the spec": """
         experimental_attention_variant heterogeneous_block_specs is_hybrid_model mtp_num_layers
         enable_mhc_connections wide_residual""",

@@ -1,5 +1,6 @@
 """Our layer in the `mlp` slot of Megatron's transformer layer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
-from moe_layers import Groups, Init, MoE, MoEOutput
+from moe_layers import Groups, Init, MoE, MoEOutput, update_balance
 from moe_layers.options import ConfigError
 from moe_layers.parallel.shared_tokens import summed
 from moe_layers.stats import MoEStats
@@ -24,6 +25,15 @@ try:
 
 except ImportError:  # megatron-core 0.16
     _log = moe_utils.save_to_aux_losses_tracker
+
+
+_LOGGED_AS = {
+    "balance": "load_balancing_loss",
+    "sequence": "seq_load_balancing_loss",
+    "global_batch": "global_load_balancing_loss",
+    "load_importance": "load_importance_loss",
+    "z": "z_loss",
+}
 
 
 def _groups(groups: Any) -> Groups:
@@ -41,30 +51,46 @@ def _groups(groups: Any) -> Groups:
     )
 
 
-def _build(config: Any, groups: Any) -> MoE:
-    moe = MoE(layer_config(config), _groups(groups), device="meta", dtype=config.params_dtype)
+def _build(config: Any, groups: Any, num_experts: int | None) -> MoE:
+    settings = layer_config(config, num_experts)
+    moe = MoE(settings, _groups(groups), device="meta", dtype=config.params_dtype)
     moe.to_empty(device="cpu" if config.use_cpu_initialization else torch.cuda.current_device())
     if config.perform_initialization:
         first, last = config.init_method, config.output_layer_init_method
         moe.reset_parameters(Init(router=first, router_bias=first, w_in=first, w_out=last))
+    elif moe.router.balancing is not None:
+        moe.router.balancing.reset()
     # Megatron reduces and counts gradients by these marks. Each is silently wrong if left out.
     shared_like_dense = groups.ep.size() == 1 and groups.expt_tp.size() == groups.tp.size()
     for name, weight in moe.experts.named_parameters():
         vars(weight)["allreduce"] = shared_like_dense
         tensor_parallel.set_tensor_model_parallel_attributes(weight, True, 1 + (name == "w_out"), 1)
-    for weight in moe.router.parameters():
+    for weight in (*moe.router.parameters(), *(moe.shared.parameters() if moe.shared else ())):
         vars(weight)["sequence_parallel"] = config.sequence_parallel
     return moe
+
+
+class _AlsoUpdatingBalance:
+    """Stands in for `finalize_model_grads_func`, which Megatron calls once at each step's end."""
+
+    def __init__(self, finalize: Callable[..., None]) -> None:
+        self._finalize = finalize
+
+    def __call__(self, chunks: list[torch.nn.Module], *arguments: Any, **options: Any) -> None:
+        self._finalize(chunks, *arguments, **options)
+        update_balance(torch.nn.ModuleList(chunks))
 
 
 class FusedMoELayer(MoELayer):
     """Megatron recognises an MoE layer by this base class, of which nothing else is used."""
 
-    def __init__(self, config: Any, pg_collection: Any, **_: Any) -> None:
+    def __init__(
+        self, config: Any, pg_collection: Any, num_experts: int | None = None, **_: Any
+    ) -> None:
         MegatronModule.__init__(self, config)
         self.pg_collection = pg_collection
         self.layer_number = 1
-        self.moe = _build(config, pg_collection)
+        self.moe = _build(config, pg_collection, num_experts)
         self.moe_layer_recompute = (
             config.recompute_granularity == "selective" and "moe" in config.recompute_modules
         )
@@ -86,6 +112,9 @@ class FusedMoELayer(MoELayer):
         self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_: Any
     ) -> tuple[Tensor, None]:
         """`hidden_states` is [sequence, batch, hidden]; `padding_mask` is [batch, sequence]."""
+        finalize = self.config.finalize_model_grads_func  # set only after the model is built
+        if self.moe.config.tallies_steps and not isinstance(finalize, _AlsoUpdatingBalance | None):
+            self.config.finalize_model_grads_func = _AlsoUpdatingBalance(finalize)
         tensor_ranks = self.pg_collection.tp
         if (
             padding_mask is not None
@@ -109,29 +138,31 @@ class FusedMoELayer(MoELayer):
         return run(hidden_states), None
 
     def _attach_losses(self, hidden: Tensor, out: MoEOutput) -> Tensor:
-        weights = self.moe.config.losses
-        for name, weight, loss in (
-            ("load_balancing_loss", weights.balance, out.balance_loss),
-            ("z_loss", weights.z, out.z_loss),
-        ):
-            if weight:
+        stats = out.stats
+        for name, loss in stats.losses.items():
+            if getattr(self.moe.config.losses, name):
                 _log(
-                    name,
+                    _LOGGED_AS[name],
                     loss,
                     self.layer_number,
                     self.config.num_layers,
                     reduce_group=self.pg_collection.tp_cp,
                 )
-        totals = torch.cat([out.balance_loss.detach()[None].double(), out.stats.tokens_per_expert])
-        self._totals, self.last_stats = self._totals + totals, out.stats
+        choices = stats.tokens * self.moe.config.top_k
+        figures = [stats.losses["balance"], (stats.dropped.double() * choices).round(), choices]
+        totals = torch.cat([torch.stack([x.double() for x in figures]), stats.tokens_per_expert])
+        self._totals, self.last_stats = self._totals + totals, stats
         loss = out.aux_loss
         if self.config.calculate_per_token_loss:  # Megatron divides by the step's tokens at the end
-            loss = loss * summed(out.stats.tokens, self.pg_collection.tp_cp)
+            loss = loss * summed(stats.tokens, self.pg_collection.tp_cp)
         attached: Tensor = moe_utils.MoEAuxLossAutoScaler.apply(hidden, loss)
         return attached
 
     def take_totals(self) -> Tensor | float:
-        """This rank's sums since the last call: the balance loss, then each expert's tokens."""
+        """This rank's sums since the last call.
+
+        They are the balance loss, the dropped choices, all choices, and each expert's tokens.
+        """
         totals, self._totals = self._totals, 0.0
         return totals
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from moe_layers.options import ConfigError, as_text, flatten
+from moe_layers.options import ConfigError, as_text
+from moe_megatron import compat
 from moe_megatron.own_options import FLAGS
 from moe_megatron.pretrain.folders import latest_step
-from moe_recipes.hosts import Host, attention_flags, words
+from moe_recipes.hosts import Host, LanguageModel, attention_flags, words
 from moe_recipes.schema import Recipe, require_divisor
 from moe_recipes.text import Corpus
 
@@ -32,6 +33,12 @@ class MegatronHost(Host):
 
     def saved_step(self, recipe: Recipe) -> int:
         return latest_step(recipe.checkpoints)
+
+    def open_model(self, checkpoint: Path, data: Path | None) -> LanguageModel:
+        compat.install()
+        from moe_megatron.trained import open_model
+
+        return open_model(checkpoint)
 
     def check(self, recipe: Recipe) -> None:
         model, parallel = recipe.model, recipe.parallel
@@ -116,7 +123,7 @@ def _moe_settings(recipe: Recipe) -> dict[str, Any]:
     moe, model = recipe.moe, recipe.model
     if moe is None:
         return {}
-    values = flatten(moe)
+    values = recipe.moe_options
     pattern = ",".join(
         str(int((index + 1) % model.moe_every == 0)) for index in range(model.layers)
     )
@@ -128,9 +135,5 @@ def _moe_settings(recipe: Recipe) -> dict[str, Any]:
         "--moe-layer-freq": f"[{pattern}]" if model.moe_every > 1 else None,
         "--moe-aux-loss-coeff": moe.losses.balance,
         "--moe-z-loss-coeff": moe.losses.z or None,
-        **{
-            flag: as_text(values[path])
-            for path, flag in FLAGS.items()
-            if values.get(path) is not None
-        },
+        **{flag: as_text(values[path]) for path, flag in FLAGS.items() if path in values},
     }

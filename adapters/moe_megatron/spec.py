@@ -21,6 +21,7 @@ from moe_megatron import own_options
 from moe_megatron.attention import SparseCoreAttention, refuse_for_attention
 from moe_megatron.fields import refuse_what_cannot_be_honoured
 from moe_megatron.layer import FusedMoELayer
+from moe_megatron.translate import expert_counts
 
 
 class _Slot:
@@ -28,20 +29,11 @@ class _Slot:
 
     module = FusedMoELayer
 
-    def __init__(self, pg_collection: Any) -> None:
-        self.params = {"pg_collection": pg_collection}
+    def __init__(self, **params: Any) -> None:
+        self.params = params
 
     def __call__(self, **options: Any) -> FusedMoELayer:
         return FusedMoELayer(**self.params | options)
-
-
-def _moe_pattern(config: Any) -> list[bool]:
-    every = config.moe_layer_freq
-    if not config.num_moe_experts:
-        return [False] * config.num_layers
-    if isinstance(every, int):
-        return [index % every == 0 for index in range(config.num_layers)]
-    return [bool(chosen) for chosen in every]
 
 
 def stock_specs(config: Any) -> list[Any]:
@@ -63,9 +55,10 @@ class LayerWithFusedMoE(TransformerLayer):
         vp_stage: int | None = None,
         **options: Any,
     ) -> None:
-        pattern = _moe_pattern(config)
-        if any(pattern):
+        if counts := expert_counts(config):
             refuse_what_cannot_be_honoured(config)
+            if len(set(counts.values())) > 1:  # then the layers cannot be stacked in a checkpoint
+                config.hetereogenous_dist_checkpoint = True
         elif own := own_options.from_environment():
             raise ConfigError(
                 f"{own_options.FLAGS[min(own)]} is given, but no layer is an MoE layer: "
@@ -76,8 +69,8 @@ class LayerWithFusedMoE(TransformerLayer):
         groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
         index = layer_number - 1 + get_transformer_layer_offset(config, vp_stage, groups.pp.rank())
         submodules = copy.copy(stock_specs(config)[index].submodules)
-        if pattern[index]:
-            submodules.mlp = _Slot(groups)
+        if index in counts:
+            submodules.mlp = _Slot(pg_collection=groups, num_experts=counts[index])
         if sparse and index in sparse.layers_of(config.num_layers):
             attention = submodules.self_attention = copy.copy(submodules.self_attention)
             attention.submodules = copy.copy(attention.submodules)

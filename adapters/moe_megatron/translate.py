@@ -5,9 +5,10 @@ from typing import Any
 import torch.nn.functional as F
 from megatron.core.activations import fast_gelu, squared_relu
 
-from moe_layers import MoEConfig
-from moe_layers.options import ConfigError, unflatten
-from moe_megatron import own_options
+from moe_layers import MoEConfig, presets
+from moe_layers.config import experts_of_layers
+from moe_layers.options import ConfigError, as_text, unflatten
+from moe_megatron import own_options, routing_fields
 from moe_megatron.fields import refuse_what_cannot_be_honoured
 
 # (function, gated) -> name
@@ -32,29 +33,12 @@ def _activation(config: Any) -> str:
     return _ACTIVATIONS[function, gated]
 
 
-def _balance_weight(config: Any) -> float:
-    def listed(value: Any) -> list[Any]:
-        return value if isinstance(value, list) else [value]
-
-    kinds, weights = (
-        listed(config.moe_router_load_balancing_type),
-        listed(config.moe_aux_loss_coeff),
-    )
-    if set(kinds) - {"aux_loss", "none"}:
-        raise ConfigError(
-            f"moe_router_load_balancing_type={config.moe_router_load_balancing_type!r} "
-            "is not supported: use aux_loss or none"
-        )
-    return weights[kinds.index("aux_loss")] if "aux_loss" in kinds else 0.0
-
-
 def _refuse_values(config: Any) -> None:
     """Of fields that are otherwise honoured."""
     if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
         raise ConfigError(
             f"tensor_model_parallel_size={config.tensor_model_parallel_size} would send "
-            "every token "
-            "to its experts several times: add --sequence-parallel"
+            "every token to its experts several times: add --sequence-parallel"
         )
     if config.moe_router_dtype == "fp64":
         raise ConfigError("moe_router_dtype='fp64' is not supported: the router runs in fp32")
@@ -63,6 +47,9 @@ def _refuse_values(config: Any) -> None:
             f"transformer_impl={config.transformer_impl!r} is not supported: "
             "use local or transformer_engine"
         )
+    recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
+    if "shared_experts" in recomputed and "moe" not in recomputed:
+        raise ConfigError("recompute_modules=['shared_experts'] is not supported alone: use moe")
     offloaded = (
         set(config.offload_modules or ()) if config.fine_grained_activation_offloading else set()
     )
@@ -72,21 +59,46 @@ def _refuse_values(config: Any) -> None:
         raise ConfigError(f"offload_modules={inner} is not supported: leave those out")
 
 
-def layer_config(config: Any) -> MoEConfig:
+def moe_pattern(config: Any) -> list[bool]:
+    """Which layers are MoE layers."""
+    every = config.moe_layer_freq
+    if not config.num_moe_experts:
+        return [False] * config.num_layers
+    if isinstance(every, int):
+        return [index % every == 0 for index in range(config.num_layers)]
+    return [bool(chosen) for chosen in every]
+
+
+def expert_counts(config: Any) -> dict[int, int]:
+    """Of each MoE layer, by its index in the whole model."""
+    indices = [index for index, chosen in enumerate(moe_pattern(config)) if chosen]
+    if not indices:
+        return {}
+    per_layer = own_options.from_environment().get("experts_per_layer")
+    counts = experts_of_layers(per_layer, len(indices), "--moe-experts-per-layer")
+    return {at: count or config.num_moe_experts for at, count in zip(indices, counts, strict=True)}
+
+
+def layer_config(config: Any, num_experts: int | None = None) -> MoEConfig:
     refuse_what_cannot_be_honoured(config)
     _refuse_values(config)
     own = own_options.from_environment()
     values = {
         "model_dim": config.hidden_size,
         "hidden_dim": config.moe_ffn_hidden_size,
-        "num_experts": config.num_moe_experts,
-        "top_k": config.moe_router_topk,
+        "num_experts": num_experts or config.num_moe_experts,
         "activation": own.get("activation") or _activation(config),
         "bias": bool(config.add_bias_linear),
         "routing.bias": bool(config.add_bias_linear),
-        # A softmax over the chosen logits equals renormalising the chosen probabilities.
-        "routing.renormalize": not config.moe_router_pre_softmax,
-        "losses.balance": _balance_weight(config),
-        "losses.z": config.moe_z_loss_coeff,
     }
-    return unflatten(MoEConfig, values | own)
+    preset = own.get("preset")
+    has_capacity = any(path.startswith("capacity.") for path in presets.fill(preset, values | own))
+    for field, path, value, stated in routing_fields.translated(config, has_capacity):
+        if stated and own.get(path, value) != value:
+            raise ConfigError(
+                f"{field}={getattr(config, field)!r} contradicts "
+                f"{own_options.FLAGS[path]} {as_text(own[path])}: drop one"
+            )
+        if stated or not preset:
+            values[path] = value
+    return unflatten(MoEConfig, presets.fill(preset, values | own))

@@ -1,5 +1,6 @@
 """The attention module."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,10 @@ from torch import Tensor, nn
 
 from moe_layers.attention.inputs import check_inputs
 from moe_layers.attention.patterns import Layout
-from moe_layers.attention.snapshot import Snapshot
+from moe_layers.attention.snapshot import on_host
 from moe_layers.checkpoint.stamp import FORMAT_VERSION
 from moe_layers.config import BACKENDS
+from moe_layers.exporting import exporting
 from moe_layers.kernels import dropout as dropout_keys
 from moe_layers.kernels.attention import attend, choose_backend
 from moe_layers.options import ConfigError, option, validate
@@ -68,7 +70,6 @@ class SparseAttention(nn.Module):
         self.dropout, self.scale, self.backend = dropout, scale, backend
         self.groups = groups or Groups()
         self.register_buffer("layout", torch.empty(0, device=device))
-        self._snapshot = Snapshot()
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -93,8 +94,11 @@ class SparseAttention(nn.Module):
         [batch, keys], changes, a document begins: it sees only itself, and starts the layout anew.
         """
         check_inputs(q, k, v, key_padding_mask, bias, document_ids, self.max_seq_length)
+        if exporting():
+            raise ConfigError("SparseAttention cannot be exported: ONNX has no operator for it")
         dtype = compute_dtype(q)
-        rate = self.dropout if self.training else 0.0
+        # A compiled graph decides a branch, where it would keep a comparison symbolic.
+        rate, drops = (self.dropout, True) if self.training and self.dropout else (0.0, False)
         if self.layout.shape not in [
             (heads, self._blocks, self._blocks) for heads in (1, self.num_heads)
         ]:
@@ -102,16 +106,18 @@ class SparseAttention(nn.Module):
                 f"layout has shape {[*self.layout.shape]}: "
                 f"it must be [1 or {self.num_heads}, {self._blocks}, {self._blocks}]"
             )
-        # The rows of the layout that this call can read.
-        first = 0 if document_ids is not None else (k.shape[2] - q.shape[2]) // self.block
-        layout = self._snapshot.of(self.layout, slice(first, -(-k.shape[2] // self.block)))
-        variant = (self.block, q.shape[3], self.causal, bias is not None, rate > 0)
+        layout, dim = self.layout, operator.index(q.shape[3])
+        # A compiled graph leaves this to the op. Otherwise backward gets the copy that forward
+        # had, even if DDP's broadcast has written to the buffer since.
+        if not torch.compiler.is_compiling():
+            layout = on_host(layout, q.shape[2], k.shape[2], self.block, document_ids is not None)
+        variant = (self.block, dim, self.causal, bias is not None, drops)
         return attend(
             choose_backend(self.backend, q.device, dtype, *variant),
             q.to(dtype), k.to(dtype), v.to(dtype), bias, key_padding_mask,
-            dropout_keys.draw_keys(q[..., 0]) if rate else None,
+            dropout_keys.draw_keys(q[..., 0]) if drops else None,
             layout, document_ids, self._first_head(q.shape[1]), self.block, self.max_seq_length,
-            self.causal, q.shape[3] ** -0.5 if self.scale is None else self.scale, rate,
+            self.causal, dim**-0.5 if self.scale is None else self.scale, rate,
         )  # fmt: skip
 
     def _first_head(self, heads: int) -> int:
@@ -127,9 +133,7 @@ class SparseAttention(nn.Module):
 
     @property
     def layout_version(self) -> Tensor:
-        """Saved beside the layout, which means something else without them: format,
-        block, causal.
-        """
+        """The format, block and causal: without them, a saved layout means something else."""
         return torch.tensor(
             [FORMAT_VERSION, self.block, self.causal], dtype=torch.int32, device="cpu"
         )

@@ -2,24 +2,21 @@
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+_snapshots = WeakIdKeyDictionary()  # of each live layout; None for a copy
 
 
 class Snapshot:
-    """Schedules are cached by the copy's identity, so it is replaced whenever the
-    layout changes.
-    """
+    """Schedules are cached by the copy's identity, so it is replaced when the layout changes."""
 
     def __init__(self) -> None:
-        self._source: Tensor | None = None
-        self._version = -1
+        self._version: int | None = None
         self._on_host = self._on_device = torch.empty(0, device="cpu")
 
     def of(self, layout: Tensor, rows: slice) -> Tensor:
-        """`rows` are those that the caller will read."""
-        if layout.is_meta:
-            return layout
         version = -1 if layout.is_inference() else layout._version
-        if self._source is layout and self._version == version:
+        if self._version == version and self._on_device.device == layout.device:
             # A broadcast, or a write through `.data`, leaves no trace but the values.
             same = (layout[:, rows] == self._on_device[:, rows]).all()
             if not layout.is_cpu and version >= 0:  # reading `same` would make the host wait
@@ -32,7 +29,16 @@ class Snapshot:
         with torch.inference_mode(False):
             current = layout.to("cpu", torch.bool, copy=True)
             if not torch.equal(current, self._on_host):
-                self._on_host = current
+                self._on_host, _snapshots[current] = current, None
             self._on_device = self._on_host.to(layout.device)
-        self._source, self._version = layout, version
+        self._version = version
         return self._on_host
+
+
+def on_host(layout: Tensor, queries: int, keys: int, block: int, packed: bool) -> Tensor:
+    """A copy that never changes, and is up to date in the rows that such a call can read."""
+    if layout.is_meta or (snapshot := _snapshots.setdefault(layout, Snapshot())) is None:
+        return layout
+    first = 0 if packed else (keys - queries) // block
+    copy: Tensor = snapshot.of(layout, slice(first, -(-keys // block)))
+    return copy

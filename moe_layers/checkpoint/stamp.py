@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from moe_layers.checkpoint import ALLOW_VARIABLE, allowed_changes
-from moe_layers.config import MoEConfig
-from moe_layers.options import ConfigError, flatten, options_of
+from moe_layers.config import Capacity, MoEConfig
+from moe_layers.options import ConfigError, flatten, options_of, unflatten
 
 FORMAT_VERSION = 1
 # Tools that keep moving averages of weights leave keys with "version" in them alone.
@@ -31,9 +31,24 @@ def _settings(config: MoEConfig) -> dict[str, Any]:
 
 
 def encode(config: MoEConfig, shard: Place = None) -> Tensor:
-    content = {"format": FORMAT_VERSION, "config": _settings(config)}
-    text = json.dumps(content | ({"shard": shard} if shard else {}))
+    settings = _settings(config)
+    defaults = _defaults(settings)
+    stated = {
+        path: value
+        for path, value in settings.items()
+        if value != defaults[path] or (path == "capacity.factor" and value)
+    }
+    content = {"format": FORMAT_VERSION, "config": stated} | ({"shard": shard} if shard else {})
+    text = json.dumps(content, separators=(",", ":"))
     return torch.tensor(list(text.ljust(_LENGTH).encode()), dtype=torch.int32, device="cpu")
+
+
+def _defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """What an option that a stamp does not state had: it may be newer than the checkpoint."""
+    defaults = {path: option.default for path, option in options_of(MoEConfig).items()}
+    if settings.get("capacity.factor"):
+        defaults |= {f"capacity.{path}": value for path, value in flatten(Capacity()).items()}
+    return defaults
 
 
 def decode(stamp: Tensor, layer: str) -> tuple[dict[str, Any], Place]:
@@ -54,6 +69,13 @@ def decode(stamp: Tensor, layer: str) -> tuple[dict[str, Any], Place]:
     return settings, content.get("shard")
 
 
+def config_of(stamp: Tensor, layer: str = "the MoE layer") -> MoEConfig:
+    settings, _ = decode(stamp, layer)
+    if unknown := settings.keys() - options_of(MoEConfig).keys():
+        raise ConfigError(f"{layer} was saved with the option {min(unknown)}: upgrade moe-layers")
+    return unflatten(MoEConfig, settings)
+
+
 def check(stamp: Tensor, config: MoEConfig, prefix: str = "", shard: Place = None) -> None:
     """Refuse weights that were trained for another function; warn of a change in training."""
     layer = f"the MoE layer {prefix}".strip()
@@ -65,12 +87,14 @@ def check(stamp: Tensor, config: MoEConfig, prefix: str = "", shard: Place = Non
             "file of its own"
         )
     allowed = allowed_changes()
-    current = _settings(config)
+    current, before_all = _settings(config), _defaults(saved) | saved
     refused, noted = {}, []
     for path in sorted({*saved, *current}):
-        # An option that is newer than the checkpoint had its default then.
-        before = saved[path] if path in saved else options[path].default
-        if before == current.get(path):
+        before = before_all[path]
+        # A capacity that comes or goes is one change, which goes by the name of its factor.
+        follows = path.startswith("capacity.") and path != "capacity.factor"
+        one_has_none = not (config.capacity and saved.get("capacity.factor"))
+        if before == current.get(path) or (follows and one_has_none):
             continue
         change = f"{path} is {current.get(path)!r} here and {before!r} in the checkpoint"
         if path in allowed or (path in options and options[path].rule.affects == "training"):

@@ -14,11 +14,11 @@ from moe_layers.parallel.shard import Shard
 
 
 def expert_shards(model: nn.Module) -> dict[str, tuple[Shard, str]]:
-    """By their names in `model`, the experts' parameters: the shard, and the name within it."""
+    """By their names in `model`, the split parameters: the shard, and the name within it."""
     return {
         f"{prefix}.{name}": (module.shard, name)
         for prefix, module in model.named_modules()
-        if isinstance(module, Experts)
+        if isinstance(module, Experts) and module.groups.splits_experts
         for name, _ in module.named_parameters()
     }
 

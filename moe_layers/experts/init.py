@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_layers.experts.module import Experts
+from moe_layers.experts.shared import SharedExpert
 from moe_layers.options import ConfigError
 from moe_layers.parallel.groups import Group, size_of
 from moe_layers.routing.router import Router
@@ -83,17 +84,36 @@ def _draw(fill: Filler, shape: Sequence[int], like: Tensor, *seed: object) -> Te
 
 
 @torch.no_grad()
-def initialize(router: Router, experts: Experts, init: Init) -> None:
+def initialize(router: Router, experts: Experts, shared: SharedExpert | None, init: Init) -> None:
     if router.weight.is_meta:
         return
-    seed, shard = _draw_seed(experts.groups.world), experts.shard
-    for name, weight in (("router", router.weight), ("router_bias", router.bias)):
+    seed = _draw_seed(experts.groups.world)
+
+    def fill(weight: Tensor | None, filler: Filler, *name: str) -> None:
         if weight is not None:
-            weight.copy_(_draw(getattr(init, name), weight.shape, weight, seed, name))
+            weight.copy_(_draw(filler, weight.shape, weight, seed, *name))
+
+    fill(router.weight, init.router, "router")
+    fill(router.bias, init.router_bias, "router_bias")
+    _fill_experts(experts, init, seed)
+    if router.cosine is not None:
+        fill(router.cosine.weight, init.router, "router", "cosine")
+        router.cosine.reset_scale_and_bias()
+    if router.balancing is not None:
+        router.balancing.reset()
+    if shared is not None:
+        _fill_experts(shared.expert, init, seed, "shared")
+        if shared.gate is not None:
+            fill(shared.gate.weight, init.router, "router", "shared")
+            fill(shared.gate.bias, nn.init.zeros_, "router_bias", "shared")
+
+
+def _fill_experts(experts: Experts, init: Init, seed: int, *kind: str) -> None:
+    shard = experts.shard
     for name, stacked in experts.named_parameters():
         filler = {"in_proj.bias": "b_in", "out_proj.bias": "b_out"}.get(name, name)
         for weight, expert in zip(stacked, shard.experts, strict=True):
             shape = shard.whole_shape(name)[1:]
-            whole = _draw(getattr(init, filler), shape, weight, seed, filler, expert)
+            whole = _draw(getattr(init, filler), shape, weight, seed, filler, expert, *kind)
             for here, there in shard.pieces(name):
                 weight[here[1:]] = whole[there[1:]]

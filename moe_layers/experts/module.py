@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_layers.config import MoEConfig
-from moe_layers.kernels import dropout
+from moe_layers.exporting import exporting
+from moe_layers.kernels import dropout, portable
 from moe_layers.kernels.experts import choose_backend, feed_forward
 from moe_layers.parallel.groups import Groups, rank_in, size_of
 from moe_layers.parallel.shard import Shard
@@ -65,7 +66,7 @@ class Experts(nn.Module):
 
     def backend(self, dtype: torch.dtype) -> str:
         """The back end that runs these experts in `dtype`."""
-        return choose_backend(self.config, self.w_in.device, dtype)
+        return "torch" if exporting() else choose_backend(self.config, self.w_in.device, dtype)
 
     def forward(
         self,
@@ -83,8 +84,11 @@ class Experts(nn.Module):
         config = self.config
         self._check_shapes()
         w_in, b_in, w_out, b_out = map(self._scaled, (self.w_in, self.b_in, self.w_out, self.b_out))
-        choices, offsets = sort_choices(experts, len(w_in), max_rows)
         rate, keys = config.dropout if self.training else 0.0, None
+        if exporting():
+            weights = (w_in, b_in, w_out, b_out)
+            return portable.feed_forward(x, experts, scores, weights, config.activation, rate)
+        choices, offsets = sort_choices(experts, len(w_in), max_rows)
         if rate:
             first_unit = self.shard.share_of(config.hidden_dim).start
             keys = dropout.draw_keys(scores, first_unit).flatten().index_select(0, choices)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from moe_layers.attention.schedule import Schedule, Shape, schedule
+from moe_layers.attention.snapshot import on_host
 from moe_layers.config import BACKENDS
 from moe_layers.kernels import select
 from moe_layers.precision import at_least_fp32, no_autocast
@@ -76,7 +77,8 @@ class _Operands(NamedTuple):
             batch, heads, self.first_head, queries, self.k.shape[2],
             self.block, self.max_length, self.causal,
         )  # fmt: skip
-        return schedule(self.layout, shape, self.documents, self.q.device, owns_keys)
+        layout = on_host(self.layout, queries, shape.keys, self.block, self.documents is not None)
+        return schedule(layout, shape, self.documents, self.q.device, owns_keys)
 
 
 _SCHEMA = (

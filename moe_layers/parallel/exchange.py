@@ -105,7 +105,7 @@ def exchange(
     group, holders = exchange_group(groups), size_of(groups.expert)
     if size_of(group) == 1:
         return run(x, experts, scores, None)
-    per_rank, copies, k = config.num_experts // holders, size_of(group) // holders, config.top_k
+    per_rank, copies, k = config.num_experts // holders, size_of(group) // holders, scores.shape[1]
     first_expert, chunks = group.rank() // copies * per_rank, config.exchange.chunks
     addressed = [_address(part, per_rank, holders, copies) for part in experts.tensor_split(chunks)]
     # Floats hold experts' numbers exactly, so they travel in one message with the scores.

@@ -80,6 +80,11 @@ class Groups:
         return size_of(self.expert) * size_of(self.tensor) > 1
 
     @property
+    def shares_tokens(self) -> bool:
+        """Whether the tensor ranks are given the same tokens."""
+        return size_of(self.tensor) > 1 and self.expert_and_tensor is None
+
+    @property
     def expert_gradient_scale(self) -> float:
         """An expert sees the tokens of all expert ranks, and their losses are to be averaged."""
         return 1.0 if self.host_averages_experts else 1 / size_of(self.expert)

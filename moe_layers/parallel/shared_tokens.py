@@ -6,10 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_layers.parallel.groups import Group
+from moe_layers.parallel.groups import Group, size_of
 
 
 def summed(tensor: Tensor, group: Group) -> Tensor:
+    if size_of(group) == 1:
+        return tensor
     total = tensor.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total

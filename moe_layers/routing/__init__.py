@@ -1,1 +1,1 @@
-"""Logits -> choices -> capacity -> plan, and the losses that balance them."""
+"""Logits -> scores -> choices -> capacity -> plan, and what balances them."""

@@ -1,23 +1,85 @@
-"""The router's losses, unweighted, over real tokens alone."""
+"""The router's losses, unweighted, over real tokens alone. T tokens, E experts.
 
+Where a batch is cut along its sequences (`groups.sequence`), each rank's loss is its share of the
+whole batch's.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
-from moe_layers.routing.route import Route
+from moe_layers.config import Losses
+from moe_layers.parallel.groups import Group, size_of
+from moe_layers.parallel.shared_tokens import summed
+from moe_layers.routing.route import Evidence, Route, count_per_expert, without_padding
+from moe_layers.routing.router import Router
 
 
-def _real_tokens(route: Route, demand: Tensor) -> Tensor:
-    return (demand.sum() // route.experts.shape[1]).clamp(min=1)
+def router_losses(router: Router, route: Route, shape: Sequence[int]) -> dict[str, Tensor]:
+    """By the names of `Losses`: the balance loss, and the others that have a weight.
+
+    `shape` is that of the batch; its last dimension runs along a sequence.
+    """
+    config, pieces, evidence = router.config, router.groups.sequence, route.evidence
+    assert evidence is not None
+    weights, count = config.losses, config.num_experts
+    counted = evidence.choices[:, :1] if weights.counting == "first" else evidence.choices
+    load = summed(count_per_expert(counted, count), pieces)
+    tokens = (load.sum() // counted.shape[1]).clamp(min=1)
+    probs = without_padding(route.probs, route.padding)
+    mean_probs = probs.sum(0) / tokens
+    losses = {"balance": _balance(load, mean_probs)}
+    if weights.sequence:
+        losses["sequence"] = _within_sequences(counted, probs, shape, pieces)
+    if weights.global_batch and router.balancing is not None:
+        losses["global_batch"] = _balance(router.balancing.load_so_far(load), mean_probs)
+    if weights.load_importance:
+        losses["load_importance"] = _load_importance(route, evidence, config.noise.logits, pieces)
+    if route.log_partition is not None:
+        losses["z"] = route.sum_over_real_tokens(route.log_partition.square()) / tokens
+    return losses
 
 
-def balance_loss(route: Route, demand: Tensor) -> Tensor:
+def weighted_sum(losses: dict[str, Tensor], weights: Losses) -> Tensor:
+    first, *rest = [getattr(weights, name) * loss for name, loss in losses.items()]
+    total: Tensor = sum(rest, first)
+    return total
+
+
+def _balance(load: Tensor, mean_probs: Tensor) -> Tensor:
     """`E * sum(share of assignments * mean probability)`, which is 1 at an even load."""
-    share = demand.to(route.probs.dtype) / demand.sum().clamp(min=1)
-    mean_probs = route.sum_over_real_tokens(route.probs) / _real_tokens(route, demand)
-    return len(demand) * (share * mean_probs).sum()
+    share = load.to(mean_probs.dtype) / load.sum(-1, keepdim=True).clamp(min=1)
+    return load.shape[-1] * (share * mean_probs).sum(-1)
 
 
-def z_loss(route: Route, demand: Tensor) -> Tensor:
-    """The mean of `logsumexp(logits) ** 2`; zero when it is switched off."""
-    if route.log_partition is None:
-        return route.probs.new_zeros(())
-    return route.sum_over_real_tokens(route.log_partition.square()) / _real_tokens(route, demand)
+def _within_sequences(
+    counted: Tensor, probs: Tensor, shape: Sequence[int], pieces: Group
+) -> Tensor:
+    """The mean over the sequences that have real tokens."""
+    sequences, length = math.prod(shape[:-1]), shape[-1] if shape else 1
+    k, count = counted.shape[1], probs.shape[1]
+    asked = counted.reshape(sequences, length * k)
+    load = asked.new_zeros(sequences, count + 1).scatter_add(1, asked, torch.ones_like(asked))
+    load = summed(load[:, :count], pieces)
+    tokens = load.sum(1, keepdim=True) // k
+    mean_probs = probs.view(sequences, length, count).sum(1) / tokens.clamp(min=1)
+    return _balance(load, mean_probs).sum() / (tokens > 0).sum().clamp(min=1)
+
+
+def _load_importance(route: Route, evidence: Evidence, noise: float, pieces: Group) -> Tensor:
+    """The mean of two squared coefficients of variation over the experts (Riquelme et al., 2021).
+
+    Importance sums probabilities. Load sums each token's chance of reaching the top k if its
+    noise for that expert were drawn again.
+    """
+    clean, k = evidence.clean_logits, evidence.choices.shape[1]
+    threshold = evidence.noisy_logits.topk(k).values[:, -1:]
+    chance = (1 + torch.erf((clean - threshold) / (noise * math.sqrt(2)))) / 2
+    own = route.sum_over_real_tokens(torch.stack([clean.softmax(-1), chance], 1))
+    whole = own - own.detach() + summed(own.detach(), pieces)
+    spread = whole.var(1, correction=min(clean.shape[1] - 1, 1))
+    loss = (spread / whole.mean(1).square().clamp(min=1e-10)).mean()
+    # This rank's gradient is its share already, and the value must be so too.
+    return loss - loss.detach() + loss.detach() / size_of(pieces)

@@ -6,23 +6,43 @@ import torch
 from torch import Tensor
 
 
+class Evidence(NamedTuple):
+    """What the losses alone need."""
+
+    choices: Tensor  # [T, k] by the scores alone: no balancing bias, no groups, no dropping
+    clean_logits: Tensor  # [T, E]
+    noisy_logits: Tensor
+
+
 class Route(NamedTuple):
     experts: Tensor  # [T, k] int64, best first. E means no expert: padding, or dropped
     scores: Tensor  # [T, k] the weight of each choice
-    probs: Tensor  # [T, E] softmax over all experts
+    probs: Tensor  # [T, E] the scores of all experts, summing to 1
     log_partition: Tensor | None  # [T] logsumexp of the logits, when the z loss needs it
     demand: Tensor  # [E] int64, how often each expert was chosen, before any dropping
     padding: Tensor | None  # [T] bool
+    evidence: Evidence | None = None
+    overflow: Tensor | None = None  # [T, k] bool, the choices that found their expert full
+    output_weights: Tensor | None = None  # broadcasts to [T, k]: a factor on each expert's output
 
     def sum_over_real_tokens(self, per_token: Tensor) -> Tensor:
-        if self.padding is None:
-            return per_token.sum(0)
-        padding = self.padding.view(-1, *[1] * (per_token.dim() - 1))
-        return per_token.masked_fill(padding, 0).sum(0)
+        return without_padding(per_token, self.padding).sum(0)
+
+    def weighted(self, factor: Tensor | None) -> "Route":
+        if factor is None:
+            return self
+        weights = self.output_weights
+        return self._replace(output_weights=factor if weights is None else weights * factor)
+
+
+def without_padding(per_token: Tensor, padding: Tensor | None) -> Tensor:
+    if padding is None:
+        return per_token
+    return per_token.masked_fill(padding.view(-1, *[1] * (per_token.dim() - 1)), 0)
 
 
 def count_per_expert(experts: Tensor, num_experts: int) -> Tensor:
     """Like `bincount`, which would make the host wait for the device."""
     flat = experts.flatten()
-    counts = flat.new_zeros(num_experts + 1).scatter_add_(0, flat, torch.ones_like(flat))
+    counts = flat.new_zeros(num_experts + 1).scatter_add(0, flat, torch.ones_like(flat))
     return counts[:num_experts]

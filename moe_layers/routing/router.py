@@ -6,74 +6,104 @@ import torch
 from torch import Tensor, nn
 
 from moe_layers.config import MoEConfig
-from moe_layers.precision import at_least_fp32, no_autocast
-from moe_layers.routing.capacity import drop_overflow
-from moe_layers.routing.route import Route, count_per_expert
-
-
-class _Logits(torch.autograd.Function):
-    """`x @ weight.T` in fp32, without keeping an fp32 copy of `x` for backward.
-
-    Padding is cut out on both passes, so whatever it holds reaches no gradient.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, padding: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight, padding)
-        dtype = at_least_fp32(x.dtype)
-        logits = x.to(dtype) @ weight.to(dtype).T
-        return logits if padding is None else logits.masked_fill_(padding[:, None], 0)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        x, weight, padding = ctx.saved_tensors
-        if padding is not None:
-            x, grad = x.masked_fill(padding[:, None], 0), grad.masked_fill(padding[:, None], 0)
-        wants_x, wants_weight, _ = ctx.needs_input_grad
-        with no_autocast(x.device):
-            grad_x = grad @ weight.to(grad.dtype) if wants_x else None
-            grad_weight = grad.T @ x.to(grad.dtype) if wants_weight else None
-        return grad_x, grad_weight, None
-
-
-class _LogPartition(torch.autograd.Function):
-    """`logsumexp`, whose gradient is the softmax that is kept anyway."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, probs: Tensor) -> Tensor:
-        ctx.save_for_backward(probs)
-        return logits.logsumexp(-1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad[:, None] * ctx.saved_tensors[0], None
+from moe_layers.parallel.groups import Groups
+from moe_layers.precision import no_autocast
+from moe_layers.routing import choices, noise, scores
+from moe_layers.routing.balancing import Balancing
+from moe_layers.routing.capacity import Limit
+from moe_layers.routing.logits import Cosine, linear
+from moe_layers.routing.noise import Dice
+from moe_layers.routing.route import Evidence, Route, count_per_expert
 
 
 class Router(nn.Module):
-    def __init__(self, config: MoEConfig, **factory: Any) -> None:
+    def __init__(self, config: MoEConfig, groups: Groups, **factory: Any) -> None:
         super().__init__()
-        self.config = config
-        self.weight = nn.Parameter(torch.empty(config.num_experts, config.model_dim, **factory))
-        self.bias = (
-            nn.Parameter(torch.empty(config.num_experts, **factory))
-            if config.routing.bias
-            else None
+        self.config, self.groups = config, groups
+        routing, count, capacity = config.routing, config.num_experts, config.capacity
+        cosine = routing.score == "cosine"
+        width = routing.cosine_dim if cosine else config.model_dim
+        self.weight = nn.Parameter(torch.empty(count, width, **factory))
+        self.bias = nn.Parameter(torch.empty(count, **factory)) if routing.bias else None
+        self.cosine = Cosine(config.model_dim, width, **factory) if cosine else None
+        self.balancing = (
+            Balancing(config, groups, factory.get("device")) if config.tallies_steps else None
         )
+        self._limit = Limit(capacity, count) if capacity and capacity.drop else None
+        self._dice = Dice(groups)
 
     def forward(self, x: Tensor, padding: Tensor | None = None) -> Route:
-        config = self.config
+        config, kind = self.config, self.config.routing.score
+        dice = self._dice if self.training else None
         with no_autocast(x.device):
-            logits = _Logits.apply(x, self.weight, padding)
-            if self.bias is not None:
-                logits = logits + self.bias
-            probs = logits.softmax(-1)
-            log_partition = _LogPartition.apply(logits, probs) if config.losses.z else None
-            scores, experts = probs.topk(config.top_k, dim=-1)
-            if config.renormalizes:
-                scores = scores / scores.sum(-1, keepdim=True)
-        if padding is not None:
-            experts = experts.masked_fill(padding[:, None], config.num_experts)
-        demand = count_per_expert(experts, config.num_experts)
-        if config.capacity is not None:
-            experts = drop_overflow(experts, demand, config.capacity, scores.isfinite())
-        return Route(experts, scores, probs, log_partition, demand, padding)
+            logits = clean = self._logits(x, padding, dice)
+            if dice and config.noise.logits:
+                logits = clean + config.noise.logits * dice.normal(clean)
+            of_all = scores.score(logits, kind)
+            experts, unsteered = self._choose(of_all, dice)
+            weights = scores.of_choices(of_all, experts, kind)
+            experts, unsteered = self._real(experts, padding), self._real(unsteered, padding)
+            route = Route(
+                experts,
+                weights,
+                of_all.probs,
+                scores.log_partition(logits, of_all, kind) if config.losses.z else None,
+                count_per_expert(experts, config.num_experts),
+                padding,
+                Evidence(unsteered, clean, logits),
+            )
+            if self.balancing is not None:
+                self.balancing.count(route.demand)
+            return self._weigh_and_drop(route, dice)
+
+    def _logits(self, x: Tensor, padding: Tensor | None, dice: Dice | None) -> Tensor:
+        if dice and self.config.noise.jitter:
+            x = noise.jittered(x, self.config.noise.jitter, dice)
+        if self.cosine is None:
+            return linear(x, self.weight, self.bias, padding)
+        logits: Tensor = self.cosine(x, self.weight, padding)
+        return logits if self.bias is None else logits + self.bias
+
+    def _choose(self, of_all: scores.Scores, dice: Dice | None) -> tuple[Tensor, Tensor]:
+        """The choices, and what they would be without the balancing bias and the groups."""
+        config, k = self.config, self.config.top_k
+        ranking = plain = of_all.ranking.detach()
+        if self.balancing is not None and self.balancing.bias is not None:
+            ranking = ranking + self.balancing.bias
+        if config.routing.groups > 1:
+            barred = choices.outside_best_groups(ranking, config.routing, k)
+            ranking = ranking.masked_fill(barred, -torch.inf)
+        if dice and "sampled" in (config.noise.first_expert, config.noise.second_expert):
+            experts = choices.sampled(ranking, of_all.probs.detach(), k, config.noise, dice)
+        else:
+            experts = ranking.topk(k).indices
+        return experts, experts if ranking is plain else plain.topk(k).indices
+
+    def _real(self, experts: Tensor, padding: Tensor | None) -> Tensor:
+        none = self.config.num_experts
+        return experts if padding is None else experts.masked_fill(padding[:, None], none)
+
+    def _weigh_and_drop(self, route: Route, dice: Dice | None) -> Route:
+        config, none = self.config, self.config.num_experts
+        experts, weights, overflow = route.experts, route.scores, None
+        late = config.routing.renormalize_after_drop
+        if config.renormalizes and not late:
+            weights = scores.normalized(weights)
+        if dice and config.noise.second_expert == "random":
+            experts = experts.masked_fill(noise.skipped_at_random(weights, dice), none)
+        if self._limit is not None:
+            k = config.top_k
+            places = self._limit.places(route.demand.sum() // k, k, self.training)
+            overflow = self._limit.overflow(
+                experts, weights.detach(), route.probs.detach(), places, dice
+            )
+            experts = experts.masked_fill(overflow, none)
+        if config.renormalizes and late:
+            weights = scores.normalized(weights.masked_fill(experts == none, 0))
+        if config.routing.scale != 1:
+            weights = weights * config.routing.scale
+        rate = config.noise.output_masking
+        mask = noise.output_mask(weights, rate, dice) if rate else None
+        return route._replace(
+            experts=experts, scores=weights, overflow=overflow, output_weights=mask
+        )

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from moe_layers.options import ConfigError
 
@@ -27,25 +28,65 @@ def _parser() -> argparse.ArgumentParser:
     for command in (train, verify):
         command.add_argument("recipe", help="a YAML file, or the name of a bundled recipe")
         command.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    train.set_defaults(run=_train)
+    verify.set_defaults(run=_verify)
+
+    export = commands.add_parser(
+        "export",
+        help="write a trained language model as an ONNX file, and check it",
+        epilog="example: moe-layers export runs/demo/fairseq model.onnx",
+    )
+    export.add_argument("source", help="a run's `out`, or a checkpoint of either host")
+    export.add_argument("target", type=Path, help="the ONNX file")
+    export.add_argument("--data", type=Path, help="fairseq: the folder with the model's dict.txt")
+    export.add_argument("--overwrite", action="store_true", help="replace an existing file")
+    export.set_defaults(run=_export)
     return parser
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    # Overrides that follow a flag come back unparsed.
-    args, more = _parser().parse_known_args(arguments)
+# Each command imports what it needs when it runs, so that --help answers at once.
+
+
+def _train(args: argparse.Namespace) -> int:
+    from moe_recipes.loading import load
+    from moe_recipes.train import train
+
     try:
-        from moe_recipes.loading import load
-        from moe_recipes.train import train
-        from moe_recipes.verify import verify
+        return train(load(args.recipe, args.overrides))
+    except KeyboardInterrupt:
+        print("stopped: the same command resumes from the last checkpoint", file=sys.stderr)
+        return 130
+
+
+def _verify(args: argparse.Namespace) -> int:
+    from moe_recipes.loading import load
+    from moe_recipes.verify import verify
+
+    return verify(load(args.recipe, args.overrides), args.steps, args.shrink)
+
+
+def _export(args: argparse.Namespace) -> int:
+    from moe_recipes.export import export
+
+    return export(args.source, args.target.expanduser(), args.data, args.overwrite)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, more = parser.parse_known_args(arguments)
+    if "overrides" in args:
+        args.overrides = [*args.overrides, *more]  # those that follow a flag come back unparsed
+    elif more:
+        parser.error(f"unrecognized arguments: {' '.join(more)}")
+    try:
+        status: int = args.run(args)
     except ModuleNotFoundError as error:
         print(f"error: {error}: install moe-layers with its [recipes] extra", file=sys.stderr)
         return 2
-    try:
-        recipe = load(args.recipe, [*args.overrides, *more])
-        return train(recipe) if args.command == "train" else verify(recipe, args.steps, args.shrink)
     except ConfigError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("stopped: the same command resumes from the last checkpoint", file=sys.stderr)
+        print("stopped", file=sys.stderr)
         return 130
+    return status

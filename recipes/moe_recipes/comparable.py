@@ -11,6 +11,14 @@ from moe_recipes.schema import Recipe
 
 _RANDOM = "ranks draw other random numbers than one process"
 _RANDOM_FLAG = re.compile(r"--[\w-]*(dropout|layerdrop|noise|jitter)(-eps)?(=|$)")
+_RANDOM_KEYS = {
+    "moe.noise.jitter": 0.0,
+    "moe.noise.logits": 0.0,
+    "moe.noise.first_expert": "best",
+    "moe.noise.second_expert": "best",
+    "moe.noise.output_masking": 0.0,
+    "moe.capacity.overflow": "position",
+}
 _HALF_FLAG = re.compile(r"--(memory-efficient-)?(bf16|fp16|amp)$")
 
 
@@ -29,7 +37,17 @@ def without_layout_effects(recipe: Recipe, host: Host) -> tuple[Recipe, dict[str
     values = schema.values_of(recipe)
     reasons = {key: _RANDOM for key, value in values.items() if key.endswith("dropout") and value}
     changes: dict[str, Any] = dict.fromkeys(reasons, 0.0)
+    for key, plain in _RANDOM_KEYS.items():
+        if values[key] not in (None, plain) and (plain != "position" or values[key] == "random"):
+            changes[key], reasons[key] = plain, _RANDOM
+    if recipe.moe and recipe.moe.losses.load_importance:
+        changes["moe.losses.load_importance"] = 0.0
+        reasons["moe.losses.load_importance"] = "it needs noise"
+    if recipe.moe and recipe.moe.losses.global_batch:
+        changes["moe.losses.global_batch"] = 0.0
+        reasons["moe.losses.global_batch"] = "a microbatch sees the load of those that ran before"
     for key, reason in host.depends_on_layout(recipe).items():
+        changes = {inner: value for inner, value in changes.items() if not inner.startswith(key)}
         changes[key], reasons[key] = None, reason
     if recipe.train.precision != "fp32":
         changes["train.precision"] = "fp32"
@@ -65,8 +83,14 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
     }
     if moe:
         enough = parallel.expert * math.ceil(2 * moe.top_k / parallel.expert)
-        small["moe.num_experts"] = min(moe.num_experts, max(enough, 2 * parallel.expert))
+        if moe.routing.groups == 1:
+            small["moe.num_experts"] = min(moe.num_experts, max(enough, 2 * parallel.expert))
+        small["moe.shared.hidden_dim"] = min(moe.shared.hidden_dim, 8 * tensor)
         small["moe.hidden_dim"] = 8 * tensor
+    if counts := model.experts_per_layer:
+        small["model.experts_per_layer"] = (counts * small["model.layers"])[
+            : small["model.layers"] // every
+        ]
     if sparse := recipe.attention:  # still several blocks, or the layout would be dense
         small["data.sequence_length"] = math.lcm(6 * (sparse.block or 16), parallel.tensor)
         small |= dict.fromkeys(["attention.layers", "attention.max_seq_length"])

@@ -1,14 +1,23 @@
 """What a host must do for recipes. It registers under the entry point group `moe_layers.hosts`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from moe_layers.attention.settings import FLAGS
 from moe_layers.options import ConfigError, as_text, flatten, suggest
 from moe_recipes.schema import Recipe
 from moe_recipes.text import Corpus
+
+
+class LanguageModel(NamedTuple):
+    module: Any  # in evaluation mode and fp32: tokens [batch, length] -> logits
+    vocab_size: int
+    max_length: int
+    traceable: Callable[[], AbstractContextManager[Any]]  # within it, the module can be exported
 
 
 class Host(ABC):
@@ -35,6 +44,10 @@ class Host(ABC):
     @abstractmethod
     def command(self, recipe: Recipe, device: str) -> list[str]:
         """What each rank runs to train, and to write `recipe.metrics`. `device` is cpu or cuda."""
+
+    def open_model(self, checkpoint: Path, data: Path | None) -> LanguageModel:
+        """`data` is the folder that `write_data` filled, or one like it, if that is known."""
+        raise ConfigError(f"{type(self).__name__} cannot open a trained model")
 
 
 def find_host(name: str) -> Host:

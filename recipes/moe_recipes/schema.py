@@ -6,9 +6,19 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_layers import MoEConfig
+from moe_layers import MoEConfig, presets
 from moe_layers.attention.settings import AttentionSettings
-from moe_layers.options import ConfigError, Option, option, options_of, suggest, unflatten, value_at
+from moe_layers.config import EXPERTS_PER_LAYER, experts_of_layers
+from moe_layers.options import (
+    ConfigError,
+    Option,
+    flatten,
+    option,
+    options_of,
+    suggest,
+    unflatten,
+    value_at,
+)
 from moe_layers.parallel.sizes import check_layout
 
 # `affects="speed"` marks the keys that may differ when a run resumes.
@@ -29,6 +39,9 @@ class Model:
     heads: int = option(4, help="attention heads", at_least=1)
     ffn_dim: int = option(256, help="hidden width of the dense layers", at_least=1)
     moe_every: int = option(1, help="every n-th layer is an MoE layer", at_least=1)
+    experts_per_layer: tuple[int, ...] | None = option(
+        None, help=EXPERTS_PER_LAYER.rule.help, at_least=1
+    )
     dropout: float = option(0.0, help="dropout on the residual branches", at_least=0, below=1)
 
 
@@ -103,6 +116,25 @@ class Recipe(_Settings):
     host_args: tuple[str, ...] = ()
 
     @property
+    def moe_options(self) -> dict[str, Any]:
+        """What a host's flags must say, by the options' paths."""
+        values = flatten(self.moe) | {"experts_per_layer": self.model.experts_per_layer}
+        return {path: value for path, value in values.items() if value is not None}
+
+    @property
+    def moe_layers(self) -> list[MoEConfig]:
+        if self.moe is None:
+            return []
+        model = self.model
+        counts = experts_of_layers(
+            model.experts_per_layer, model.layers // model.moe_every, "model.experts_per_layer"
+        )
+        return [
+            dataclasses.replace(self.moe, num_experts=count or self.moe.num_experts)
+            for count in counts
+        ]
+
+    @property
     def folder(self) -> Path:
         return Path(self.out).expanduser()
 
@@ -121,6 +153,7 @@ class Recipe(_Settings):
 
 # A layer's width is `model.dim`.
 KEYS = {path: option for path, option in options_of(_Settings).items() if path != "moe.model_dim"}
+KEYS["moe.preset"] = presets.PRESET  # it leaves only its values in a `Recipe`
 SECTIONS = {path[:at] for path in KEYS for at, letter in enumerate(path) if letter == "."}
 
 
@@ -158,13 +191,25 @@ def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:
         if checked.get(key) in (None, ""):
             raise ConfigError(f"{key} is missing: {KEYS[key].rule.help}")
     try:
-        settings = unflatten(_Settings, checked)
+        settings = unflatten(_Settings, _with_preset(checked, values))
+        members = {one.name: getattr(settings, one.name) for one in dataclasses.fields(settings)}
+        recipe = Recipe(**members, host_args=host_args)
+        _check_together(recipe)
     except ConfigError as error:
-        raise ConfigError(str(error).replace("MoEConfig.", "moe.")) from None
-    members = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-    recipe = Recipe(**members, host_args=host_args)
-    _check_together(recipe)
+        text = str(error).replace("MoEConfig.", "moe.").replace("Capacity.", "moe.capacity.")
+        raise ConfigError(text) from None
     return recipe
+
+
+def _with_preset(checked: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A key or a section that is null has its plain default, not the preset's value."""
+    if not checked.get("moe.preset"):
+        return checked
+    nulls = tuple(f"{key}." for key, value in given.items() if value is None and key != "moe")
+    stated = dict.fromkeys(key for key in KEYS if f"{key}.".startswith(nulls)) | checked
+    of_moe = {key[4:]: value for key, value in stated.items() if key.startswith("moe.")}
+    filled = presets.fill(checked["moe.preset"], of_moe)
+    return checked | {f"moe.{path}": value for path, value in filled.items()}
 
 
 def require_divisor(name: str, size: int, divided: str, value: int) -> None:
@@ -193,18 +238,20 @@ def _check_together(recipe: Recipe) -> None:
                 f"attention.max_seq_length={longest} is not allowed: "
                 f"use at least data.sequence_length ({length})"
             )
-    if recipe.moe:
+    for layer in recipe.moe_layers:
         try:
             stage = parallel.data_size * parallel.tensor
             # Where `data` is not given, it follows whichever layout is chosen instead.
-            any_stage = math.lcm(stage, recipe.moe.num_experts * parallel.expert_tensor_size)
+            any_stage = math.lcm(stage, layer.num_experts * parallel.expert_tensor_size)
             ranks = stage if parallel.data else any_stage
-            check_layout(parallel.expert, parallel.expert_tensor_size, ranks, recipe.moe)
+            check_layout(parallel.expert, parallel.expert_tensor_size, ranks, layer)
         except ConfigError as error:
             raise ConfigError(
                 f"parallel.expert and parallel.expert_tensor (which defaults to tensor): {error}"
             ) from None
-    elif parallel.expert > 1 or parallel.expert_tensor:
+    if not recipe.moe and model.experts_per_layer:
+        raise ConfigError("model.experts_per_layer needs experts, and moe is null")
+    if not recipe.moe and (parallel.expert > 1 or parallel.expert_tensor):
         raise ConfigError(
             "parallel.expert and parallel.expert_tensor need experts, and moe is null"
         )

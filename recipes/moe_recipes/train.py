@@ -85,6 +85,8 @@ def _summary(recipe: Recipe) -> str:
         lines.append(
             f"  back end: {last['backend']}; balance loss {last['balance_loss']:.3f} (1 is even)"
         )
+    if last.get("dropped"):
+        lines.append(f"  {last['dropped']:.1%} of the choices found their expert full")
     for number, load in enumerate(last.get("tokens_per_expert", ()), start=1):
         lines.append(f"  tokens per expert in MoE layer {number}: {' '.join(map(str, load))}")
     return "\n".join([*lines, f"  metrics, log and checkpoints: {recipe.out}"])

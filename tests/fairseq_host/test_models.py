@@ -10,6 +10,7 @@ from moe_fairseq.architectures import moe_layers_of
 from moe_layers import Capacity, MoEConfig
 from support.fairseq_runs import DENSE_LM, DENSE_TRANSLATION, LM, TRANSLATION, build, configure
 from support.oracle import assert_close
+from support.peer_fixtures import assert_equals_peer, cases_of
 
 on_both_models = pytest.mark.parametrize("flags", [LM, TRANSLATION], ids=["lm", "translation"])
 
@@ -68,9 +69,10 @@ def test_flags_become_the_config(data, base, flags, changes):
 @pytest.mark.parametrize(
     "flag",
     [
-        "--moe-second-expert-policy sampling",
+        "--moe-second-expert-policy sample",
         "--moe-eval-capacity-token-fraction 0.25",
-        "--moe-eval-capacity-token-fraction 1 --moe-capacity-factor 1",
+        "--moe-experts-per-layer 4,4,4",
+        "--moe-second-expert-policy all --moe-noise-second-expert random",
         "--moe-expert-parallel-size 2",
         "--moe-batch-prioritized-routing",
         "--moe-normalize-expert-grad sqrt_world_size",
@@ -245,3 +247,30 @@ def test_retain_dropout_reaches_the_experts(data):
         model.make_generation_fast_(retain_dropout=retained)
         first, second = (model(**batch["net_input"])[0] for _ in range(2))
         assert torch.equal(first, second) != retained
+
+
+@pytest.mark.parametrize(("case", "branch"), cases_of("fairseq").items())
+def test_the_preset_and_the_moe_branchs_flags_give_its_numbers(data, case, branch):
+    sizes = "--decoder-embed-dim 8 --moe-expert-ffn-dim 6 --moe-expert-count 6"
+    model, _, _ = build(data, f"{LM} {sizes} --moe-preset fairseq {branch['flags']}")
+    layer = moe_layers_of(model)[0].train(branch["training"])
+    assert assert_equals_peer(layer, "fairseq", case) > 0
+
+
+@pytest.mark.parametrize(("flags", "weight"), [("", 1), ("--moe-gate-loss-wt 0.3", 0.3)])
+def test_the_presets_defaults_are_the_branchs(data, flags, weight):
+    model, criterion, batch = build(data, f"{LM} --moe-preset fairseq {flags}")
+    _, log = gradients(model, criterion, batch)
+    assert (log["loss"] - log["inner_loss"]) / log["moe_gate_loss"] == pytest.approx(weight, 1e-4)
+    assert moe_layers_of(model)[0].config.noise.second_expert == "sampled"
+
+
+def test_each_layer_has_its_own_number_of_experts(data):
+    model, criterion, batch = build(
+        data, f"{TRANSLATION} --moe-experts-per-layer 3,6 --moe-eom 0.2"
+    )
+    assert [layer.config.num_experts for layer in moe_layers_of(model)] == [3, 6]
+    assert moe_layers_of(model)[0].config.noise.output_masking == 0.2
+    loads = gradients(model, criterion, batch)[1]["moe_loads"]
+    assert loads.shape == (2, 6)
+    assert not loads[0, 3:].any()

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from moe_fairseq.architectures import moe_layers_of
 from moe_recipes.gradients import largest_differences
 from support import fairseq_cases
 from support.fairseq_runs import LM, TRANSLATION, build, load
@@ -83,6 +84,31 @@ def test_a_language_model_equals_one_process(
     ranks, alone, data, tmp_path, backend, size, expert, tensor
 ):
     check(ranks, alone, data, tmp_path, f"{LM} --ddp-backend {backend}", size, expert, tensor)
+
+
+@pytest.mark.parametrize(
+    ("layout", "more"),
+    [
+        ("data 2", "--ddp-backend pytorch_ddp"),
+        ("expert 2 x tensor 2", "--ddp-backend legacy_ddp --checkpoint-activations"),
+    ],
+)
+def test_the_balancing_bias_and_shared_experts_equal_one_process(
+    ranks, alone, data, tmp_path, layout, more
+):
+    """The sixth step has a filler batch, which must not move the bias."""
+    routing = "--moe-preset deepseek_v3 --moe-top-k 2 --moe-routing-balancing-rate 0.02"
+    flags = f"{LM} {routing} --moe-experts-per-layer 4,6 {more}"
+    check(ranks, alone, data, tmp_path, flags, *LAYOUTS[layout])
+    found, expected = (
+        [layer.router.balancing.bias for layer in moe_layers_of(load(path, data))]
+        for path in (
+            tmp_path / "checkpoint_last.pt",
+            alone(f"{flags} {SGD} --max-update 10")["out"] / "checkpoint_last.pt",
+        )
+    )
+    assert expected[0].any()
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
 def test_a_translation_model_with_recompute_and_chunks_equals_one_process(

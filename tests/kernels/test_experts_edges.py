@@ -214,8 +214,12 @@ def test_the_custom_ops_pass_opcheck(backend, device):
     scores = torch.rand(6, 2, device=device, requires_grad=True)
     weights = (experts.w_in, experts.b_in, experts.w_out, experts.b_out)
     arguments = (x, scores, *weights, *plan, None, "swiglu", 0.0, torch.float32, True)
-    report = torch.library.opcheck(getattr(torch.ops.moe_layers, f"experts_{backend}"), arguments)
-    assert set(report.values()) == {"SUCCESS"}
+    forward = getattr(torch.ops.moe_layers, f"experts_{backend}")
+    assert set(torch.library.opcheck(forward, arguments).values()) == {"SUCCESS"}
+    y, pre = forward(*arguments)
+    plain = [t.detach() if torch.is_tensor(t) else t for t in (*arguments[:-1], pre, y)]
+    backward = getattr(torch.ops.moe_layers, f"experts_{backend}_backward")
+    assert set(torch.library.opcheck(backward, (*plain, [True] * 6)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.gpu

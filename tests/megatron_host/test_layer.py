@@ -4,10 +4,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moe_layers import Losses, MoEConfig, Routing
+from moe_layers import Capacity, Losses, MoEConfig, Routing
 from moe_megatron import fields
 from support.megatron_flags import SPEC
 from support.oracle import assert_close
+
+SIGMOID = "--moe-router-score-function sigmoid"
+GROUPS = "--num-experts 12 --moe-router-num-groups 4 --moe-router-group-topk 2"
+BIAS = "--moe-router-enable-expert-bias --moe-router-bias-update-rate 0.01"
+SHARED = "--moe-shared-expert-intermediate-size 20 --disable-bias-linear"
+THREE_LOSSES = (
+    "--moe-router-load-balancing-type aux_loss seq_aux_loss global_aux_loss "
+    "--moe-aux-loss-coeff 0.02 0.04 0.03"
+)
 
 
 @pytest.mark.parametrize(
@@ -22,6 +31,17 @@ from support.oracle import assert_close
         ("--moe-layer-freq [0,1] --normalization RMSNorm --position-embedding-type rope", {}),
         ("--recompute-granularity selective --recompute-modules moe", {}),
         ("--recompute-granularity full --recompute-method uniform --recompute-num-layers 1", {}),
+        (f"{SIGMOID} --moe-router-topk-scaling-factor 2.5 --moe-z-loss-coeff 0.01", {}),
+        (f"{SIGMOID} --moe-router-topk 1 --moe-apply-probs-on-input", {}),
+        (f"{GROUPS} --moe-router-topk 4", {}),
+        (f"{GROUPS} --moe-router-topk 3 --moe-router-pre-softmax", {}),
+        (f"{GROUPS} {SIGMOID} {BIAS} --moe-router-load-balancing-type seq_aux_loss", {}),
+        (f"{SIGMOID} {BIAS} --recompute-granularity selective --recompute-modules moe", {}),
+        ("--moe-router-load-balancing-type global_aux_loss", {}),
+        (f"{THREE_LOSSES} --recompute-granularity selective --recompute-modules moe", {}),
+        ("--moe-expert-capacity-factor 0.8", {}),
+        (f"{SHARED} --swiglu", {}),
+        (f"{SHARED} --moe-shared-expert-gate", {}),
     ],
 )
 def test_20_steps_match_megatrons_own_layer(one_rank, tiny, flags, config):
@@ -35,6 +55,8 @@ def test_20_steps_match_megatrons_own_layer(one_rank, tiny, flags, config):
         }
     assert_close(ours["gradients"], theirs["gradients"])
     assert_close(ours["logged"], theirs["logged"])
+    assert len(ours["biases"]) == 2 * (BIAS in flags)
+    torch.testing.assert_close(ours["biases"], theirs["biases"], atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("precision", ["--bf16", "--fp16"])
@@ -63,6 +85,31 @@ def test_flags_and_environment_become_the_config(one_rank, tiny):
     assert found["configs"] == {1: config, 3: config}
 
 
+@pytest.mark.parametrize(
+    ("flags", "preset", "options"),
+    [
+        ("", "switch", {}),
+        ("--moe-router-topk 2", "switch", {"top_k": 2}),  # Megatron's default, but stated
+        ("--moe-token-drop-policy probs", "tutel", {"capacity": {"overflow": "score"}}),
+        ("--moe-capacity-drop false", "gshard", {"capacity": {"drop": False}}),
+        ("--moe-aux-loss-coeff 0", "mixtral", {"losses": {"balance": 0}}),
+        ("--num-experts 16", "deepseek_v3", {}),
+    ],
+)
+def test_a_preset_fills_in_what_no_flag_states(one_rank, tiny, flags, preset, options):
+    plain = tiny.replace("--moe-aux-loss-coeff 0.05", "--swiglu --disable-bias-linear")
+    (found,) = one_rank.describe(f"{plain} {SPEC} --moe-preset {preset} {flags}")
+    experts = 16 if "16" in flags else 4
+    assert found["configs"][1] == MoEConfig.from_preset(preset, 16, 12, experts, **options)
+
+
+def test_the_flags_for_jitter_and_dropping_by_position_arrive(one_rank, tiny):
+    """Megatron draws other numbers, and leaves it to a tie in `topk` which tokens stay."""
+    flags = "--moe-input-jitter-eps 0.1 --moe-expert-capacity-factor 0.5"
+    (found,) = one_rank.describe(f"{tiny} {SPEC} {flags} --moe-token-drop-policy position")
+    assert (found["configs"][1].noise.jitter, found["configs"][1].capacity) == (0.1, Capacity(0.5))
+
+
 def test_megatrons_initialisers_are_used(one_rank, tiny):
     (found,) = one_rank.describe(f"{tiny} {SPEC} --moe-ffn-hidden-size 400")
     spread = {
@@ -89,16 +136,17 @@ def test_every_field_that_megatrons_layer_reads_is_accounted_for(one_rank):
 
 def test_every_refused_field_is_refused_by_name(one_rank, tiny):
     (messages,) = one_rank.refusal_of_each(tiny, list(fields.REFUSED))
-    assert len(messages) > 30
+    assert len(messages) == len(fields.REFUSED.keys() & one_rank.config_fields()[0][0]) > 20
     assert {name: text for name, text in messages.items() if f"{name}=" not in text} == {}
 
 
 @pytest.mark.parametrize(
     ("flags", "options", "message"),
     [
-        ("--moe-router-score-function sigmoid", {}, "moe_router_score_function='sigmoid'"),
-        ("--moe-shared-expert-intermediate-size 8", {}, "moe_shared_expert_intermediate_size=8"),
-        ("--moe-router-load-balancing-type seq_aux_loss", {}, "use aux_loss or none"),
+        ("--moe-router-force-load-balancing", {}, "moe_router_force_load_balancing=True"),
+        ("--moe-router-load-balancing-type sinkhorn", {}, "global_aux_loss or none"),
+        (f"{SIGMOID} --moe-routing-score cosine", {}, "contradicts --moe-routing-score cosine"),
+        ("--moe-experts-per-layer 4,8,2", {}, "one for each of the 2 MoE layers"),
         ("--moe-router-dtype fp64", {}, "moe_router_dtype='fp64'"),
         ("--swiglu --glu-linear-offset 1", {}, "glu_linear_offset=1"),
         ("--mtp-num-layers 1", {}, "mtp_num_layers=1"),

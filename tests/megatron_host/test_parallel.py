@@ -80,6 +80,29 @@ def test_megatrons_other_ways_to_train(ranks, one_rank, tiny, tmp_path, layout, 
     check(ranks, one_rank, tmp_path, f"{tiny} {MODEL} {more}", layout, steps=3)
 
 
+@pytest.mark.parametrize("layout", ["expert 2 x tensor 2", "pipeline 2 x expert 2"])
+@pytest.mark.parametrize(
+    "routing",
+    [
+        "--moe-preset deepseek_v3 --moe-router-topk 2 --moe-routing-balancing-rate 0.02 "
+        "--moe-losses-sequence 0.1 --moe-shared-expert-gate --moe-experts-per-layer 4,16",
+        "--moe-routing-score cosine --moe-routing-cosine-dim 8 --moe-apply-probs-on-input "
+        "--moe-shared-hidden-dim 6 --moe-shared-gate residual",
+    ],
+    ids=["deepseek", "cosine"],
+)
+def test_other_routings(ranks, one_rank, tiny, tmp_path, layout, routing):
+    check(ranks, one_rank, tmp_path, f"{tiny} {MODEL} {routing}", layout, steps=3)
+
+
+def test_the_global_loss_is_that_of_one_process_with_the_whole_batch(ranks, one_rank, tiny):
+    """Megatron's own layer makes this gradient smaller with every data-parallel rank."""
+    flags = f"{tiny} {SPEC} --moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 9"
+    (expected,) = one_rank.train(f"{flags} --micro-batch-size 8", 3)
+    found = ranks[4].train(f"{flags} --micro-batch-size 4 {LAYOUTS['expert 2 x tensor 2'][1]}", 3)
+    assert column(found[0], "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=2e-5)
+
+
 @pytest.mark.parametrize("layout", ["tensor 2", "expert 2 x tensor 2"])
 @pytest.mark.parametrize(
     "loss", ["--moe-aux-loss-coeff 1", "--moe-aux-loss-coeff 0 --moe-z-loss-coeff 1"]

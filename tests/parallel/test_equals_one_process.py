@@ -7,8 +7,9 @@ import torch
 
 from moe_layers import Capacity, Exchange, Losses, MoEConfig, Routing
 from support import parallel_cases
-from support.layouts import on_every_layout, share
-from support.oracle import assert_close, assert_same_bits
+from support.layouts import LAYOUTS, on_every_layout, share
+from support.oracle import assert_close, assert_same_bits, make_layer, relative_error
+from support.routings import DETERMINISTIC, RANDOM
 
 CONFIG = MoEConfig(
     11, 12, 8, 3, bias=True, routing=Routing(bias=True), losses=Losses(balance=0.1, z=0.01)
@@ -84,3 +85,29 @@ def test_chunks_and_two_levels_change_nothing(ranks, expert, tensor, exchange):
 
 def test_tensor_ranks_drop_the_units_that_one_process_drops(ranks):
     check(ranks, 2, 1, 2, dataclasses.replace(CONFIG, dropout=0.3))
+
+
+@pytest.mark.parametrize("layout", ["data 2", "expert 4", "expert 2 x tensor 2"])
+@pytest.mark.parametrize("name", DETERMINISTIC)
+def test_routing_options_beside_ddp(ranks, name, layout):
+    check(ranks, *LAYOUTS[layout], DETERMINISTIC[name], steps=4, accumulate=2, ddp=True)
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_ranks_that_hold_the_same_tokens_draw_the_same_noise(ranks, name):
+    first, second = ranks[2].noisy_outputs(RANDOM[name])
+    assert_same_bits(first, second)
+    torch.manual_seed(0)
+    layer, x = make_layer(RANDOM[name]), torch.randn(40, 12)
+    torch.manual_seed(0)
+    assert relative_error(first["hidden"], layer(x).hidden) < 2e-5
+
+
+def test_the_global_loss_is_the_balance_loss_of_all_ranks_tokens(ranks):
+    batches, config = torch.randn(2, 20, 11), dataclasses.replace(CONFIG, losses=Losses(balance=1))
+    found = ranks[2].global_loss_gradient(
+        dataclasses.replace(config, losses=Losses(balance=0, global_batch=1)), batches
+    )
+    torch.manual_seed(0)
+    (layer := make_layer(config))(batches).aux_loss.backward()
+    assert relative_error(found[0], layer.router.weight.grad) < 2e-5

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moe_layers import Losses, MoEConfig
+from moe_layers import Capacity, Losses, MoEConfig
 from moe_recipes.cli import main
 from moe_recipes.loading import bundled, load
 from moe_recipes.text import load_corpus
@@ -101,3 +101,10 @@ def test_a_bad_text_is_refused_with_its_line(tmp_path, content, message):
     (tmp_path / "text").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         load_corpus(load("fairseq_lm_tiny", [f"data.text={tmp_path}/text"]))
+
+
+def test_a_preset_fills_in_what_the_recipe_leaves_open():
+    moe = load("fairseq_lm_tiny", ["moe.preset=switch", "moe.capacity.factor=3"]).moe
+    assert (moe.top_k, moe.noise.jitter, moe.capacity) == (2, 0.01, Capacity(3, eval_factor=2))
+    moe = load("fairseq_lm_tiny", ["moe.preset=switch", "moe.capacity=null", "moe.top_k=null"]).moe
+    assert (moe.top_k, moe.capacity) == (1, None)

@@ -1,13 +1,17 @@
 """What the Megatron tests run inside their workers. Importing this cures the whole process."""
 
+import contextlib
 import dataclasses
+import io
 import os
 import re
+import sys
 from pathlib import Path
 
 import torch
 
 from moe_megatron import compat, own_options
+from moe_recipes import cli
 
 compat.install()
 
@@ -17,7 +21,7 @@ from megatron.core.dist_checkpointing.mapping import apply_factories  # noqa: E4
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from megatron.core.transformer.transformer_config import TransformerConfig  # noqa: E402
 
-from moe_megatron.pretrain import arguments, saving  # noqa: E402
+from moe_megatron.pretrain import arguments  # noqa: E402
 from moe_megatron.pretrain.loop import Run  # noqa: E402
 
 # The worker reuses its groups (see ranks.py), so Megatron must not destroy them.
@@ -32,7 +36,8 @@ def start(flags, env=None, **fields):
         os.environ.pop(name, None)
     os.environ.update(env or {})
     _logged_losses()  # the last model may have had another depth
-    args = arguments.parse(flags.split())
+    sys.argv[1:] = flags.split()
+    args = arguments.parse()
     vars(args).update(fields)
     return Run(args)
 
@@ -41,7 +46,7 @@ def train(flags, steps, save=False, **options):
     run = start(flags, **options)
     records = [run.train_step() for _ in range(steps)]
     if save:
-        saving.save(run.args.save, run.step, run.model, run.optimizer)
+        run.save()
     return records
 
 
@@ -65,7 +70,10 @@ def stacked(named):
     for name, tensor in named.items():
         if expert := re.fullmatch(r"(.*\.mlp)\.experts\.local_experts\.\d+\.linear_(.*)", name):
             found.setdefault(f"{expert[1]}.moe.experts.{parts[expert[2]]}", []).append(tensor)
+        elif shared := re.fullmatch(r"(.*\.mlp)\.shared_experts\.linear_(.*)", name):
+            found[f"{shared[1]}.moe.shared.expert.{parts[shared[2]]}"] = [tensor]
         else:
+            name = name.replace("shared_experts.gate_weight", "moe.shared.gate.weight")
             found[name.replace("mlp.router", "mlp.moe.router")] = tensor
     return {
         name: torch.stack(value) if isinstance(value, list) else value
@@ -109,7 +117,10 @@ def beside_megatrons_own(flags, steps, **fields):
         gradients = stacked({name: weight.main_grad.clone() for name, weight in named.items()})
         logged, run.step = _logged_losses(), 0
         losses = [run.train_step()["loss"] for _ in range(steps)]
-        results.append({"losses": losses, "gradients": gradients, "logged": logged})
+        biases = [bias.clone() for name, bias in run.model.named_buffers() if "bias" in name]
+        results.append(
+            {"losses": losses, "gradients": gradients, "logged": logged, "biases": biases}
+        )
     return results
 
 
@@ -223,3 +234,17 @@ def attend_to_documents(flags):
         apart,
         refused,
     )
+
+
+def command(*words):
+    """`moe-layers`, with its status and what it printed."""
+    with contextlib.redirect_stdout(said := io.StringIO()), contextlib.redirect_stderr(said):
+        return cli.main([str(word) for word in words]), said.getvalue()
+
+
+def loss_of_next_step(flags):
+    """The batch of the step after a checkpoint, and the loss that Megatron finds on it."""
+    run = start(flags)
+    batches = list(run.batches.of_step(run.step + 1))
+    tokens, labels = (torch.cat([batch[key] for batch in batches]) for key in ("tokens", "labels"))
+    return tokens, labels, run.train_step()["loss"]

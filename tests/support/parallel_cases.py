@@ -11,7 +11,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from moe_layers import Groups, MoE, MoEConfig, SparseAttention, clip_grad_norm_, sync_gradients
+from moe_layers import (
+    Groups,
+    MoE,
+    MoEConfig,
+    SparseAttention,
+    clip_grad_norm_,
+    sync_gradients,
+    update_balance,
+)
 from moe_layers.parallel import averaging
 from support.oracle import make_layer
 
@@ -82,7 +90,8 @@ def train(
             if not groups:
                 nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
-    weights = {name: p.detach() for name, p in model.named_parameters()}
+        update_balance(runner)
+    weights = {name: t.detach() for name, t in (*model.named_parameters(), *model.named_buffers())}
     return {"start": start, "gradients": gradients, "norm": norm, "weights": weights}
 
 
@@ -96,6 +105,24 @@ def weights_when_seeded_by_rank(config, layout):
     torch.manual_seed(dist.get_rank())
     layer = MoE(config, groups_of(*layout), init=lambda w: drawn.append(w.normal_().numel()))
     return dict(layer.state_dict()), sum(drawn)
+
+
+def noisy_outputs(config):
+    """Of tensor ranks that were seeded differently."""
+    torch.manual_seed(0)
+    layer, x = make_layer(config, groups_of(1, 2)), torch.randn(40, config.model_dim)
+    torch.manual_seed(dist.get_rank())
+    out = layer(x)
+    return {"hidden": out.hidden, "loss": out.aux_loss, "experts": out.route.experts}
+
+
+def global_loss_gradient(config, batches):
+    groups = groups_of(2, 1)
+    torch.manual_seed(0)
+    layer = make_layer(config, groups)
+    layer(batches[groups.data_rank]).aux_loss.backward()
+    sync_gradients(layer, groups)
+    return layer.router.weight.grad
 
 
 def refusal(config, expert, tensor, different_tokens=False):

@@ -19,6 +19,12 @@ from moe_megatron import own_options
 # Where Megatron's flag is not simply the field's name.
 _FLAG_NAMES = {"num_moe_experts": "--num-experts", "add_bias_linear": "--disable-bias-linear"}
 _LISTS = ("recompute_modules", "offload_modules")
+_ONE_OR_MORE = ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
+# What shapes a model beside its `TransformerConfig`.
+OF_THE_MODEL = (
+    "vocab_size", "seq_length", "max_position_embeddings", "position_embedding_type", "rotary_base",
+    "rotary_percent", "untie_embeddings_and_output_weights", "swiglu", "squared_relu",
+)  # fmt: skip
 _DEFAULTS = {"transformer_impl": "local", "use_cpu_initialization": True}
 
 
@@ -44,11 +50,11 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> None:
         if isinstance(default, bool):
             group.add_argument(flag, dest=name, action="store_false" if default else "store_true")
         else:
-            nargs = "+" if name in _LISTS else None
+            nargs = "+" if name in _LISTS + _ONE_OR_MORE else None
             group.add_argument(flag, dest=name, type=_literal, nargs=nargs, metavar="X")
 
 
-def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m moe_megatron.pretrain", allow_abbrev=False)
     add = parser.add_argument
     add("--spec", nargs=2, metavar=("MODULE", "NAME"), help="use: moe_megatron layer_spec")
@@ -64,6 +70,9 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         choices=["learned_absolute", "rope"],
         default="learned_absolute",
     )
+    add("--max-position-embeddings", type=int, help="default: --seq-length")
+    add("--rotary-base", type=float, default=10000)
+    add("--rotary-percent", type=float, default=1.0)
     add("--untie-embeddings-and-output-weights", action="store_true")
     add("--swiglu", action="store_true")
     add("--squared-relu", action="store_true")
@@ -85,6 +94,11 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--overlap-grad-reduce", action="store_true")
     own_options.add_flags(parser)
     _add_config_flags(parser)
+    return parser
+
+
+def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = _parser()
     args = parser.parse_args(argv)
     length = own_options.VARIABLES["attention.max_seq_length"]
     sparse = own_options.VARIABLES["attention.mode"]
@@ -96,9 +110,29 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
+def settings_of(args: argparse.Namespace) -> dict[str, Any]:
+    """What a checkpoint says of its model, under Megatron's names."""
+    names = {field.name for field in dataclasses.fields(TransformerConfig)} | {*OF_THE_MODEL}
+    return {
+        name: value
+        for name, value in vars(args).items()
+        if name in names and isinstance(value, int | float | str | list)
+    }
+
+
+def of_model(settings: dict[str, Any]) -> argparse.Namespace:
+    """Enough to build the model that `settings` describe, with our layer."""
+    parser = _parser()
+    defaults = {name: parser.get_default(name) for name in OF_THE_MODEL}
+    return argparse.Namespace(**defaults | settings, spec=["moe_megatron", "layer_spec"], seed=1)
+
+
 def transformer_config(args: argparse.Namespace) -> Any:
     names = {field.name for field in dataclasses.fields(TransformerConfig)}
     values = _DEFAULTS | {name: value for name, value in vars(args).items() if name in names}
+    for name in _ONE_OR_MORE:
+        if isinstance(values.get(name), list) and len(values[name]) == 1:
+            values[name] = values[name][0]
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}
     dtype = next((dtype for name, dtype in half.items() if values.get(name)), torch.float32)
     values |= {"params_dtype": dtype, "pipeline_dtype": dtype}

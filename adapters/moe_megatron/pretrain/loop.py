@@ -15,6 +15,7 @@ from moe_megatron.layer import FusedMoELayer
 from moe_megatron.pretrain import arguments, saving, setup
 from moe_megatron.pretrain.data import Batches
 from moe_megatron.pretrain.gradients import gradient_pieces
+from moe_megatron.translate import expert_counts
 from moe_recipes.gradients import save_pieces
 from moe_recipes.metrics import MetricsWriter
 
@@ -37,10 +38,10 @@ class Run:
         self.model = setup.build_model(args, self.config)
         self.optimizer = setup.build_optimizer(args, self.config, self.model)
         self.moe_layers = [m for m in self.model.modules() if isinstance(m, FusedMoELayer)]
+        self._expert_counts = expert_counts(self.config) if args.spec else {}
         self.step = 0
         if args.save:
-            ours = bool(args.spec and self.config.num_moe_experts)
-            self.step = saving.resume(args.save, self.model, self.optimizer, ours)
+            self.step = saving.resume(args.save, self.model, self.optimizer, bool(args.spec))
         self.schedule = setup.build_schedule(args, self.optimizer)
         self.schedule.step(self.step)
 
@@ -91,6 +92,10 @@ class Run:
         }
         return record | self._routing()
 
+    def save(self) -> None:
+        settings = arguments.settings_of(self.args)
+        saving.save(self.args.save, self.step, self.model, self.optimizer, settings)
+
     def describe_exchange(self) -> str:
         """Of the first MoE layer's last call."""
         stats = self.moe_layers[0].last_stats if self.moe_layers else None
@@ -102,19 +107,20 @@ class Run:
         )
 
     def _routing(self) -> dict[str, Any]:
-        if not (self.args.spec and self.config.num_moe_experts):
+        counts = self._expert_counts
+        if not counts:
             return {}
-        totals = (
-            torch.zeros(self.config.num_layers, 1 + self.config.num_moe_experts).double().cuda()
-        )
+        totals = torch.zeros(self.config.num_layers, 3 + max(counts.values())).double().cuda()
         for layer in self.moe_layers:
-            totals[layer.layer_number - 1] = layer.take_totals()
+            totals[layer.layer_number - 1, : 3 + layer.moe.config.num_experts] = layer.take_totals()
         dist.all_reduce(totals)
-        totals = totals[totals.any(1)]
-        micro_batches = self.args.global_batch_size // self.args.micro_batch_size
+        balance, dropped, choices = totals[list(counts), :3].mean(0).tolist()
         record = {
-            "balance_loss": totals[:, 0].mean().item() / micro_batches,
-            "tokens_per_expert": totals[:, 1:].long().tolist(),
+            "balance_loss": balance / (self.args.global_batch_size // self.args.micro_batch_size),
+            "tokens_per_expert": [
+                totals[index, 3 : 3 + count].long().tolist() for index, count in counts.items()
+            ],
+            "dropped": dropped / max(choices, 1),
         }
         if self.moe_layers:
             record["backend"] = self.moe_layers[0].moe.experts.backend(self.config.params_dtype)
@@ -136,6 +142,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(progress + run.describe_exchange(), flush=True)
         due = run.step == last or run.step % args.save_interval == 0
         if due and args.save and not args.gradients_dir:
-            saving.save(args.save, run.step, run.model, run.optimizer)
+            run.save()
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

@@ -10,8 +10,9 @@ from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, 
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
 
 from moe_megatron.checkpoint import check_layouts, check_stamps
+from moe_megatron.layer import FusedMoELayer
 from moe_megatron.pretrain.folders import folder_of, latest_step, mark_latest
-from moe_megatron.translate import layer_config
+from moe_megatron.translate import expert_counts
 
 
 def _state(model: Any, optimizer: Any, loading: bool) -> dict[str, Any]:
@@ -28,14 +29,15 @@ def _state(model: Any, optimizer: Any, loading: bool) -> dict[str, Any]:
     return {"model": weights, "optimizer": moments}
 
 
-def save(root: Path, step: int, model: Any, optimizer: Any) -> None:
+def save(root: Path, step: int, model: Any, optimizer: Any, settings: dict[str, Any]) -> None:
     """A checkpoint counts only once it is whole."""
     folder = folder_of(root, step)
     if dist.get_rank() == 0:
         shutil.rmtree(folder, ignore_errors=True)  # what an interrupted save left
         folder.mkdir(parents=True)
     dist.barrier()
-    dist_checkpointing.save(_state(model, optimizer, False) | {"iteration": step}, str(folder))
+    state = _state(model, optimizer, False) | {"iteration": step, "settings": settings}
+    dist_checkpointing.save(state, str(folder))
     dist.barrier()
     if dist.get_rank() == 0:
         mark_latest(root, step)
@@ -47,8 +49,10 @@ def resume(root: Path, model: Any, optimizer: Any, has_our_layer: bool) -> int:
     step = latest_step(root)
     if step:
         folder, wanted = folder_of(root, step), _state(model, optimizer, True)
+        layers = [module for module in model.modules() if isinstance(module, FusedMoELayer)]
         if has_our_layer:
-            check_stamps(wanted["model"], layer_config(model.config), folder)
+            configs = {layer.layer_number - 1: layer.moe.config for layer in layers}
+            check_stamps(configs, set(expert_counts(model.config)), folder)
         check_layouts(wanted["model"], folder)
         # The optimizer's tensors are found by key. How they are grouped depends on the layout, so
         # that comes from this run's own state.

@@ -72,18 +72,24 @@ def _spec(args: argparse.Namespace, config: Any) -> Any:
     )
 
 
-def build_model(args: argparse.Namespace, config: Any) -> Any:
+def build_gpt(args: argparse.Namespace, config: Any) -> Any:
     seed_everything(args.seed)
-    model = GPTModel(
+    return GPTModel(
         config=config,
         transformer_layer_spec=_spec(args, config),
         vocab_size=-(-args.vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE,
-        max_sequence_length=args.seq_length,
+        max_sequence_length=args.max_position_embeddings or args.seq_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
         position_embedding_type=args.position_embedding_type,
+        rotary_base=args.rotary_base,
+        rotary_percent=args.rotary_percent,
     ).cuda()
+
+
+def build_model(args: argparse.Namespace, config: Any) -> Any:
+    model = build_gpt(args, config)
     for parameter in model.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     if config.bf16 or config.fp16:

@@ -29,7 +29,8 @@ def forward(work: Work, keep: bool) -> tuple[Tensor, Tensor]:
     pre = rows_times_weights(work.x.index_select(0, plan.tokens), work.w_in, plan.offsets, True)
     if work.b_in is not None:
         pre = pre + work.b_in.index_select(0, _expert_of_rows(work))
-    hidden = _drop(work, _activate(work, pre.to(work.scores.dtype))) * work.scores[:, None]
+    hidden = activate(pre.to(work.scores.dtype), work.function, work.gated)
+    hidden = _drop(work, hidden) * work.scores[:, None]
     y = _combine(work, rows_times_weights(hidden.to(dtype), work.w_out, plan.offsets, True))
     return y, pre.contiguous() if keep else pre.new_empty(0, pre.shape[1])
 
@@ -39,7 +40,7 @@ def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted) -> Gradients
     pre, scores = pre.to(wide), work.scores[:, None]
     grad_rows = grad.index_select(0, plan.tokens)
     pulled = rows_times_weights(grad_rows, work.w_out, plan.offsets, False).to(wide)
-    hidden = _drop(work, _activate(work, pre))
+    hidden = _drop(work, activate(pre, work.function, work.gated))
     unused = torch.arange(len(pre), device=pre.device) >= plan.offsets[-1]
     grad_scores = (pulled * hidden).sum(1).masked_fill_(unused, 0)
     grad_pre = _activation_gradient(work, pre, _drop(work, pulled * scores)).to(dtype)
@@ -60,9 +61,9 @@ def _expert_of_rows(work: Work) -> Tensor:
     return torch.searchsorted(work.plan.offsets[1:-1], rows, right=True)
 
 
-def _activate(work: Work, pre: Tensor) -> Tensor:
-    function, _ = _FUNCTIONS[work.function]
-    if not work.gated:
+def activate(pre: Tensor, name: str, gated: bool) -> Tensor:
+    function, _ = _FUNCTIONS[name]
+    if not gated:
         return function(pre)
     gate, up = pre.chunk(2, dim=1)
     return function(gate) * up

@@ -1,0 +1,80 @@
+"""A trained language model from its checkpoint, as a function from tokens to logits."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from fairseq import checkpoint_utils, tasks
+from fairseq.models.transformer_lm import TransformerLanguageModel
+from fairseq.modules import SinusoidalPositionalEmbedding
+from fairseq.utils import make_positions
+from torch import Tensor, nn
+
+from moe_layers.options import ConfigError
+from moe_recipes.hosts import LanguageModel
+
+
+class _Logits(nn.Module):
+    def __init__(self, decoder: Any) -> None:
+        super().__init__()
+        self.decoder = decoder
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.decoder(tokens)[0]
+        return logits
+
+
+def open_model(checkpoint: Path, data: Path | None) -> LanguageModel:
+    try:
+        state = checkpoint_utils.load_checkpoint_to_cpu(str(checkpoint))
+        cfg = state["cfg"]
+    except Exception as error:
+        raise ConfigError(f"{checkpoint} is not a fairseq checkpoint: {error}") from None
+    if cfg.task._name != "language_modeling":
+        raise ConfigError(
+            f"--task {cfg.task._name} is not supported: use a model of --task language_modeling"
+        )
+    cfg.task.data = str(data or cfg.task.data)
+    if not Path(cfg.task.data.split(":")[0], "dict.txt").is_file():
+        raise ConfigError(f"{cfg.task.data} has no dict.txt: give the model's folder with --data")
+    task = tasks.setup_task(cfg.task)
+    model = task.build_model(cfg.model)
+    if not isinstance(model, TransformerLanguageModel):
+        raise ConfigError(f"--arch {cfg.model._name} is not supported: use moe_transformer_lm")
+    if model.decoder.adaptive_softmax is not None:
+        raise ConfigError("--adaptive-softmax-cutoff is not supported: it gives no logits")
+    model.load_state_dict(state["model"], model_cfg=cfg.model)
+    decoder = model.decoder.float().eval()
+    return LanguageModel(
+        _Logits(decoder).eval(),
+        len(task.target_dictionary),
+        decoder.max_positions(),
+        lambda: _traceable(decoder),
+    )
+
+
+@contextlib.contextmanager
+def _traceable(decoder: Any) -> Iterator[None]:
+    """fairseq branches on whether a batch has padding, and grows its caches with the length."""
+
+    def future_mask(x: Tensor) -> Tensor:
+        return x.new_full((x.shape[0], x.shape[0]), -torch.inf).triu(1)
+
+    with contextlib.ExitStack() as stack:
+        # The decoder reads this flag only to decide that it always makes a padding mask.
+        stack.enter_context(mock.patch.object(decoder, "cross_self_attention", True))
+        stack.enter_context(mock.patch.object(decoder, "buffered_future_mask", future_mask))
+        if isinstance(positions := decoder.embed_positions, SinusoidalPositionalEmbedding):
+            pad = positions.padding_idx
+            table = positions.get_embedding(
+                pad + 1 + decoder.max_positions(), positions.embedding_dim, pad
+            )
+
+            def look_up(tokens: Tensor, **_: Any) -> Tensor:
+                return nn.functional.embedding(make_positions(tokens, pad), table)
+
+            stack.enter_context(mock.patch.object(positions, "forward", look_up))
+        yield

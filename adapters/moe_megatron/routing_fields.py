@@ -1,0 +1,119 @@
+"""Megatron's routing fields as our options."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from moe_layers.options import ConfigError
+
+_LOSSES = {
+    "aux_loss": "losses.balance",
+    "seq_aux_loss": "losses.sequence",
+    "global_aux_loss": "losses.global_batch",
+}
+
+
+class Translated(NamedTuple):
+    field: str
+    path: str
+    value: Any
+    stated: bool  # by the user, so that it overrides a preset
+
+
+def _stated(config: Any, field: str) -> bool:
+    """The config alone cannot tell a default from the same value on the command line."""
+    default = next(one.default for one in dataclasses.fields(config) if one.name == field)
+    flag, value = "--" + field.replace("_", "-"), getattr(config, field)
+    typed = any(word.partition("=")[0] == flag for word in sys.argv)
+    return typed or value not in (default, [default])
+
+
+def translated(config: Any, has_capacity: bool) -> Iterator[Translated]:
+    """`has_capacity` says whether our own flags or a preset give one."""
+    for field, path, value in (
+        *_scores(config),
+        *_capacity(config, has_capacity),
+        *_extras(config),
+    ):
+        if value is not None:
+            yield Translated(field, path, value, _stated(config, field))
+    yield from _losses(config)
+
+
+def _scores(config: Any) -> Iterator[tuple[str, str, Any]]:
+    function, before = config.moe_router_score_function, config.moe_router_pre_softmax
+    if function not in ("softmax", "sigmoid"):
+        raise ConfigError(
+            f"moe_router_score_function={function!r} is not supported: use softmax or sigmoid"
+        )
+    yield "moe_router_topk", "top_k", config.moe_router_topk
+    yield "moe_router_topk_scaling_factor", "routing.scale", config.moe_router_topk_scaling_factor
+    top_groups = config.moe_router_group_topk
+    if top_groups:
+        yield "moe_router_num_groups", "routing.groups", config.moe_router_num_groups
+        yield "moe_router_group_topk", "routing.top_groups", top_groups
+    # A softmax over the chosen logits equals renormalising the chosen probabilities, but groups
+    # rank differently by their logits.
+    by_logits = function == "softmax" and top_groups and not before
+    yield (
+        "moe_router_score_function",
+        "routing.score",
+        "softmax_after_top_k" if by_logits else function,
+    )
+    if function == "softmax":
+        yield "moe_router_pre_softmax", "routing.renormalize", not before
+
+
+def _capacity(config: Any, has_capacity: bool) -> Iterator[tuple[str, str, Any]]:
+    factor, policy = config.moe_expert_capacity_factor, config.moe_token_drop_policy
+    if policy not in ("probs", "position"):
+        raise ConfigError(
+            f"moe_token_drop_policy={policy!r} is not supported: use probs or position"
+        )
+    yield "moe_expert_capacity_factor", "capacity.factor", factor
+    if factor is not None or (has_capacity and _stated(config, "moe_token_drop_policy")):
+        yield "moe_token_drop_policy", "capacity.overflow", policy.replace("probs", "score")
+
+
+def _extras(config: Any) -> Iterator[tuple[str, str, Any]]:
+    yield "moe_z_loss_coeff", "losses.z", config.moe_z_loss_coeff
+    yield "moe_input_jitter_eps", "noise.jitter", config.moe_input_jitter_eps
+    yield (
+        "moe_router_enable_expert_bias",
+        "routing.balancing_bias",
+        config.moe_router_enable_expert_bias,
+    )
+    yield (
+        "moe_router_bias_update_rate",
+        "routing.balancing_rate",
+        config.moe_router_bias_update_rate,
+    )
+    yield (
+        "moe_apply_probs_on_input",
+        "routing.weigh",
+        "input" if config.moe_apply_probs_on_input else None,
+    )
+    width = config.moe_shared_expert_intermediate_size
+    yield "moe_shared_expert_intermediate_size", "shared.hidden_dim", width
+    yield (
+        "moe_shared_expert_gate",
+        "shared.gate",
+        "sigmoid" if config.moe_shared_expert_gate else None,
+    )
+
+
+def _losses(config: Any) -> Iterator[Translated]:
+    def listed(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    kinds = listed(config.moe_router_load_balancing_type)
+    if set(kinds) - {*_LOSSES, "none"}:
+        raise ConfigError(
+            f"moe_router_load_balancing_type={config.moe_router_load_balancing_type!r} "
+            f"is not supported: use {', '.join(_LOSSES)} or none"
+        )
+    weights = dict(zip(kinds, listed(config.moe_aux_loss_coeff), strict=False))
+    for kind, path in _LOSSES.items():
+        field = "moe_aux_loss_coeff" if kind in weights else "moe_router_load_balancing_type"
+        yield Translated(field, path, weights.get(kind, 0.0), _stated(config, field))

@@ -1,0 +1,121 @@
+"""A trained language model from its checkpoint, as a function from tokens to logits."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from megatron.core import ModelParallelConfig, dist_checkpointing, parallel_state
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
+
+from moe_layers import MoE
+from moe_layers.checkpoint import stamp
+from moe_layers.options import ConfigError
+from moe_megatron import fields, own_options
+from moe_megatron.checkpoint import LAYOUT_KEY, saved_stamps
+from moe_megatron.layer import FusedMoELayer
+from moe_megatron.pretrain import arguments, setup
+from moe_recipes.hosts import LanguageModel
+
+# How a model was run, not what it computes.
+_OF_THE_RUN = re.compile(
+    r"fus(ed|ion)|recompute|cuda_graph|offload|overlap|fp[48]|pipeline|persist|backend|_impl$"
+    r"|^use_te|^account_for|^distribute_|^cp_|^init_model"
+)
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: Any, vocab_size: int) -> None:
+        super().__init__()
+        self.model, self._vocab_size = model, vocab_size
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        future = (positions[:, None] < positions)[None, None]
+        logits: Tensor = self.model(tokens, positions.expand_as(tokens), future)
+        return logits[..., : self._vocab_size]
+
+
+def saved_arguments(folder: Path) -> argparse.Namespace:
+    """Our script's arguments for the saved model on one process, in fp32."""
+    common = dist_checkpointing.load_common_state_dict(str(folder))
+    saved = common.get("settings") or vars(common.get("args", argparse.Namespace()))
+    if not saved:
+        raise ConfigError(
+            f"{folder} does not describe its model: resume it for a step, and use that checkpoint"
+        )
+    return arguments.of_model(_for_one_process(saved))
+
+
+def _for_one_process(saved: dict[str, Any]) -> dict[str, Any]:
+    for name in (
+        "use_rope_scaling",
+        "rotary_seq_len_interpolation_factor",
+        "multi_latent_attention",
+    ):
+        if saved.get(name):
+            raise ConfigError(f"--{name.replace('_', '-')} is not supported outside Megatron")
+    stock_names = {
+        "num_moe_experts": saved.get("num_experts"),
+        "layernorm_epsilon": saved.get("norm_epsilon"),
+        "layernorm_zero_centered_gamma": saved.get("apply_layernorm_1p"),
+        "vocab_size": saved.get("padded_vocab_size"),
+    }
+    values = saved | {name: value for name, value in stock_names.items() if value is not None}
+    if saved.get("group_query_attention") is False:
+        values["num_query_groups"] = None
+    of_ranks = {field.name for field in dataclasses.fields(ModelParallelConfig)} | fields.NO_EFFECT
+    of_config = {field.name for field in dataclasses.fields(TransformerConfig)}
+    return {
+        name: value
+        for name, value in values.items()
+        if isinstance(value, int | float | str | list | tuple)
+        and (name in of_config or name in arguments.OF_THE_MODEL)
+        and (name == "layernorm_epsilon" or not (name in of_ranks or _OF_THE_RUN.search(name)))
+    }
+
+
+def open_model(folder: Path) -> LanguageModel:
+    args = saved_arguments(folder)
+    if any(LAYOUT_KEY in key for key in dist_checkpointing.load_tensors_metadata(str(folder))):
+        raise ConfigError(
+            f"{folder} has a sparse attention (--sparse-attention), which is not supported here: "
+            "use a model with Megatron's own attention"
+        )
+    for name in own_options.VARIABLES.values():  # the stamps say what the layers are
+        os.environ.pop(name, None)
+    config = arguments.transformer_config(args)
+    setup.start_ranks(config)
+    configs = {index: stamp.config_of(saved) for index, saved in saved_stamps(folder).items()}
+    config.hetereogenous_dist_checkpoint |= len({one.num_experts for one in configs.values()}) > 1
+    model = setup.build_gpt(args, config)
+    for layer in [module for module in model.modules() if isinstance(module, FusedMoELayer)]:
+        if own := configs.get(layer.layer_number - 1):
+            layer.moe = MoE(own, layer.moe.groups)
+    wanted = model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp})
+    loaded = dist_checkpointing.load({"model": wanted}, str(folder))
+    model.load_state_dict(loaded["model"])
+    module = _Logits(model, args.vocab_size).eval()
+    return LanguageModel(module, args.vocab_size, model.max_sequence_length, _traceable)
+
+
+@contextlib.contextmanager
+def _traceable() -> Iterator[None]:
+    """Megatron compares random states around dropout, and grows a buffer with the length."""
+
+    def new_buffer(shape: Any, dtype: torch.dtype, *_: Any, **__: Any) -> Tensor:
+        return torch.zeros(shape, dtype=dtype)
+
+    with (
+        mock.patch.object(get_cuda_rng_tracker(), "fork", contextlib.nullcontext),
+        mock.patch.object(parallel_state.get_global_memory_buffer(), "get_tensor", new_buffer),
+    ):
+        yield
