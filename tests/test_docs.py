@@ -56,7 +56,8 @@ def test_links_lead_somewhere(page):
 
 def test_every_recipe_key_is_documented():
     text = "".join(
-        (ROOT / f"docs/{page}.md").read_text() for page in ("recipes", "layer", "attention")
+        (ROOT / f"docs/{page}.md").read_text()
+        for page in ("recipes", "layer", "routing", "attention")
     )
     spellings = {key: (key, key.partition(".")[2], key[key.find(".") :]) for key in KEYS}
     assert [key for key in KEYS if not any(f"`{name}`" in text for name in spellings[key])] == []

@@ -17,7 +17,8 @@ def visible_devices_are_restored(monkeypatch):
 def test_onnx_runtime_matches_the_model_on_a_padded_batch(data, tmp_path):
     flags = f"{LM} --moe-freq 2 --moe-preset fairseq"
     train(data, f"{flags} --max-update 3", tmp_path)
-    assert main(["export", str(tmp_path), str(target := tmp_path / "model.onnx")]) == 0
+    target = tmp_path / "model.onnx"
+    assert main(["export", str(tmp_path), str(target)]) == 0
     tokens = build(data, flags)[2]["net_input"]["src_tokens"]
     assert (tokens == 1).any()
     found = onnxruntime.InferenceSession(target).run(["logits"], {"tokens": tokens.numpy()})[0]

@@ -98,6 +98,7 @@ def test_other_routings(ranks, one_rank, tiny, tmp_path, layout, routing):
 def test_the_global_loss_is_that_of_one_process_with_the_whole_batch(ranks, one_rank, tiny):
     """Megatron's own layer makes this gradient smaller with every data-parallel rank."""
     flags = f"{tiny} {SPEC} --moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 9"
+    flags += " --disable-bias-linear"
     (expected,) = one_rank.train(f"{flags} --micro-batch-size 8", 3)
     found = ranks[4].train(f"{flags} --micro-batch-size 4 {LAYOUTS['expert 2 x tensor 2'][1]}", 3)
     assert column(found[0], "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=2e-5)

@@ -99,7 +99,7 @@ def test_transformers_with_its_default_routing(name):
     for tensor in block.state_dict().values():
         tensor.normal_(std=0.3)
     layer = MoE(MoEConfig.from_preset(name, 16, 12, 32))
-    bias = {"router.balancing.bias": buffer for buffer in block.buffers()}
+    bias = {} if module else {"router.balancing.bias": block.gate.e_score_correction_bias}
     layer.load_state_dict(under_our_names(block.state_dict()) | bias)
     x, grad = torch.randn(2, 3, 17, 16)
 

@@ -131,8 +131,8 @@ def transformer_config(args: argparse.Namespace) -> Any:
     names = {field.name for field in dataclasses.fields(TransformerConfig)}
     values = _DEFAULTS | {name: value for name, value in vars(args).items() if name in names}
     for name in _ONE_OR_MORE:
-        if isinstance(values.get(name), list) and len(values[name]) == 1:
-            values[name] = values[name][0]
+        if isinstance(listed := values.get(name), list) and len(listed) == 1:
+            values[name] = listed[0]
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}
     dtype = next((dtype for name, dtype in half.items() if values.get(name)), torch.float32)
     values |= {"params_dtype": dtype, "pipeline_dtype": dtype}
