@@ -15,6 +15,10 @@ from moe_recipes.hosts import Host, LanguageModel, attention_flags, words
 from moe_recipes.schema import Recipe
 from moe_recipes.text import Corpus
 
+# fairseq reads a whole item for every sequence that it cuts from it. A sequence that starts with
+# an item loses the token before it, which a prime length makes rare.
+_ITEM_TOKENS = 4099
+
 
 class FairseqHost(Host):
     def write_data(self, corpus: Corpus, folder: Path) -> None:
@@ -27,7 +31,8 @@ class FairseqHost(Host):
                 str(folder / f"{split}.bin"), "mmap", len(dictionary)
             )
             tokens = np.frombuffer(text, np.uint8).astype(np.int16) + dictionary.nspecial
-            builder.add_item(torch.from_numpy(tokens))
+            for item in torch.from_numpy(tokens).split(_ITEM_TOKENS):
+                builder.add_item(item)
             builder.finalize(str(folder / f"{split}.idx"))
 
     def saved_step(self, recipe: Recipe) -> int:
