@@ -8,6 +8,11 @@ from moe_layers.config import Capacity, Exchange, Losses, MoEConfig, Noise, Rout
 
 if TYPE_CHECKING:
     from moe_layers.attention.module import SparseAttention
+    from moe_layers.checkpoint.converting import convert_checkpoint, upcycle_checkpoint
+    from moe_layers.checkpoint.inspecting import inspect_checkpoint
+    from moe_layers.checkpoint.loading import load_checkpoint
+    from moe_layers.checkpoint.saving import save_checkpoint
+    from moe_layers.checkpoint.upcycling import upcycle
     from moe_layers.experts.init import Init
     from moe_layers.layer import MoE, MoEOutput
     from moe_layers.parallel.gradients import clip_grad_norm_, sync_gradients
@@ -28,8 +33,14 @@ __all__ = [
     "Shared",
     "SparseAttention",
     "clip_grad_norm_",
+    "convert_checkpoint",
+    "inspect_checkpoint",
     "layouts",
+    "load_checkpoint",
+    "save_checkpoint",
     "sync_gradients",
+    "upcycle",
+    "upcycle_checkpoint",
     "update_balance",
 ]
 
@@ -40,6 +51,12 @@ _HOMES = {
     "clip_grad_norm_": "moe_layers.parallel.gradients",
     "sync_gradients": "moe_layers.parallel.gradients",
     "update_balance": "moe_layers.routing.balancing",
+    "save_checkpoint": "moe_layers.checkpoint.saving",
+    "load_checkpoint": "moe_layers.checkpoint.loading",
+    "convert_checkpoint": "moe_layers.checkpoint.converting",
+    "upcycle_checkpoint": "moe_layers.checkpoint.converting",
+    "inspect_checkpoint": "moe_layers.checkpoint.inspecting",
+    "upcycle": "moe_layers.checkpoint.upcycling",
     "Init": "moe_layers.experts.init",
     "MoE": "moe_layers.layer",
     "MoEOutput": "moe_layers.layer",

@@ -11,6 +11,7 @@ from moe_layers.options import (
     Rule,
     by_path,
     option,
+    options_of,
     unflatten,
     validate,
     value_at,
@@ -235,6 +236,11 @@ class MoEConfig:
             "a softmax after top-k sums to 1 by itself; use routing.score='softmax'",
         )
         yield (
+            "routing.score",
+            routing.score == "softmax_after_top_k" and not self.renormalizes,
+            "at top_k=1 it is always 1, which would cut the router's gradient; use 'softmax'",
+        )
+        yield (
             "routing.balancing_bias",
             routing.balancing_bias
             and "sampled" in (self.noise.first_expert, self.noise.second_expert),
@@ -261,6 +267,8 @@ class MoEConfig:
         None, replaces the group.
         """
         sizes = {"model_dim": model_dim, "hidden_dim": hidden_dim, "num_experts": num_experts}
+        for path, size in sizes.items():
+            options_of(MoEConfig)[path].check(size)
         return unflatten(MoEConfig, presets.fill(name, by_path(MoEConfig, sizes | options)))
 
     @property

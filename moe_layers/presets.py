@@ -108,7 +108,7 @@ def fill(name: str | None, given: Mapping[str, Any]) -> Values:
     top_k, values_for = _PRESETS[str(name)]
     sizes = dict(given) | {"top_k": given.get("top_k") or top_k}
     withdrawn = {_WITHDRAWS[path] for path in _WITHDRAWS if given.get(path) is not None}
-    if given.get("routing.groups") == 1:
+    if given.get("routing.groups", 0) in (1, None):
         withdrawn.add("routing.top_groups")
     values = {path: value for path, value in values_for(sizes).items() if path not in withdrawn}
     return values | sizes

@@ -50,6 +50,11 @@ class MoEStats:
         count = demand.new_zeros(()) if overflow is None else overflow.sum()
         return count / demand.sum().clamp(min=1)
 
+    def dropped_at(self, choice: int) -> Tensor:
+        """How many of the tokens' first (0), second (1) or later choices did."""
+        overflow = self._route.overflow
+        return self.tokens * 0 if overflow is None else overflow[:, choice].sum()
+
     @property
     def entropy(self) -> Tensor:
         """Mean entropy of a token's probabilities over all experts, in nats."""

@@ -14,8 +14,9 @@ from torch import nn
 
 from moe_fairseq import flags, reports
 from moe_fairseq.attention import make_sparse
-from moe_fairseq.layers import SHADOWS, MoEDecoderLayer, MoEEncoderLayer
+from moe_fairseq.layers import MoEDecoderLayer, MoEEncoderLayer
 from moe_layers import Groups, MoE, MoEConfig
+from moe_layers.checkpoint.formats.fairseq import SHADOWS
 from moe_layers.config import experts_of_layers
 from moe_layers.options import ConfigError
 

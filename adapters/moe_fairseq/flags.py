@@ -12,34 +12,16 @@ from fairseq.dataclass import FairseqDataclass
 
 from moe_layers import MoEConfig, presets
 from moe_layers.attention import settings
+from moe_layers.checkpoint.formats.fairseq import ACTIVATIONS, POLICIES, WITHOUT_FLAG, field_of
 from moe_layers.config import EXPERTS_PER_LAYER
 from moe_layers.options import ConfigError, Option, as_text, options_of, suggest, unflatten
 
 OPTIONS = options_of(MoEConfig) | {
     option.path: option for option in (presets.PRESET, EXPERTS_PER_LAYER)
 }
-# Options that go by the name they have on fairseq's branches. Others are --moe-<option>.
-_BRANCH_NAMES = {
-    "num_experts": "moe_expert_count",
-    "hidden_dim": "moe_expert_ffn_dim",
-    "noise.output_masking": "moe_eom",
-}
-# The stock flags give the width, and the criterion weighs the balance loss.
-FIELDS = {
-    path: _BRANCH_NAMES.get(path, "moe_" + option.flag.replace("-", "_"))
-    for path, option in OPTIONS.items()
-    if path not in ("model_dim", "losses.balance")
-}
+FIELDS = {path: field_of(path) for path in OPTIONS if path not in WITHOUT_FLAG}
 PARALLEL_SIZES = ("moe_expert_parallel_size", "moe_tensor_parallel_size")
 ATTENTION_FIELDS = {path: name[2:].replace("-", "_") for path, name in settings.FLAGS.items()}
-_ACTIVATIONS = {
-    "relu": "relu",
-    "relu_squared": "squared_relu",
-    "gelu": "gelu",
-    "gelu_accurate": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-}
-_POLICIES = {"all": "best", "sampling": "sampled", "random": "random"}
 _DEFAULT_NOTES = {
     "hidden_dim": "the dense layers'",
     "activation": "--activation-fn",
@@ -156,9 +138,9 @@ def _of_branch_flags(args: Any, has_capacity: bool) -> Iterator[tuple[str, str, 
     if read(args, name := "moe_normalize_gate_prob_before_dropping"):
         yield name, "routing.renormalize_after_drop", False
     if (policy := read(args, name := "moe_second_expert_policy")) is not None:
-        if policy not in _POLICIES:
-            raise ConfigError(f"{flag(name)} {policy} is not allowed: {suggest(policy, _POLICIES)}")
-        yield name, "noise.second_expert", _POLICIES[policy]
+        if policy not in POLICIES:
+            raise ConfigError(f"{flag(name)} {policy} is not allowed: {suggest(policy, POLICIES)}")
+        yield name, "noise.second_expert", POLICIES[policy]
     fraction = read(args, "moe_eval_capacity_token_fraction")
     limits = {
         "moe_batch_prioritized_routing": read(args, "moe_batch_prioritized_routing"),
@@ -218,12 +200,12 @@ def layer_config(
         )
     if "activation" not in values:
         name = str(read(args, "activation_fn"))
-        if name not in _ACTIVATIONS:
+        if name not in ACTIVATIONS:
             raise ConfigError(
                 f"--activation-fn {name} has no fused kernel: "
                 f"give the experts --moe-activation, {OPTIONS['activation'].allowed}"
             )
-        values["activation"] = _ACTIVATIONS[name]
+        values["activation"] = ACTIVATIONS[name]
     return unflatten(MoEConfig, values)
 
 

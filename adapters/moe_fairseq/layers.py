@@ -12,13 +12,7 @@ from torch import Tensor, nn
 from moe_fairseq import reports
 from moe_fairseq.reports import Figures
 from moe_layers import MoE
-
-# The encoder's fast path keeps a second copy of these weights, which never gets a gradient.
-SHADOWS = [
-    f"{name}_{kind}"
-    for name in ("in_proj", "out_proj", "fc1", "fc2")
-    for kind in ("weight", "bias")
-]
+from moe_layers.checkpoint.formats.fairseq import SHADOWS
 
 
 def _replace_feed_forward(layer: Any, moe: MoE) -> None:

@@ -36,7 +36,7 @@ def _routing(figures: Figures) -> dict[str, Tensor]:
     percent = 100 / figures.tokens.clamp(min=1)
     for choice, load in enumerate(figures.leading_loads, start=1):
         ranked, fifth = load.sort().values, math.ceil(len(load) / 5)
-        found[f"overflow_expert{choice}"] = (figures.tokens - load.sum()) * percent
+        found[f"overflow_expert{choice}"] = figures.stats.dropped_at(choice - 1) * percent
         found[f"expert{choice}_balance_top"] = ranked[-fifth:].sum() * percent
         found[f"expert{choice}_balance_bottom"] = ranked[:fifth].sum() * percent
         found[f"unused_expert{choice}_count"] = (load == 0).sum()

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from fairseq import checkpoint_utils
 from fairseq.data import Dictionary, indexed_dataset
 
 from moe_fairseq import trained
 from moe_fairseq.flags import FIELDS, flag
+from moe_layers.checkpoint import finding
+from moe_layers.checkpoint.files import torch_save
+from moe_layers.checkpoint.formats.fairseq import step_in
 from moe_layers.options import ConfigError, as_text
 from moe_recipes.hosts import Host, LanguageModel, attention_flags, words
 from moe_recipes.schema import Recipe
@@ -39,8 +41,8 @@ class FairseqHost(Host):
         last = recipe.checkpoints / "checkpoint_last.pt"
         if not last.exists():
             return 0
-        history = checkpoint_utils.load_checkpoint_to_cpu(str(last))["optimizer_history"]
-        return int(history[-1]["num_updates"])
+        with finding.naming_a_whole_one("fairseq", last):
+            return step_in(torch_save.read(last)) or 0
 
     def open_model(self, checkpoint: Path, data: Path | None) -> LanguageModel:
         return trained.open_model(checkpoint, data)
@@ -107,6 +109,7 @@ class FairseqHost(Host):
             "--moe-expert-parallel-size": parallel.expert if parallel.expert > 1 else None,
             "--moe-tensor-parallel-size": parallel.tensor if parallel.tensor > 1 else None,
             "--save-dir": recipe.checkpoints,
+            "--finetune-from-model": train.init_from and finding.find(train.init_from)[1],
             "--save-interval-updates": train.save_every,
             "--keep-interval-updates": 2,
             "--no-epoch-checkpoints": True,

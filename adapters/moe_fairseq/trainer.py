@@ -13,7 +13,9 @@ from torch import nn
 from moe_fairseq import flags, logs
 from moe_fairseq.architectures import moe_layers_of
 from moe_fairseq.criteria import WithGateLoss
-from moe_layers.checkpoint.whole import expert_shards
+from moe_fairseq.whole_checkpoint import refuse_damaged
+from moe_layers.checkpoint.formats.fairseq import LAYOUT_KEY
+from moe_layers.checkpoint.whole import expert_shards, layout_of
 from moe_layers.options import ConfigError
 from moe_layers.routing.balancing import not_counting, update_balance
 from moe_recipes.gradients import Piece, save_pieces
@@ -109,11 +111,12 @@ class MoETrainer(Trainer):
         """The place in the data counts all ranks' batches, so that their number may change."""
         if place := extra_state.get("train_iterator"):
             place["iterations_in_epoch"] *= self.data_parallel_world_size
-        super().save_checkpoint(filename, extra_state)
+        super().save_checkpoint(filename, extra_state | {LAYOUT_KEY: layout_of(self.get_model())})
 
-    def load_checkpoint(self, *arguments: Any, **options: Any) -> Any:
+    def load_checkpoint(self, filename: str, *arguments: Any, **options: Any) -> Any:
+        refuse_damaged(Path(filename))
         try:
-            extra_state = super().load_checkpoint(*arguments, **options)
+            extra_state = super().load_checkpoint(filename, *arguments, **options)
         except Exception as error:
             # fairseq buries the reason under "ensure that the architectures match".
             if isinstance(error.__context__, ConfigError):

@@ -8,6 +8,7 @@ and a loading rank maps the file and copies out its own share.
 import copy
 import math
 import os
+import pickle
 import tempfile
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -20,7 +21,8 @@ from torch import Tensor
 
 from moe_fairseq.flags import PARALLEL_SIZES
 from moe_layers import MoE
-from moe_layers.checkpoint import stamp, whole
+from moe_layers.checkpoint import finding, stamp, whole
+from moe_layers.checkpoint.files import torch_save
 from moe_layers.parallel.shard import Shard
 
 
@@ -52,14 +54,12 @@ def gather(state: dict[str, Any], trainer: Any, scratch: Path) -> dict[str, Any]
         scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=scratch) as file:
             size = math.prod(shape)
-            os.posix_fallocate(
-                file.fileno(), 0, 4 * size
-            )  # a full disk is an error now, not a crash
+            # So that a full disk is an error now, and not a crash later.
+            os.posix_fallocate(file.fileno(), 0, 4 * size)
             return torch.from_file(file.name, True, size, dtype=torch.float32).view(*shape)
 
-    state = utils.apply_to_sample(
-        lambda tensor: tensor, state
-    )  # the containers are the optimizer's
+    # The containers are the optimizer's own, so they are copied.
+    state = utils.apply_to_sample(lambda tensor: tensor, state)
     for container, key, shard, name in _expert_tensors(state, trainer):
         container[key] = whole.gather(container[key], shard, name, trainer.groups, allocate)
     if not trainer.is_data_parallel_master:
@@ -71,6 +71,18 @@ def gather(state: dict[str, Any], trainer: Any, scratch: Path) -> dict[str, Any]
     flags = state["cfg"]["model"] = copy.copy(state["cfg"]["model"])
     (flags if isinstance(flags, dict) else vars(flags)).update(dict.fromkeys(PARALLEL_SIZES, 1))
     return state
+
+
+def refuse_damaged(path: Path) -> None:
+    """With the cure, where torch would speak of a zip archive. A remote path is left to fairseq."""
+    if path.is_file() and not _is_older_than_zip(path):
+        with finding.naming_a_whole_one("fairseq", path):
+            torch_save.read(path)
+
+
+def _is_older_than_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(1) == pickle.PROTO
 
 
 def load_share(path: str, trainer: Any) -> dict[str, Any]:

@@ -1,38 +1,21 @@
 """The layer in a distributed checkpoint, under the keys and shapes of Megatron's own layer."""
 
 import functools
-import re
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensorFactory
 from torch import Tensor
 
-from moe_layers import MoE, MoEConfig
+from moe_layers import MoE
 from moe_layers.checkpoint import stamp
+from moe_layers.checkpoint.formats.megatron import EXPERT_KEYS, OTHER_KEYS, SHARED_KEYS
 from moe_layers.options import ConfigError
 from moe_layers.parallel.shard import Index, Shard
 
 LAYOUT_KEY = "layout_of_layer_"
-_EXPERT_KEYS = {
-    "experts.w_in": "experts.experts.linear_fc1.weight",
-    "experts.w_out": "experts.experts.linear_fc2.weight",
-    "experts.in_proj.bias": "experts.experts.linear_fc1.bias",
-    "experts.out_proj.bias": "experts.experts.linear_fc2.bias",
-}
-_SHARED_KEYS = {
-    name.replace("experts.", "shared.expert."): key.replace("experts.experts.", "shared_experts.")
-    for name, key in _EXPERT_KEYS.items()
-}
-_RENAMED = {
-    "router.balancing.bias": "router.expert_bias",
-    "shared.gate.weight": "shared_experts.gate_weight",
-}
+FOR_OWN_LAYER = "for_megatrons_own_layer."  # in the names of what is saved and never loaded
 
 
 def sharded_state(
@@ -45,17 +28,38 @@ def sharded_state(
     for name, tensor in (
         moe.state_dict(keep_vars=True) | {stamp.KEY: stamp.encode(moe.config)}
     ).items():
-        if name in _EXPERT_KEYS:
+        if name in EXPERT_KEYS:
             build = functools.partial(_expert_pieces, moe.experts.shard, name, offsets)
             replica = (0, 0, groups.expt_dp.rank())
-            entry = ShardedTensorFactory(prefix + _EXPERT_KEYS[name], tensor, build, _join, replica)
-        elif name in _SHARED_KEYS:
+            entry = ShardedTensorFactory(prefix + EXPERT_KEYS[name], tensor, build, _join, replica)
+        elif name in SHARED_KEYS:
             build = functools.partial(_lone_expert, offsets)
-            key = prefix + _SHARED_KEYS[name]
+            key = prefix + SHARED_KEYS[name]
             entry = ShardedTensorFactory(key, tensor, build, torch.stack, everywhere)
         else:
-            entry = _whole(offsets, prefix + _RENAMED.get(name, name), tensor, everywhere)
+            entry = _whole(offsets, prefix + OTHER_KEYS.get(name, name), tensor, everywhere)
         state[f"{prefix}moe.{name}"] = entry
+    return state | _extra_states(moe, groups, prefix, offsets, everywhere)
+
+
+def _extra_states(
+    moe: MoE, groups: Any, prefix: str, offsets: tuple[Any, ...], everywhere: Any
+) -> dict[str, Any]:
+    """Empty ones. Megatron's own layer does not load without one for each linear layer."""
+    corner, shape = (tuple(offset[at] for offset in offsets) for at in (1, 2))
+    replica = (0, groups.expt_tp.rank(), groups.expt_dp.rank())
+    state = {}
+    for linear in ("linear_fc1", "linear_fc2"):
+        for expert in moe.experts.shard.experts:
+            state[f"{prefix}{FOR_OWN_LAYER}{expert}.{linear}"] = ShardedObject(
+                f"{prefix}experts.experts.{linear}._extra_state",
+                None, (*shape, moe.config.num_experts), (*corner, expert), replica,
+            )  # fmt: skip
+        if moe.shared is not None:
+            state[f"{prefix}{FOR_OWN_LAYER}shared.{linear}"] = ShardedObject(
+                f"{prefix}shared_experts.{linear}._extra_state",
+                None, shape or (1,), corner or (0,), everywhere,
+            )  # fmt: skip
     return state
 
 
@@ -102,48 +106,3 @@ def _expert_pieces(
 
 def _join(pieces: list[list[Tensor]]) -> Tensor:
     return torch.stack([torch.cat(halves) for halves in pieces])
-
-
-def check_stamps(configs: dict[int, MoEConfig], indices: set[int], folder: Path) -> None:
-    """Refuse a mismatch by the option's name, before Megatron trips over a tensor's shape.
-
-    `configs` are those of this rank's layers, by their index in the whole model; `indices` are
-    all ranks'.
-    """
-    saved = saved_stamps(folder)
-    if differing := indices ^ saved.keys():
-        raise ConfigError(
-            f"layer {min(differing)} is our MoE layer in only one of this model and {folder}: "
-            "use the --spec and the --moe-layer-freq that it was trained with"
-        )
-    for index, config in configs.items():
-        stamp.check(saved[index], config, f"decoder.layers.{index}.mlp")
-
-
-def saved_stamps(folder: Path) -> dict[int, Tensor]:
-    """By the layer's index. Layers that are all alike are saved stacked."""
-    described = dist_checkpointing.load_tensors_metadata(str(folder))
-    wanted = {key: shard for key, shard in described.items() if key.endswith(stamp.KEY)}
-    loaded = dist_checkpointing.load(wanted, str(folder), validate_access_integrity=False)
-    found = {}
-    for key in wanted:
-        if numbered := re.search(r"layers\.(\d+)\.", key):
-            found[int(numbered[1])] = loaded[key]
-        else:
-            found |= dict(enumerate(loaded[key]))
-    return found
-
-
-def check_layouts(model_state: dict[str, Any], folder: Path) -> None:
-    """Megatron ignores what a model does not ask for, so a forgotten flag would go unnoticed."""
-    own = {shard.key for shard in nested_values(model_state) if LAYOUT_KEY in shard.key}
-    of_ranks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(of_ranks, own)
-    saved = {
-        key for key in dist_checkpointing.load_tensors_metadata(str(folder)) if LAYOUT_KEY in key
-    }
-    if differing := saved ^ set().union(*of_ranks):
-        raise ConfigError(
-            f"only one of this model and {folder} has {min(differing)}: "
-            "use the --sparse-attention and --sparse-attention-layers that it was trained with"
-        )

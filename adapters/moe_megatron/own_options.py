@@ -10,17 +10,14 @@ from typing import Any
 
 from moe_layers import MoEConfig, presets
 from moe_layers.attention import settings
+from moe_layers.checkpoint.formats.megatron import MEGATRONS_OWN
 from moe_layers.config import EXPERTS_PER_LAYER
 from moe_layers.options import ConfigError, options_of, suggest
 
 _PREFIX = "MOE_MEGATRON_"
-_MEGATRONS_OWN = (
-    "model_dim", "hidden_dim", "num_experts", "top_k",
-    "routing.renormalize", "losses.balance", "losses.z",
-)  # fmt: skip
 _ATTENTION = "attention."
 _OF_MOE = {
-    path: option for path, option in options_of(MoEConfig).items() if path not in _MEGATRONS_OWN
+    path: option for path, option in options_of(MoEConfig).items() if path not in MEGATRONS_OWN
 } | {option.path: option for option in (presets.PRESET, EXPERTS_PER_LAYER)}
 OPTIONS = _OF_MOE | {_ATTENTION + path: option for path, option in settings.OPTIONS.items()}
 FLAGS = {path: f"--moe-{option.flag}" for path, option in _OF_MOE.items()} | {

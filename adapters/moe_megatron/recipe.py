@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from moe_layers.checkpoint import finding
+from moe_layers.checkpoint.formats.megatron import latest_in, read
 from moe_layers.options import ConfigError, as_text
 from moe_megatron import compat
 from moe_megatron.own_options import FLAGS
-from moe_megatron.pretrain.folders import latest_step
 from moe_recipes.hosts import Host, LanguageModel, attention_flags, words
 from moe_recipes.schema import Recipe, require_divisor
 from moe_recipes.text import Corpus
@@ -32,7 +33,11 @@ class MegatronHost(Host):
             builder.finalize(str(folder / f"{split}.idx"))
 
     def saved_step(self, recipe: Recipe) -> int:
-        return latest_step(recipe.checkpoints)
+        latest = latest_in(recipe.checkpoints)
+        if latest is None:
+            return 0
+        with finding.naming_a_whole_one("megatron", latest):
+            return read(latest).step or 0
 
     def open_model(self, checkpoint: Path, data: Path | None) -> LanguageModel:
         compat.install()
@@ -105,6 +110,7 @@ class MegatronHost(Host):
             "--bf16": train.precision == "bf16",
             "--fp16": train.precision == "fp16",
             "--save": recipe.checkpoints,
+            "--load": train.init_from,
             "--save-interval": train.save_every,
             "--metrics-file": recipe.metrics,
         }

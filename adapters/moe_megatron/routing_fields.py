@@ -29,19 +29,15 @@ def _stated(config: Any, field: str) -> bool:
     return typed or value not in (default, [default])
 
 
-def translated(config: Any, has_capacity: bool) -> Iterator[Translated]:
-    """`has_capacity` says whether our own flags or a preset give one."""
-    for field, path, value in (
-        *_scores(config),
-        *_capacity(config, has_capacity),
-        *_extras(config),
-    ):
+def translated(config: Any, own: dict[str, Any]) -> Iterator[Translated]:
+    """`own` holds what our flags and their preset give."""
+    for field, path, value in (*_scores(config, own), *_capacity(config, own), *_extras(config)):
         if value is not None:
             yield Translated(field, path, value, _stated(config, field))
-    yield from _losses(config)
+    yield from _losses(config, "preset" in own)
 
 
-def _scores(config: Any) -> Iterator[tuple[str, str, Any]]:
+def _scores(config: Any, own: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     function, before = config.moe_router_score_function, config.moe_router_pre_softmax
     if function not in ("softmax", "sigmoid"):
         raise ConfigError(
@@ -50,7 +46,7 @@ def _scores(config: Any) -> Iterator[tuple[str, str, Any]]:
     yield "moe_router_topk", "top_k", config.moe_router_topk
     yield "moe_router_topk_scaling_factor", "routing.scale", config.moe_router_topk_scaling_factor
     top_groups = config.moe_router_group_topk
-    if top_groups:
+    if top_groups or "routing.groups" in own:
         yield "moe_router_num_groups", "routing.groups", config.moe_router_num_groups
         yield "moe_router_group_topk", "routing.top_groups", top_groups
     # A softmax over the chosen logits equals renormalising the chosen probabilities, but groups
@@ -65,14 +61,17 @@ def _scores(config: Any) -> Iterator[tuple[str, str, Any]]:
         yield "moe_router_pre_softmax", "routing.renormalize", not before
 
 
-def _capacity(config: Any, has_capacity: bool) -> Iterator[tuple[str, str, Any]]:
+def _capacity(config: Any, own: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     factor, policy = config.moe_expert_capacity_factor, config.moe_token_drop_policy
     if policy not in ("probs", "position"):
         raise ConfigError(
             f"moe_token_drop_policy={policy!r} is not supported: use probs or position"
         )
     yield "moe_expert_capacity_factor", "capacity.factor", factor
-    if factor is not None or (has_capacity and _stated(config, "moe_token_drop_policy")):
+    limited = any(path.startswith("capacity.") for path in own)
+    if limited and factor is None and _stated(config, "moe_expert_capacity_factor"):
+        yield "moe_expert_capacity_factor", "capacity.drop", False  # Megatron's -1
+    if factor is not None or (limited and _stated(config, "moe_token_drop_policy")):
         yield "moe_token_drop_policy", "capacity.overflow", policy.replace("probs", "score")
 
 
@@ -103,7 +102,7 @@ def _extras(config: Any) -> Iterator[tuple[str, str, Any]]:
     )
 
 
-def _losses(config: Any) -> Iterator[Translated]:
+def _losses(config: Any, has_preset: bool) -> Iterator[Translated]:
     def listed(value: Any) -> list[Any]:
         return value if isinstance(value, list) else [value]
 
@@ -112,6 +111,15 @@ def _losses(config: Any) -> Iterator[Translated]:
         raise ConfigError(
             f"moe_router_load_balancing_type={config.moe_router_load_balancing_type!r} "
             f"is not supported: use {', '.join(_LOSSES)} or none"
+        )
+    if (
+        has_preset
+        and set(kinds) - {"aux_loss", "none"}
+        and not _stated(config, "moe_aux_loss_coeff")
+    ):
+        raise ConfigError(
+            f"moe_router_load_balancing_type={config.moe_router_load_balancing_type!r} would "
+            "replace the preset's loss by one of weight 0: add --moe-aux-loss-coeff"
         )
     weights = dict(zip(kinds, listed(config.moe_aux_loss_coeff), strict=False))
     for kind, path in _LOSSES.items():

@@ -17,7 +17,7 @@ from megatron.core.transformer.transformer_layer import (
 )
 
 from moe_layers.options import ConfigError
-from moe_megatron import own_options
+from moe_megatron import own_options, resuming
 from moe_megatron.attention import SparseCoreAttention, refuse_for_attention
 from moe_megatron.fields import refuse_what_cannot_be_honoured
 from moe_megatron.layer import FusedMoELayer
@@ -88,11 +88,13 @@ class LayerWithFusedMoE(TransformerLayer):
             here, there = ("our", "another") if ours else ("another", "our")
             raise ConfigError(
                 f"{prefix}mlp is {here} kind of layer here and {there} kind in the checkpoint: "
-                "use the --spec and the --moe-layer-freq that it was trained with"
+                "use the --spec and the --moe-layer-freq that it was trained with. "
+                "Only a --ckpt-format torch_dist checkpoint can gain or lose --spec"
             )
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
+resuming.install()
 # The submodules here are only for hosts that look into a spec before they build it.
 layer_spec = ModuleSpec(
     module=LayerWithFusedMoE, submodules=gpt_layer_specs.get_gpt_layer_local_spec().submodules

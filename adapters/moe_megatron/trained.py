@@ -1,6 +1,5 @@
 """A trained language model from its checkpoint, as a function from tokens to logits."""
 
-import argparse
 import contextlib
 import dataclasses
 import os
@@ -17,10 +16,9 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from moe_layers import MoE
-from moe_layers.checkpoint import stamp
 from moe_layers.options import ConfigError
-from moe_megatron import fields, own_options
-from moe_megatron.checkpoint import LAYOUT_KEY, saved_stamps
+from moe_megatron import fields, own_options, resuming
+from moe_megatron.checkpoint import LAYOUT_KEY
 from moe_megatron.layer import FusedMoELayer
 from moe_megatron.pretrain import arguments, setup
 from moe_recipes.hosts import LanguageModel
@@ -44,39 +42,15 @@ class _Logits(nn.Module):
         return logits[..., : self._vocab_size]
 
 
-def saved_arguments(folder: Path) -> argparse.Namespace:
-    """Our script's arguments for the saved model on one process, in fp32."""
-    common = dist_checkpointing.load_common_state_dict(str(folder))
-    saved = common.get("settings") or vars(common.get("args", argparse.Namespace()))
-    if not saved:
-        raise ConfigError(
-            f"{folder} does not describe its model: resume it for a step, and use that checkpoint"
-        )
-    return arguments.of_model(_for_one_process(saved))
-
-
 def _for_one_process(saved: dict[str, Any]) -> dict[str, Any]:
-    for name in (
-        "use_rope_scaling",
-        "rotary_seq_len_interpolation_factor",
-        "multi_latent_attention",
-    ):
-        if saved.get(name):
-            raise ConfigError(f"--{name.replace('_', '-')} is not supported outside Megatron")
-    stock_names = {
-        "num_moe_experts": saved.get("num_experts"),
-        "layernorm_epsilon": saved.get("norm_epsilon"),
-        "layernorm_zero_centered_gamma": saved.get("apply_layernorm_1p"),
-        "vocab_size": saved.get("padded_vocab_size"),
-    }
-    values = saved | {name: value for name, value in stock_names.items() if value is not None}
-    if saved.get("group_query_attention") is False:
-        values["num_query_groups"] = None
+    lacking = ("use_rope_scaling", "rotary_seq_len_interpolation_factor", "multi_latent_attention")
+    for name in filter(saved.get, lacking):
+        raise ConfigError(f"--{name.replace('_', '-')} is not supported outside Megatron")
     of_ranks = {field.name for field in dataclasses.fields(ModelParallelConfig)} | fields.NO_EFFECT
     of_config = {field.name for field in dataclasses.fields(TransformerConfig)}
     return {
         name: value
-        for name, value in values.items()
+        for name, value in saved.items()
         if isinstance(value, int | float | str | list | tuple)
         and (name in of_config or name in arguments.OF_THE_MODEL)
         and (name == "layernorm_epsilon" or not (name in of_ranks or _OF_THE_RUN.search(name)))
@@ -84,8 +58,9 @@ def _for_one_process(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def open_model(folder: Path) -> LanguageModel:
-    args = saved_arguments(folder)
-    if any(LAYOUT_KEY in key for key in dist_checkpointing.load_tensors_metadata(str(folder))):
+    saved = resuming.opened(folder)
+    args = arguments.of_model(_for_one_process(saved.described()))
+    if any(LAYOUT_KEY in key for key in saved.tensors):
         raise ConfigError(
             f"{folder} has a sparse attention (--sparse-attention), which is not supported here: "
             "use a model with Megatron's own attention"
@@ -94,7 +69,7 @@ def open_model(folder: Path) -> LanguageModel:
         os.environ.pop(name, None)
     config = arguments.transformer_config(args)
     setup.start_ranks(config)
-    configs = {index: stamp.config_of(saved) for index, saved in saved_stamps(folder).items()}
+    configs = {int(prefix.split(".")[2]): config for prefix, config in saved.layers.items()}
     config.hetereogenous_dist_checkpoint |= len({one.num_experts for one in configs.values()}) > 1
     model = setup.build_gpt(args, config)
     for layer in [module for module in model.modules() if isinstance(module, FusedMoELayer)]:
@@ -104,17 +79,24 @@ def open_model(folder: Path) -> LanguageModel:
     loaded = dist_checkpointing.load({"model": wanted}, str(folder))
     model.load_state_dict(loaded["model"])
     module = _Logits(model, args.vocab_size).eval()
-    return LanguageModel(module, args.vocab_size, model.max_sequence_length, _traceable)
+    return LanguageModel(
+        module, args.vocab_size, model.max_sequence_length, lambda: _traceable(model)
+    )
 
 
 @contextlib.contextmanager
-def _traceable() -> Iterator[None]:
-    """Megatron compares random states around dropout, and grows a buffer with the length."""
+def _traceable(model: Any) -> Iterator[None]:
+    """Megatron compares random states around dropout, and caches buffers and angles by length."""
+    uncached: Any = contextlib.nullcontext()
+    if (rotary := getattr(model, "rotary_pos_emb", None)) is not None:
+        angles = rotary(model.max_sequence_length)
+        uncached = mock.patch.object(rotary, "forward", lambda length, *_, **__: angles[:length])
 
     def new_buffer(shape: Any, dtype: torch.dtype, *_: Any, **__: Any) -> Tensor:
         return torch.zeros(shape, dtype=dtype)
 
     with (
+        uncached,
         mock.patch.object(get_cuda_rng_tracker(), "fork", contextlib.nullcontext),
         mock.patch.object(parallel_state.get_global_memory_buffer(), "get_tensor", new_buffer),
     ):

@@ -92,13 +92,15 @@ def layer_config(config: Any, num_experts: int | None = None) -> MoEConfig:
         "routing.bias": bool(config.add_bias_linear),
     }
     preset = own.get("preset")
-    has_capacity = any(path.startswith("capacity.") for path in presets.fill(preset, values | own))
-    for field, path, value, stated in routing_fields.translated(config, has_capacity):
+    ours = presets.fill(preset, values | own)
+    for field, path, value, stated in routing_fields.translated(config, ours):
         if stated and own.get(path, value) != value:
             raise ConfigError(
                 f"{field}={getattr(config, field)!r} contradicts "
                 f"{own_options.FLAGS[path]} {as_text(own[path])}: drop one"
             )
-        if stated or not preset:
+        # Megatron's defaults fill what a preset leaves open, but would undo its loss and its k.
+        open_in_preset = path not in ours and not path.startswith(("losses.", "routing.renorm"))
+        if stated or not preset or open_in_preset:
             values[path] = value
     return unflatten(MoEConfig, presets.fill(preset, values | own))

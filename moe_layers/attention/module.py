@@ -154,6 +154,8 @@ class SparseAttention(nn.Module):
                 f"they are {self.block} and {self.causal}: use the checkpoint's"
             )
         saved = state_dict.get(prefix + "layout")
+        if saved is not None and saved.shape == (1, *self.layout.shape[1:]):
+            saved = state_dict[prefix + "layout"] = saved.expand_as(self.layout)
         if saved is not None and saved.shape != self.layout.shape:
             raise ConfigError(
                 f"{prefix}layout is {[*self.layout.shape]} here and {[*saved.shape]} in "

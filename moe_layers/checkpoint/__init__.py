@@ -1,4 +1,4 @@
-"""What a saved layer holds beside its weights."""
+"""Saving, loading and converting."""
 
 import os
 

@@ -51,26 +51,40 @@ def _defaults(settings: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def decode(stamp: Tensor, layer: str) -> tuple[dict[str, Any], Place]:
-    """The saved config, by path, and the saved shard."""
+def _content(stamp: Tensor, layer: str) -> tuple[int, dict[str, Any], Place]:
     try:
         content = json.loads(bytes(stamp.float().round().int().tolist()))
-        version, settings = int(content["format"]), dict(content["config"])
+        return int(content["format"]), dict(content["config"]), content.get("shard")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ConfigError(
             f"the {KEY} of {layer} is damaged: load another checkpoint, "
             "or delete that key to load the weights unchecked"
         ) from error
+
+
+def version_of(stamp: Tensor) -> int:
+    return _content(stamp, "an MoE layer")[0]
+
+
+def decode(stamp: Tensor, layer: str) -> tuple[dict[str, Any], Place]:
+    """The saved config, by path, and the saved shard."""
+    version, settings, shard = _content(stamp, layer)
+    refuse_newer(version, layer)
+    return settings, shard
+
+
+def refuse_newer(version: int, what: str) -> None:
     if version > FORMAT_VERSION:
         raise ConfigError(
-            f"{layer} was saved in format {version}, and this release reads formats up to "
+            f"{what} was saved in format {version}, and this release reads formats up to "
             f"{FORMAT_VERSION}: upgrade moe-layers"
         )
-    return settings, content.get("shard")
 
 
 def config_of(stamp: Tensor, layer: str = "the MoE layer") -> MoEConfig:
-    settings, _ = decode(stamp, layer)
+    settings, shard = decode(stamp, layer)
+    if shard:
+        raise ConfigError(f"{layer} holds only one rank's share ({shard}): use save_checkpoint")
     if unknown := settings.keys() - options_of(MoEConfig).keys():
         raise ConfigError(f"{layer} was saved with the option {min(unknown)}: upgrade moe-layers")
     return unflatten(MoEConfig, settings)

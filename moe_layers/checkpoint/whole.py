@@ -9,17 +9,26 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_layers.experts.module import Experts
-from moe_layers.parallel.groups import Groups, rank_in
+from moe_layers.parallel.groups import Groups, rank_in, size_of
 from moe_layers.parallel.shard import Shard
 
 
 def expert_shards(model: nn.Module) -> dict[str, tuple[Shard, str]]:
     """By their names in `model`, the split parameters: the shard, and the name within it."""
     return {
-        f"{prefix}.{name}": (module.shard, name)
-        for prefix, module in model.named_modules()
+        f"{prefix}.{name}".lstrip("."): (module.shard, name)
+        for prefix, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, Experts) and module.groups.splits_experts
         for name, _ in module.named_parameters()
+    }
+
+
+def layout_of(model: nn.Module) -> dict[str, int]:
+    groups = [module.groups for module in model.modules() if isinstance(module, Experts)]
+    return {
+        "ranks": dist.get_world_size() if dist.is_initialized() else 1,
+        "expert": max((size_of(one.expert) for one in groups), default=1),
+        "tensor": max((size_of(one.tensor) for one in groups), default=1),
     }
 
 

@@ -9,15 +9,22 @@ import torch
 from torch import Tensor, nn
 
 from moe_layers.config import MoEConfig
+from moe_layers.exporting import exporting
 from moe_layers.options import ConfigError
 from moe_layers.parallel.groups import Groups, size_of
 from moe_layers.parallel.shared_tokens import summed
 
 _CALLS_BEFORE_WARNING = 1024
+_CALLS_IN_FLIGHT = 256  # forward passes that may still wait for their backward
 
 
-def _recomputing() -> bool:
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+@torch.library.custom_op("moe_layers::is_first_pass", mutates_args=())
+def _is_first_pass(like: Tensor) -> Tensor:
+    """False during recomputation. It is an op so that a compiled graph asks anew each time."""
+    return like.new_full((1,), torch._C._current_graph_task_id() == -1, dtype=torch.bool)
+
+
+_is_first_pass.register_fake(lambda like: like.new_empty(1, dtype=torch.bool))
 
 
 class Balancing(nn.Module):
@@ -27,26 +34,36 @@ class Balancing(nn.Module):
 
     def __init__(self, config: MoEConfig, groups: Groups, device: Any) -> None:
         super().__init__()
-        self.groups, self._rate = groups, config.routing.balancing_rate
+        self.groups, self._config = groups, config
         zeros = torch.zeros(config.num_experts, device=device, dtype=torch.float32)
         self.register_buffer("bias", zeros if config.routing.balancing_bias else None)
-        self.own_load = zeros.long()  # of this rank, in this step
-        self.global_load = zeros.long()  # of all ranks, as the losses count it
         self.counting = True
+        self._start_step(zeros.device)
+
+    def _start_step(self, device: torch.device) -> None:
+        count = self._config.num_experts
+        remembered = _CALLS_IN_FLIGHT if self._config.losses.global_batch else 0
+        with torch.inference_mode(False):
+            self.own_load = torch.zeros(count, device=device, dtype=torch.long)
+            self._global_load = self.own_load.clone()
+            # For each call: what tells it from the others, and the global load that it saw.
+            self._marks = torch.full((remembered, count), -1, device=device, dtype=torch.float32)
+            self._seen = self.own_load.repeat(remembered, 1)
+            self._next = self.own_load.new_zeros(1)
         self._calls = 0
 
     def reset(self) -> None:
-        for state in (self.bias, self.own_load, self.global_load):
-            if state is not None:
-                state.zero_()
+        self._start_step(self.own_load.device)
+        if self.bias is not None:
+            self.bias.zero_()
 
     def count(self, demand: Tensor) -> None:
-        if self.own_load.device != demand.device:  # `assign=True` has moved the weights alone
-            self.own_load, self.global_load = torch.zeros_like(demand), torch.zeros_like(demand)
-        if not self.training or _recomputing():
+        if not self.training or exporting():
             return
+        if self.own_load.device != demand.device:  # `assign=True` has moved the weights alone
+            self._start_step(demand.device)
         if self.counting:
-            self.own_load.add_(demand)
+            self.own_load.add_(demand * _is_first_pass(demand))
         if not torch.compiler.is_compiling():
             self._calls += 1
             if self._calls == _CALLS_BEFORE_WARNING:
@@ -56,20 +73,31 @@ class Balancing(nn.Module):
                     stacklevel=1,
                 )
 
-    def load_so_far(self, load: Tensor) -> Tensor:
-        """Of the step's microbatches up to this one, on all data-parallel ranks."""
-        if not self.training:
+    def load_so_far(self, load: Tensor, mean_probs: Tensor) -> Tensor:
+        """Of the step's microbatches up to this one, on all data-parallel ranks.
+
+        Later ones may have run before this one is recomputed. It is then known by `mean_probs`.
+        """
+        if not self.training or exporting():
             return load
-        if not _recomputing():
-            self.global_load.add_(summed(load * self.counting, self.groups.data))
-        return self.global_load.clone()
+        first, mark = _is_first_pass(load), mean_probs.detach().float()
+        self._global_load.add_(summed(load * self.counting, self.groups.data) * first)
+        earlier = (self._marks - mark).abs().sum(1).argmin(0, keepdim=True)
+        slot = torch.where(first, self._next % _CALLS_IN_FLIGHT, earlier)
+        seen = torch.where(first, self._global_load, self._seen[slot])
+        self._seen.index_copy_(0, slot, seen)
+        self._marks.index_copy_(0, slot, mark[None])
+        self._next.add_(first)
+        return seen[0]
 
     def finish_step(self, load: Tensor) -> None:
         """`load` is the sum of `own_load` over the ranks."""
         if self.bias is not None:
-            self.bias += self._rate * (load.sum() - len(load) * load).sign().float()
-        self.own_load.zero_()
-        self.global_load.zero_()
+            towards_the_mean = (load.sum() - len(load) * load).sign().float()
+            self.bias += self._config.routing.balancing_rate * towards_the_mean
+        for counts in (self.own_load, self._global_load, self._next):
+            counts.zero_()
+        self._marks.fill_(-1)
         self._calls = 0
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -79,10 +107,8 @@ class Balancing(nn.Module):
             changed = fn(state)
             return changed if changed.dtype == state.dtype else state.to(changed.device)
 
-        self.own_load, self.global_load = (
-            torch.zeros_like(load, device=fn(load).device) if load.is_meta else moved(load)
-            for load in (self.own_load, self.global_load)
-        )
+        if (device := fn(self.own_load).device) != self.own_load.device:
+            self._start_step(device)
         super()._apply(moved, recurse)
         return self
 

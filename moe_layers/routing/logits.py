@@ -60,6 +60,8 @@ class Cosine(nn.Module):
         nn.init.constant_(self.log_scale, math.log(_FIRST_SCALE))
 
     def forward(self, x: Tensor, vectors: Tensor, padding: Tensor | None) -> Tensor:
-        tokens = F.normalize(linear(x, self.weight, self.bias, padding), dim=1)
+        tokens = linear(x, self.weight, self.bias, padding)
+        # At zero there is no direction, and the gradient would be 1 / eps.
+        tokens = F.normalize(tokens, dim=1) * (tokens != 0).any(1, keepdim=True)
         scale = self.log_scale.to(tokens.dtype).clamp(max=math.log(_LARGEST_SCALE)).exp()
         return tokens @ F.normalize(vectors.to(tokens.dtype), dim=1).T * scale

@@ -34,7 +34,8 @@ def router_losses(router: Router, route: Route, shape: Sequence[int]) -> dict[st
     if weights.sequence:
         losses["sequence"] = _within_sequences(counted, probs, shape, pieces)
     if weights.global_batch and router.balancing is not None:
-        losses["global_batch"] = _balance(router.balancing.load_so_far(load), mean_probs)
+        so_far = router.balancing.load_so_far(load, mean_probs)
+        losses["global_batch"] = _balance(so_far, mean_probs)
     if weights.load_importance:
         losses["load_importance"] = _load_importance(route, evidence, config.noise.logits, pieces)
     if route.log_partition is not None:

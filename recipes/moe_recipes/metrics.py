@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from moe_layers.checkpoint.files.atomic import replacing
+
 
 def read_lines(path: Path, start: int = 0) -> tuple[list[str], int]:
     """The whole lines of a growing file from byte `start` on, and the byte at which they end."""
@@ -31,9 +33,8 @@ def keep_steps_up_to(path: Path, last: int) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     """Leaves the old content or the new, whenever the process dies."""
-    unfinished = path.with_name(path.name + ".tmp")
-    unfinished.write_text(text)
-    unfinished.replace(path)
+    with replacing(path) as draft:
+        draft.write_text(text)
 
 
 class MetricsWriter:

@@ -14,21 +14,13 @@ class Saved(NamedTuple):
 
 def locate(name: str | Path) -> Saved:
     """`name` is a recipe's `out`, a host's folder of checkpoints, or one checkpoint."""
-    path = Path(name).expanduser()
-    if not path.exists():
-        raise ConfigError(f"{name} does not exist: give a run's `out`, or a checkpoint")
-    if (path / "checkpoints").is_dir():
-        path /= "checkpoints"
-    if (tracker := path / "latest_checkpointed_iteration.txt").is_file():
-        latest = tracker.read_text().strip()
-        path /= f"iter_{int(latest):07d}" if latest.isdecimal() else latest
-    elif (path / "checkpoint_last.pt").is_file():
-        path /= "checkpoint_last.pt"
-    if not (path.is_file() or (path / "metadata.json").is_file()):
+    from moe_layers.checkpoint.finding import find  # it loads torch
+
+    host, path = find(name)
+    if host not in ("fairseq", "megatron"):
         raise ConfigError(
-            f"{path} holds no checkpoint: give a run's `out`, a fairseq .pt file, "
-            "or a Megatron folder in the torch_dist format"
+            f"{path} is a {host} checkpoint: make it one of a host with `moe-layers convert`"
         )
     run = path.resolve().parent.parent
     data = run / "data" if (run / "run.json").is_file() and (run / "data").is_dir() else None
-    return Saved("fairseq" if path.is_file() else "megatron", path, data)
+    return Saved(host, path, data)

@@ -6,7 +6,7 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_layers import MoEConfig, presets
+from moe_layers import Capacity, MoEConfig, presets
 from moe_layers.attention.settings import AttentionSettings
 from moe_layers.config import EXPERTS_PER_LAYER, experts_of_layers
 from moe_layers.options import (
@@ -20,6 +20,9 @@ from moe_layers.options import (
     value_at,
 )
 from moe_layers.parallel.sizes import check_layout
+
+# A host has another default for the first, and the second says that there is a capacity.
+_STATED = ("routing.bias", "capacity.factor")
 
 # `affects="speed"` marks the keys that may differ when a run resumes.
 
@@ -88,6 +91,9 @@ class Train:
     device: str = option(
         "auto", help="where to run", choices=("auto", "cpu", "cuda"), affects="speed"
     )
+    init_from: str | None = option(
+        None, help="a checkpoint of the same host and model whose weights start the run"
+    )
     save_every: int = option(1000, help="steps between checkpoints", at_least=1, affects="speed")
 
     @property
@@ -117,9 +123,15 @@ class Recipe(_Settings):
 
     @property
     def moe_options(self) -> dict[str, Any]:
-        """What a host's flags must say, by the options' paths."""
+        """What a host's flags must say, by path. Routing at its default is left to `host_args`."""
         values = flatten(self.moe) | {"experts_per_layer": self.model.experts_per_layer}
-        return {path: value for path, value in values.items() if value is not None}
+        plain = flatten(MoEConfig(1, 1, 1, 1, capacity=Capacity()))
+        return {
+            path: value
+            for path, value in values.items()
+            if value is not None
+            and (value != plain.get(path) or "." not in path or path in _STATED)
+        }
 
     @property
     def moe_layers(self) -> list[MoEConfig]:
@@ -208,7 +220,16 @@ def _with_preset(checked: dict[str, Any], given: dict[str, Any]) -> dict[str, An
     nulls = tuple(f"{key}." for key, value in given.items() if value is None and key != "moe")
     stated = dict.fromkeys(key for key in KEYS if f"{key}.".startswith(nulls)) | checked
     of_moe = {key[4:]: value for key, value in stated.items() if key.startswith("moe.")}
-    filled = presets.fill(checked["moe.preset"], of_moe)
+    # One config serves all layers, so it gets what the preset gives for each of their sizes.
+    counts = checked.get("model.experts_per_layer") or [of_moe["num_experts"]]
+    first, *others = (
+        presets.fill(checked["moe.preset"], of_moe | {"num_experts": count}) for count in counts
+    )
+    filled = {
+        path: value
+        for path, value in first.items()
+        if path == "num_experts" or all(other.get(path) == value for other in others)
+    }
     return checked | {f"moe.{path}": value for path, value in filled.items()}
 
 

@@ -27,6 +27,18 @@ def checkpoint_classes():
     assert loaded["extras"][0].a == 1
 
 
+def atomic_checkpoints():
+    from fairseq import checkpoint_utils
+
+    with tempfile.TemporaryDirectory() as folder:
+        new, last = Path(folder, "new.pt"), Path(folder, "last.pt")
+        new.write_text("new")
+        last.write_text("old")
+        with last.open() as before:
+            checkpoint_utils.PathManager.copy(str(new), str(last), overwrite=True)
+            assert (before.read(), last.read_text()) == ("old", "new"), "written in place"
+
+
 def broadcast_objects():
     from fairseq.distributed import utils
 

@@ -15,6 +15,7 @@ PROBES = Path(__file__).with_name("probes.py")
 SYMPTOMS = {
     "mutable_defaults": "mutable default",
     "checkpoint_classes": "Weights only load failed",
+    "atomic_checkpoints": "written in place",
     "broadcast_objects": "Weights only load failed",
     "encoder_fast_path": "Mask Type should be defined",
     "torch_version_suffix": "invalid literal for int()",

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from moe_layers import MoEConfig, SparseAttention, layouts
 from support.backends import on_every_backend
@@ -47,6 +48,13 @@ def test_every_option_compiles_once_for_all_token_counts(config):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_inductor(device):
     compare(DEFAULT, "inductor", (5, 9, 70), device, dynamic=True)
+
+
+def test_a_compiled_layer_that_is_recomputed_counts_once():
+    layer, x = make_layer(EVERY["steered"]), torch.randn(3, 5, 12, requires_grad=True)
+    compiled = torch.compile(lambda x: layer(x).hidden, backend="aot_eager", fullgraph=True)
+    checkpoint(compiled, x, use_reentrant=False).sum().backward()
+    assert layer.router.balancing.own_load.sum() == 3 * 5 * 3
 
 
 def test_without_a_hint_the_second_token_count_is_the_last_to_compile():

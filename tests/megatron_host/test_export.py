@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from support.megatron_flags import SPEC
-from support.processes import FIXTURES
+from support.processes import FIXTURES, run
 
 LLAMA_LIKE = (
     "--swiglu --disable-bias-linear --normalization RMSNorm --position-embedding-type rope "
@@ -19,8 +19,7 @@ def test_onnx_runtime_gives_the_loss_that_megatron_gives(one_rank, tiny, tmp_pat
     flags = f"{tiny} {SPEC} {LLAMA_LIKE} --save {tmp_path}"
     one_rank.train(flags, 3, save=True)
     ((tokens, labels, loss),) = one_rank.loss_of_next_step(flags)
-    ((status, said),) = one_rank.command("export", tmp_path, tmp_path / "model.onnx")
-    assert status == 0, said
+    run("moe-layers", "export", tmp_path, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     logits = torch.from_numpy(session.run(["logits"], {"tokens": tokens.numpy()})[0])
     assert F.cross_entropy(logits.mT, labels).item() == pytest.approx(loss, abs=1e-5)

@@ -94,6 +94,9 @@ def test_flags_and_environment_become_the_config(one_rank, tiny):
         ("--moe-capacity-drop false", "gshard", {"capacity": {"drop": False}}),
         ("--moe-aux-loss-coeff 0", "mixtral", {"losses": {"balance": 0}}),
         ("--num-experts 16", "deepseek_v3", {}),
+        ("--num-experts 16 --moe-router-num-groups 4", "deepseek_v3", {"routing": {"groups": 4}}),
+        ("--moe-expert-capacity-factor -1", "switch", {"capacity": {"drop": False}}),
+        ("--moe-expert-capacity-factor 1", "mixtral", {"capacity": {"overflow": "score"}}),
     ],
 )
 def test_a_preset_fills_in_what_no_flag_states(one_rank, tiny, flags, preset, options):

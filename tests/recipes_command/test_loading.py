@@ -108,3 +108,15 @@ def test_a_preset_fills_in_what_the_recipe_leaves_open():
     assert (moe.top_k, moe.noise.jitter, moe.capacity) == (2, 0.01, Capacity(3, eval_factor=2))
     moe = load("fairseq_lm_tiny", ["moe.preset=switch", "moe.capacity=null", "moe.top_k=null"]).moe
     assert (moe.top_k, moe.capacity) == (1, None)
+
+
+@pytest.mark.parametrize(("counts", "groups"), [("16,32", 8), ("16,4", 1)])
+def test_a_preset_suits_every_layers_number_of_experts(counts, groups):
+    recipe = load(
+        "fairseq_lm_tiny", ["moe.preset=deepseek_v3", f"model.experts_per_layer={counts}"]
+    )
+    assert [layer.routing.groups for layer in recipe.moe_layers] == [groups] * 2
+
+
+def test_routing_at_its_default_is_left_to_host_args():
+    assert [path for path in load("fairseq_lm_tiny").moe_options if "." in path] == ["routing.bias"]

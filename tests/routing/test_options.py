@@ -124,8 +124,8 @@ def test_recompute_repeats_the_noise_and_counts_once(config, reentrant):
 
     def train(layer, call):
         torch.manual_seed(1)
-        for batch in x:
-            hidden, loss = call(lambda batch: layer(batch)[:2], batch)
+        # As in a pipeline, the second forward pass comes before the first backward.
+        for hidden, loss in [call(lambda batch: layer(batch)[:2], batch) for batch in x]:
             (hidden.square().sum() + loss).backward()
         counts = {"load": balancing.own_load} if (balancing := layer.router.balancing) else {}
         return counts | {name: p.grad for name, p in layer.named_parameters()}
@@ -153,6 +153,12 @@ def test_a_state_dict_restores_the_layer_and_no_other(config):
     scaled = dataclasses.replace(config, routing=dataclasses.replace(config.routing, scale=7))
     with pytest.raises(ValueError, match=r"routing\.scale is 7"):
         MoE(scaled).load_state_dict(layer.state_dict())
+
+
+def test_a_token_of_zeros_has_no_cosine_and_no_huge_gradient():
+    layer = MoE(MoEConfig(4, 4, 4, routing=Routing(score="cosine")))
+    layer(torch.zeros(1, 4)).aux_loss.backward()
+    assert not layer.router.cosine.bias.grad.any()
 
 
 def test_jitter_is_uniform_and_reaches_the_router_alone():
@@ -237,6 +243,7 @@ def test_no_place_is_given_twice_and_a_dropped_choice_adds_exactly_zero(rule):
             {"routing": Routing(balancing_bias=True), "noise": Noise(first_expert="sampled")},
             "steer",
         ),
+        ({"routing": Routing(score="softmax_after_top_k"), "top_k": 1}, "cut the router"),
         ({"losses": Losses(load_importance=1)}, "set noise.logits"),
         ({"shared": Shared(gate="sigmoid")}, "set shared.hidden_dim"),
     ],

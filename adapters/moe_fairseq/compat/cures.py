@@ -8,10 +8,12 @@ import functools
 import importlib.util
 import queue
 import re
+import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -75,6 +77,30 @@ def checkpoint_classes(module: Any) -> Iterator[None]:
             return torch.load(*arguments, **options)
 
     module.torch = _overlay(torch, load=load)
+
+
+@_cure("checkpoint_utils")
+def atomic_checkpoints(module: Any) -> Iterator[None]:
+    """It copies a new checkpoint over the last in place, and retries a write into the same file."""
+    yield
+    from moe_layers.checkpoint.files.atomic import replacing
+
+    manager, save = module.PathManager, module.torch_persistent_save
+
+    def save_whole(content: Any, name: str, async_write: bool = False) -> None:
+        if async_write or not manager.supports_rename(name):
+            return save(content, name, async_write)
+        with replacing(Path(name)) as draft, draft.open("wb") as file:
+            return module.torch.save(content, file)
+
+    def copy_whole(source: str, target: str, overwrite: bool = False) -> Any:
+        if not manager.supports_rename(target):
+            return manager.copy(source, target, overwrite)
+        with replacing(Path(target)) as draft:
+            return shutil.copyfile(source, draft)
+
+    module.torch_persistent_save = save_whole
+    module.PathManager = type("PathManager", (manager,), {"copy": staticmethod(copy_whole)})
 
 
 @_cure("distributed.utils")

@@ -51,7 +51,8 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> None:
             group.add_argument(flag, dest=name, action="store_false" if default else "store_true")
         else:
             nargs = "+" if name in _LISTS + _ONE_OR_MORE else None
-            group.add_argument(flag, dest=name, type=_literal, nargs=nargs, metavar="X")
+            also = ["--norm-epsilon"] * (name == "layernorm_epsilon")  # the stock script's name
+            group.add_argument(flag, *also, dest=name, type=_literal, nargs=nargs, metavar="X")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         default="learned_absolute",
     )
     add("--max-position-embeddings", type=int, help="default: --seq-length")
-    add("--rotary-base", type=float, default=10000)
+    add("--rotary-base", type=_literal, default=10000)
     add("--rotary-percent", type=float, default=1.0)
     add("--untie-embeddings-and-output-weights", action="store_true")
     add("--swiglu", action="store_true")
@@ -85,6 +86,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--clip-grad", type=float, default=1.0)
     add("--seed", type=int, default=1234)
     add("--save", type=Path, help="folder of checkpoints; the run resumes from its latest")
+    add("--load", type=Path, help="a checkpoint whose weights start a run that has saved nothing")
+    add("--group-query-attention", action="store_true", help="implied by --num-query-groups")
     add("--save-interval", type=int, default=1000)
     add("--metrics-file", type=Path, help="a line of JSON per step; repeated steps are replaced")
     add(

@@ -39,9 +39,7 @@ class Run:
         self.optimizer = setup.build_optimizer(args, self.config, self.model)
         self.moe_layers = [m for m in self.model.modules() if isinstance(m, FusedMoELayer)]
         self._expert_counts = expert_counts(self.config) if args.spec else {}
-        self.step = 0
-        if args.save:
-            self.step = saving.resume(args.save, self.model, self.optimizer, bool(args.spec))
+        self.step = saving.resume(args, self.model, self.optimizer)
         self.schedule = setup.build_schedule(args, self.optimizer)
         self.schedule.step(self.step)
 
@@ -93,8 +91,7 @@ class Run:
         return record | self._routing()
 
     def save(self) -> None:
-        settings = arguments.settings_of(self.args)
-        saving.save(self.args.save, self.step, self.model, self.optimizer, settings)
+        saving.save(self.args, self.step, self.model, self.optimizer)
 
     def describe_exchange(self) -> str:
         """Of the first MoE layer's last call."""

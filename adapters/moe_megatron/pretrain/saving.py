@@ -1,18 +1,29 @@
 """Megatron's distributed checkpoints, in its usual folders."""
 
+import argparse
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
-from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
 
-from moe_megatron.checkpoint import check_layouts, check_stamps
-from moe_megatron.layer import FusedMoELayer
-from moe_megatron.pretrain.folders import folder_of, latest_step, mark_latest
-from moe_megatron.translate import expert_counts
+from moe_layers.checkpoint import ALLOW_VARIABLE, allowed_changes, finding, stamp
+from moe_layers.checkpoint.formats import megatron
+from moe_layers.checkpoint.saving import on_every_rank
+from moe_layers.options import ConfigError
+from moe_megatron import resuming
+from moe_megatron.pretrain import arguments
+from moe_megatron.translate import layer_config
+from moe_recipes.metrics import replace_text
+
+resuming.install()
+# A change of these leaves every tensor that is asked for in its shape, and would go unnoticed.
+_UNSEEN = (
+    "num_layers", "num_attention_heads", "position_embedding_type", "rotary_base", "rotary_percent",
+    "normalization", "layernorm_epsilon", "qk_layernorm", "add_bias_linear", "squared_relu",
+    "untie_embeddings_and_output_weights",
+)  # fmt: skip
 
 
 def _state(model: Any, optimizer: Any, loading: bool) -> dict[str, Any]:
@@ -22,72 +33,67 @@ def _state(model: Any, optimizer: Any, loading: bool) -> dict[str, Any]:
         "distrib_optim_sharding_type": "fully_reshardable",
         "chained_optim_avoid_prefix": True,
     }
-    weights = model.module.sharded_state_dict(metadata=metadata)
-    moments = optimizer.sharded_state_dict(
-        {"model": weights}, is_loading=loading, metadata=metadata
-    )
-    return {"model": weights, "optimizer": moments}
+    state = {"model": model.module.sharded_state_dict(metadata=metadata)}
+    if optimizer is None:
+        return state
+    moments = optimizer.sharded_state_dict(state, is_loading=loading, metadata=metadata)
+    return state | {"optimizer": moments}
 
 
-def save(root: Path, step: int, model: Any, optimizer: Any, settings: dict[str, Any]) -> None:
-    """A checkpoint counts only once it is whole."""
-    folder = folder_of(root, step)
-    if dist.get_rank() == 0:
+def save(args: argparse.Namespace, step: int, model: Any, optimizer: Any) -> None:
+    """A checkpoint counts only once it is whole, when the tracker names it."""
+    folder, leads = megatron.folder_of(args.save, step), dist.get_rank() == 0
+
+    def prepare() -> None:
         shutil.rmtree(folder, ignore_errors=True)  # what an interrupted save left
         folder.mkdir(parents=True)
-    dist.barrier()
+
+    def publish() -> None:
+        resuming.opened(folder)  # a writer's failure, as on a full disk, must not go unnoticed
+        replace_text(args.save / megatron.TRACKER, str(step))
+
+    on_every_rank(lambda: prepare() if leads else None)
+    sizes = {name: size for name, size in vars(model.config).items() if "_parallel_size" in name}
+    settings = arguments.settings_of(args) | sizes | {"world_size": dist.get_world_size()}
     state = _state(model, optimizer, False) | {"iteration": step, "settings": settings}
-    dist_checkpointing.save(state, str(folder))
+    # Without this version, the stock script would reorder the attention's heads.
+    dist_checkpointing.save(state | {"checkpoint_version": 3.0}, str(folder))
     dist.barrier()
-    if dist.get_rank() == 0:
-        mark_latest(root, step)
-    dist.barrier()
+    on_every_rank(lambda: publish() if leads else None)
 
 
-def resume(root: Path, model: Any, optimizer: Any, has_our_layer: bool) -> int:
-    """Load the latest checkpoint, if there is one, and return its step."""
-    step = latest_step(root)
-    if step:
-        folder, wanted = folder_of(root, step), _state(model, optimizer, True)
-        layers = [module for module in model.modules() if isinstance(module, FusedMoELayer)]
-        if has_our_layer:
-            configs = {layer.layer_number - 1: layer.moe.config for layer in layers}
-            check_stamps(configs, set(expert_counts(model.config)), folder)
-        check_layouts(wanted["model"], folder)
-        # The optimizer's tensors are found by key. How they are grouped depends on the layout, so
-        # that comes from this run's own state.
-        shards = [
-            leaf for leaf in nested_values(wanted["optimizer"]) if isinstance(leaf, ShardedBase)
-        ]
-        numbers = {id(shard): number for number, shard in enumerate(shards)}
-        request = {"model": wanted["model"], "moments": dict(enumerate(shards))}
-        saved = dist_checkpointing.load(request, str(folder))
-        model.module.load_state_dict(saved["model"])
-
-        def fill(leaf: Any) -> Any:
-            if id(leaf) in numbers:
-                return saved["moments"][numbers[id(leaf)]]
-            return leaf.unwrap() if isinstance(leaf, LocalNonpersistentObject) else leaf
-
-        state = dict_list_map_outplace(fill, wanted["optimizer"])
-        for part in _chained(state):
-            _copy_counters(_chained(saved["optimizer"])[0], part)
-        optimizer.load_state_dict(state)
-    return step
+def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
+    """From the latest checkpoint in --save, or else from --load's weights. Returns the step."""
+    folder = megatron.latest_in(args.save) if args.save else None
+    whole_run = folder is not None and folder.name != megatron.RELEASE
+    if folder is None and args.load:
+        kind, folder = finding.find(args.load)
+        if kind != "megatron":
+            raise ConfigError(
+                f"--load {args.load} is a {kind} checkpoint: use `moe-layers convert`"
+            )
+    if folder is None:
+        return 0
+    _refuse_changes(args, model.config, folder)
+    request = _state(model, optimizer if whole_run else None, True)
+    saved = dist_checkpointing.load(request, str(folder))
+    model.module.load_state_dict(saved["model"])
+    if not whole_run:
+        optimizer.reload_model_params()
+        return 0
+    optimizer.load_state_dict(saved["optimizer"])
+    return int(saved["iteration"])
 
 
-def _chained(state: dict[Any, Any]) -> list[dict[str, Any]]:
-    """Split experts have an optimizer of their own."""
-    return list(state.values()) if 0 in state else [state]
-
-
-def _copy_counters(saved: dict[str, Any], state: dict[str, Any]) -> None:
-    """The loss scale, and Adam's step, wherever this kind of optimizer keeps it."""
-    if "grad_scaler" in saved:
-        state["grad_scaler"] = saved["grad_scaler"]
-    saved, state = saved.get("optimizer", saved), state.get("optimizer", state)
-    steps = [group["step"] for group in saved["param_groups"] if group.get("step") is not None]
-    for group in state["param_groups"] if steps else ():
-        group["step"] = steps[0]
-    if "common_step" in saved.get("state", ()):
-        state["state"]["common_step"] = saved["state"]["common_step"]
+def _refuse_changes(args: argparse.Namespace, config: Any, folder: Path) -> None:
+    saved, now = resuming.opened(folder), megatron.ARCHITECTURE | arguments.settings_of(args)
+    before = megatron.ARCHITECTURE | saved.settings
+    for name in _UNSEEN if saved.settings else ():
+        if before[name] != now[name] and name not in allowed_changes():
+            raise ConfigError(
+                f"{name} is {now[name]!r} here and {before[name]!r} in {folder}: use the "
+                f"checkpoint's value. To change it on purpose, set {ALLOW_VARIABLE}={name}"
+            )
+    if not args.spec and config.num_moe_experts:  # Megatron's own layer must route as ours did
+        for prefix in saved.layers:
+            stamp.check(saved.tensors[prefix + stamp.KEY].read(), layer_config(config), prefix[:-1])

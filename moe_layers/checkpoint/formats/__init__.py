@@ -1,0 +1,1 @@
+"""One file for each kind of checkpoint: how it becomes `Weights`, and how those become it."""

@@ -1,0 +1,146 @@
+"""fairseq's one-file checkpoints. `Weights.settings` are its flags in one flat dict."""
+
+import argparse
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+from moe_layers.checkpoint.files import torch_save
+from moe_layers.checkpoint.files.pickles import plain
+from moe_layers.checkpoint.weights import Pile, Weights, total_bytes, with_version
+from moe_layers.config import MoEConfig
+from moe_layers.options import ConfigError, as_text, flatten
+
+LAYOUT_KEY = "moe_layout"  # in `extra_state`
+ACTIVATIONS = {
+    "relu": "relu",
+    "relu_squared": "squared_relu",
+    "gelu": "gelu",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+}
+# The encoder's fast path keeps a second copy of these weights, which never gets a gradient.
+SHADOWS = [
+    f"{name}_{kind}"
+    for name in ("in_proj", "out_proj", "fc1", "fc2")
+    for kind in ("weight", "bias")
+]
+POLICIES = {"all": "best", "sampling": "sampled", "random": "random"}
+# Options that go by the name they have on fairseq's branches.
+_BRANCH_NAMES = {
+    "num_experts": "moe_expert_count",
+    "hidden_dim": "moe_expert_ffn_dim",
+    "noise.output_masking": "moe_eom",
+}
+# The stock flags give the width, and the criterion weighs the balance loss.
+WITHOUT_FLAG = ("model_dim", "losses.balance")
+# The groups of a config that opening a model needs, and the flag that names each one's kind.
+_GROUPS = {"bpe": "bpe", "tokenizer": "tokenizer", "task": "task", "model": "arch"}
+
+
+def field_of(path: str) -> str:
+    """The flag of one of the layer's options."""
+    return _BRANCH_NAMES.get(path, "moe_" + path.replace(".", "_"))
+
+
+def settings_in(state: dict[str, Any]) -> dict[str, Any]:
+    if state.get("cfg") is None:
+        return dict(plain(state.get("args")) or {})
+    cfg, settings = plain(state["cfg"]), dict[str, Any]()
+    for group, naming in _GROUPS.items():
+        for name, value in (cfg.get(group) or {}).items():
+            inner = value.items() if name in ("encoder", "decoder", "quant_noise") and value else ()
+            settings |= {f"{name}_{key}": one for key, one in inner} if inner else {name: value}
+        if kind := settings.pop("_name", None):
+            settings.setdefault(naming, kind)
+    return {name: _resolved(value, cfg) for name, value in settings.items()}
+
+
+def _resolved(value: Any, cfg: dict[str, Any]) -> Any:
+    """The `moe` branch saves references such as ${task.tokens_per_sample} as they are."""
+    for _ in range(4):
+        if isinstance(value, str) and (reference := re.fullmatch(r"\$\{([\w.]+)\}", value)):
+            value = cfg
+            for name in reference[1].split("."):
+                value = (value or {}).get(name)
+    return value
+
+
+def step_in(state: dict[str, Any]) -> int | None:
+    history = state.get("optimizer_history") or [{}]
+    step: int | None = history[-1].get("num_updates")
+    return step
+
+
+def layout_in(state: dict[str, Any]) -> dict[str, int]:
+    ranks = (plain(state.get("cfg")) or {}).get("distributed_training", {})
+    known = {"ranks": ranks["distributed_world_size"]} if ranks else {}
+    return dict((state.get("extra_state") or {}).get(LAYOUT_KEY, known))
+
+
+def read(path: Path) -> Weights:
+    state = torch_save.read(path)
+    tensors = Pile(state["model"], path).rest()
+    return Weights(
+        "fairseq",
+        tensors,
+        settings_in(state),
+        step_in(state),
+        with_version("fairseq", tensors),
+        layout_in(state),
+        total_bytes(state.get("last_optimizer_state")),
+        functools.partial(torch_save.verify, path),
+    )
+
+
+def write(weights: Weights, path: Path) -> None:
+    """In the form with `args`, from which fairseq picks the flags that it knows."""
+    history = {"criterion_name": "", "optimizer_name": "", "lr_scheduler_state": {"best": None}}
+    content = {
+        "args": argparse.Namespace(**weights.settings),
+        "model": weights.tensors,
+        "optimizer_history": [history | {"num_updates": weights.step or 0}],
+        "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
+    }
+    torch_save.write(path, content)
+
+
+def activation_of(settings: dict[str, Any]) -> str:
+    if (name := settings.get("activation_fn") or "relu") not in ACTIVATIONS:
+        raise ConfigError(f"activation_fn={name!r} has no fused kernel: the experts cannot have it")
+    return ACTIVATIONS[name]
+
+
+def with_moe(settings: dict[str, Any], configs: dict[str, MoEConfig]) -> dict[str, Any]:
+    """The settings of our architecture. `configs` go by the layer: `decoder.layers.1.`."""
+    arch = settings["arch"].removeprefix("moe_")
+    if not arch.startswith("transformer"):
+        raise ConfigError(f"arch={arch!r} cannot be converted: use transformer or transformer_lm")
+    # The settings hold every size, so a named variant, which stock fairseq may lack, can go.
+    arch = "transformer_lm" if arch.startswith("transformer_lm") else "transformer"
+    kept = {name: value for name, value in settings.items() if "moe_" not in name}
+    kept |= {"arch": f"moe_{arch}", "criterion": "moe_cross_entropy", "user_dir": None}
+    for stack in ("encoder", "decoder"):
+        indices = sorted(int(layer.split(".")[2]) for layer in configs if layer.startswith(stack))
+        if indices:
+            kept[f"{stack}_moe_layers"] = ",".join(map(str, indices))
+    plain_config, (first, *others) = flatten(MoEConfig(1, 1, 1, 1)), map(flatten, configs.values())
+    for path, value in first.items():
+        if path not in WITHOUT_FLAG and any(other[path] != value for other in others):
+            if path == "hidden_dim":
+                continue  # then each is as wide as its stack's dense layers, or loading says so
+            raise ConfigError(f"the layers differ in {path}, which one flag cannot give")
+        always = path in ("hidden_dim", "num_experts", "top_k", "activation", "bias", "dropout")
+        if path not in WITHOUT_FLAG and (always or value != plain_config[path]):
+            kept[field_of(path)] = as_text(value) if isinstance(value, bool) else value
+    return kept
+
+
+def flags(weights: Weights) -> list[str]:
+    """What `fairseq-train` needs for this model, beside the sizes of the dense one."""
+    words = []
+    for name, value in weights.settings.items():
+        if (name == "arch" or "moe_" in name) and value not in (None, False):
+            words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+    return words

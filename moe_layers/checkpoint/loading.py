@@ -1,0 +1,145 @@
+"""Resume a plain PyTorch run on any layout. A rank reads its own share, a tensor at a time."""
+
+import io
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_layers.checkpoint import finding, stamp, whole
+from moe_layers.checkpoint.files import raw
+from moe_layers.checkpoint.formats import own
+from moe_layers.checkpoint.lazy import Lazy
+from moe_layers.checkpoint.saving import generators, names_of_parameters, on_every_rank, unwrapped
+from moe_layers.checkpoint.weights import Pile, listed
+from moe_layers.layer import MoE
+from moe_layers.options import ConfigError
+from moe_layers.parallel.shard import Shard
+
+Shards = dict[str, tuple[Shard, str]]
+
+
+class Resumed(NamedTuple):
+    step: int
+    extra: dict[str, Any]
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    missing_ok: bool = False,
+) -> Resumed:
+    """Call it on every rank. With `optimizer`, on the saved layout, the random state returns too.
+
+    `path` is the `root` of `save_checkpoint` (for its latest), one of its folders, or a safetensors
+    file. With `missing_ok`, a root that holds no checkpoint yet gives step 0.
+    """
+    found = []
+    on_every_rank(lambda: found.append(_load(Path(path), unwrapped(model), optimizer, missing_ok)))
+    return found[0]
+
+
+def _load(
+    path: Path, model: nn.Module, optimizer: torch.optim.Optimizer | None, missing_ok: bool
+) -> Resumed:
+    if missing_ok and (not path.exists() or (path.is_dir() and not finding.holds_checkpoint(path))):
+        return Resumed(0, {})
+    kind, path = finding.find(path)
+    if kind not in ("pytorch", "safetensors"):
+        raise ConfigError(f"{path} is a {kind} checkpoint: see `moe-layers convert --help`")
+    shards = whole.expert_shards(model)
+    if kind == "safetensors":
+        if optimizer is not None:
+            raise ConfigError(f"{path} holds weights alone: load it without the optimizer")
+        merged = own.read_merged(path)
+        _load_model(model, shards, Pile(merged.tensors, path), {})
+        return Resumed(merged.step or 0, {})
+    with finding.naming_a_whole_one(kind, path):
+        folder = own.open_folder(path)
+    content = raw.compact(folder.tensors[own.STATE])
+    state = torch.load(io.BytesIO(raw.bytes_of(content)), map_location="cpu", weights_only=True)
+    if optimizer is not None:
+        _check_optimizer(state["optimizer"], names_of_parameters(model, optimizer), path)
+    _load_model(model, shards, Pile(folder.under(own.MODEL), path), state["model"])
+    if optimizer is not None:
+        _load_optimizer(optimizer, state["optimizer"], folder.under(own.OPTIMIZER), shards)
+        _load_random_state(folder, model)
+    return Resumed(folder.manifest["step"], state["extra"])
+
+
+def _own_share(saved: Lazy, shards: Shards, name: str, into: Tensor | None = None) -> Tensor:
+    if name not in shards or not saved.shape:
+        return raw.compact(saved) if into is None else into.copy_(saved.read())
+    shard, short = shards[name]
+    local = torch.empty(shard.shape(short), dtype=saved.dtype) if into is None else into
+    for here, there in shard.pieces(short):
+        local[here] = saved.read(there)
+    return local
+
+
+@torch.no_grad()
+def _load_model(model: nn.Module, shards: Shards, pile: Pile, others: dict[str, Any]) -> None:
+    """Names, shapes and options are checked before any weight is changed."""
+    for prefix, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, MoE) and (key := f"{prefix}.{stamp.KEY}".lstrip(".")) in pile:
+            stamp.check(pile.take(key).read(), layer.config, prefix)
+    state, weights = model.state_dict(keep_vars=True), {}
+    for name, value in list(state.items()):
+        optional = name.rpartition(".")[2] in (stamp.KEY, "layout_version")
+        if isinstance(value, nn.Parameter):
+            shape = shards[name][0].whole_shape(shards[name][1]) if name in shards else value.shape
+            weights[name] = pile.take(name, shape)
+        elif name in others:
+            state[name] = others[name]
+        elif name in pile or not optional:
+            state[name] = pile.take(name).read()
+    pile.finish()
+    model.load_state_dict(state)  # buffers and hooks; the parameters are given themselves
+    for name, saved in weights.items():
+        _own_share(saved, shards, name, state[name])
+
+
+def _check_optimizer(saved: dict[str, Any] | None, names: list[list[str]], path: Path) -> None:
+    if saved is None:
+        raise ConfigError(f"{path} holds no optimizer: load it without one")
+    if saved["names"] != names:
+        before, now = (
+            {f"{name} (group {number})" for number, group in enumerate(groups) for name in group}
+            for groups in (saved["names"], names)
+        )
+        raise ConfigError(
+            f"the optimizer differs from the one in {path} in {listed(before ^ now) or 'its order'}"
+            ": build it as it was built then, or load without it"
+        )
+
+
+def _load_optimizer(
+    optimizer: torch.optim.Optimizer,
+    saved: dict[str, Any],
+    tensors: dict[str, Lazy],
+    shards: Shards,
+) -> None:
+    flat = [name for group in saved["names"] for name in group]
+    indices, state = {name: index for index, name in enumerate(flat)}, defaultdict[int, Any](dict)
+    for name, values in saved["others"].items():
+        state[indices[name]].update(values)
+    for key, tensor in tensors.items():
+        name, _, kind = key.rpartition("/")
+        state[indices[name]][kind] = _own_share(tensor, shards, name)
+    optimizer.load_state_dict({"state": dict(state), "param_groups": saved["groups"]})
+
+
+def _load_random_state(folder: own.Folder, model: nn.Module) -> None:
+    """On another layout, the ranks that share tokens are others, and keep the seeds they have."""
+    if folder.manifest["layout"] != whole.layout_of(model):
+        return
+    saved = folder.under(f"{own.RANDOM}{dist.get_rank() if dist.is_initialized() else 0}/")
+    for device, module in generators().items():
+        if device in saved:
+            module.set_rng_state(saved[device].read())

@@ -1,0 +1,59 @@
+"""The layer's options that a user gives to a conversion, because the source does not hold them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from moe_layers import presets
+from moe_layers.checkpoint.lazy import Lazy
+from moe_layers.checkpoint.weights import Pile, stamped
+from moe_layers.config import MoEConfig
+from moe_layers.options import ConfigError, options_of, suggest, unflatten
+from moe_layers.parallel.shard import Shard
+
+Options = Mapping[str, Any]  # by path
+
+
+def parsed(options: Options) -> dict[str, Any]:
+    """A value may be text, as from a command line. A path may start with `moe.`, as in a recipe."""
+    known, values = options_of(MoEConfig) | {"preset": presets.PRESET}, {}
+    for key, value in options.items():
+        if (path := key.removeprefix("moe.")) not in known:
+            raise ConfigError(f"{key} is not an option of the layer: {suggest(path, known)}")
+        option = known[path]
+        values[path] = (
+            option.parse(value, key) if isinstance(value, str) else option.check(value, key)
+        )
+    return values
+
+
+def config_from(preset: str | None, facts: Options, options: Options) -> MoEConfig:
+    """`facts` are what the checkpoint shows."""
+    for path in facts.keys() & options.keys():
+        if facts[path] != options[path]:
+            raise ConfigError(
+                f"{path}={options[path]!r} contradicts the checkpoint's {facts[path]!r}: drop it"
+            )
+    return unflatten(MoEConfig, presets.fill(options.get("preset", preset), {**options, **facts}))
+
+
+def checked_layer(
+    preset: str, prefix: str, found: dict[str, Lazy], facts: Options, options: Options | None
+) -> dict[str, Lazy]:
+    """A peer's layer under `prefix`, with a stamp unless `options` is None."""
+    tensors = {prefix + name: tensor for name, tensor in found.items()}
+    if options is None:
+        return tensors
+    if missing := [f"{name}=..." for name in ("top_k", "activation") if name not in options]:
+        raise ConfigError(
+            f"the checkpoint does not say how its layers route: add {' and '.join(missing)}, "
+            f"and any other option that differed from the {preset} preset"
+        )
+    count, width, hidden = found["experts.w_out"].shape
+    sizes = {"model_dim": width, "hidden_dim": hidden, "num_experts": count}
+    config = config_from(
+        preset, {**facts, **sizes, "bias": "experts.in_proj.bias" in found}, options
+    )
+    pile = Pile(tensors, f"the checkpoint (as read with activation={config.activation})")
+    for name in (name[8:] for name in found if name.startswith("experts.")):
+        pile.take(f"{prefix}experts.{name}", Shard(config).whole_shape(name))
+    return tensors | stamped(prefix, config)

@@ -1,0 +1,210 @@
+"""Save a plain PyTorch run. Each rank writes what it alone holds, and rank 0 what all do."""
+
+import functools
+import io
+import json
+import operator
+import os
+import pickle
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_layers.checkpoint import stamp, whole
+from moe_layers.checkpoint.files import atomic, safetensors
+from moe_layers.checkpoint.formats import own
+from moe_layers.checkpoint.lazy import Lazy, full_box
+from moe_layers.layer import MoE
+from moe_layers.options import ConfigError
+from moe_layers.parallel.groups import rank_in
+
+Result = TypeVar("Result")
+
+
+def on_every_rank(action: Callable[[], Result]) -> list[Result]:
+    """All ranks' results. If one fails, all raise, and none is left waiting."""
+    if not dist.is_initialized():
+        return [action()]
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    try:
+        result = action()
+    except Exception as error:
+        dist.all_gather_object(outcomes, (f"{type(error).__name__}: {error}", None))
+        raise
+    dist.all_gather_object(outcomes, (None, result))
+    for rank, (failure, _) in enumerate(outcomes):
+        if failure:
+            raise RuntimeError(f"rank {rank} failed with the checkpoint: {failure}")
+    return [result for _, result in outcomes]
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """So that the keys are the same with and without DDP and `torch.compile`."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}: pass the module")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+def names_of_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+    names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
+    if any(p not in names for group in optimizer.param_groups for p in group["params"]):
+        raise ConfigError(
+            "the optimizer trains a tensor that is not in the model: pass one module that holds "
+            "them all, such as an nn.ModuleDict"
+        )
+    return [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
+
+
+def generators() -> dict[str, Any]:
+    """The modules whose `get_rng_state` dropout and the router's noise depend on."""
+    return {"cpu": torch} | ({"cuda": torch.cuda} if torch.cuda.is_initialized() else {})
+
+
+class _Share:
+    """What this rank writes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.file = f"rank-{self.rank:05d}.safetensors"
+        self.tensors: dict[str, Lazy] = {}
+        self.entries: dict[str, dict[str, Any]] = {}
+        self._model, self._shards = model, whole.expert_shards(model)
+
+    def add(self, key: str, tensor: Tensor, parameter: str = "", of_rank: bool = False) -> None:
+        """A tensor that belongs to `parameter` is cut as that is."""
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_sparse:
+            raise ConfigError(
+                f"{key} is a {type(tensor).__name__} ({tensor.layout}), which cannot be saved "
+                "here: use torch.distributed.checkpoint for a model that FSDP shards"
+            )
+        if parameter not in self._shards or not tensor.dim():
+            if of_rank or self.rank == 0:
+                self._add_piece(key, tensor, tensor.shape, ())
+            return
+        shard, name = self._shards[parameter]
+        if tensor.shape != shard.shape(name):
+            raise ConfigError(
+                f"{key} is not shaped like its parameter, so no other layout could use it: "
+                "use an optimizer that keeps a number for each weight, such as AdamW"
+            )
+        experts: Any = self._model.get_submodule(parameter.removesuffix(name).rstrip("."))
+        for here, there in shard.pieces(name) if rank_in(experts.groups.replica) == 0 else ():
+            self._add_piece(key, tensor.detach()[here], shard.whole_shape(name), there)
+
+    def _add_piece(self, key: str, tensor: Tensor, shape: Any, place: Any) -> None:
+        pieces = self.entries.setdefault(key, {"shape": [*shape], "pieces": []})["pieces"]
+        name = f"{key}#{len(pieces)}"
+        pieces.append((self.file, name, [cut.start for cut in full_box(shape, place)]))
+        self.tensors[name] = Lazy.of(tensor)
+
+
+def _share(model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any) -> _Share:
+    share, weights = _Share(model), model.state_dict()
+    for prefix, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, MoE):
+            weights[f"{prefix}.{stamp.KEY}".lstrip(".")] = stamp.encode(layer.config)
+    state: dict[str, Any] = {"extra": extra, "model": {}, "optimizer": None}
+    for name, value in weights.items():
+        if isinstance(value, Tensor):
+            share.add(own.MODEL + name, value, name)
+        else:
+            state["model"][name] = value
+    if optimizer is not None:
+        names, packed = names_of_parameters(model, optimizer), optimizer.state_dict()
+        flat, others = [name for group in names for name in group], dict[str, Any]()
+        for index, values in packed["state"].items():
+            for kind, value in values.items():
+                if isinstance(value, Tensor):
+                    share.add(f"{own.OPTIMIZER}{flat[index]}/{kind}", value, flat[index])
+                else:
+                    others.setdefault(flat[index], {})[kind] = value
+        state["optimizer"] = {"names": names, "groups": packed["param_groups"], "others": others}
+    for device, module in generators().items():
+        share.add(f"{own.RANDOM}{share.rank}/{device}", module.get_rng_state(), of_rank=True)
+    share.add(own.STATE, _serialized(state))
+    return share
+
+
+def _serialized(state: dict[str, Any]) -> Tensor:
+    """What could not be loaded safely is refused now, and not when it is needed."""
+    try:
+        torch.save(state, content := io.BytesIO())
+        torch.load(io.BytesIO(content.getvalue()), map_location="meta", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        named = next((line for line in str(error).splitlines() if "GLOBAL" in line), error)
+        raise ConfigError(
+            "`extra` may hold only tensors, numbers, text, and lists and dicts of them: pass an "
+            f"object's state_dict() in its place ({str(named).strip()[:150]})"
+        ) from None
+    return torch.frombuffer(bytearray(content.getvalue()), dtype=torch.uint8)
+
+
+def save_checkpoint(
+    root: str | os.PathLike[str],
+    step: int,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    extra: Mapping[str, Any] | None = None,
+    *,
+    keep: int | None = None,
+) -> Path:
+    """Write `root/step-N`, which opens on any layout. Call it on every rank.
+
+    `extra` is rank 0's: the schedule's state, the place in the data. `keep` deletes all but that
+    many of the checkpoints up to this step, once this one is whole.
+    """
+    if (step := operator.index(step)) < 0 or (keep is not None and keep < 1):
+        raise ConfigError(f"step={step}, keep={keep} is not allowed: use step >= 0 and keep >= 1")
+    model, folder = unwrapped(model), own.folder_of(Path(root), step)
+    draft, leads = atomic.draft_of(folder), not dist.is_initialized() or dist.get_rank() == 0
+
+    def prepare() -> None:
+        if leads:
+            if folder.exists():
+                raise ConfigError(f"{folder} exists: delete it, or save under another step")
+            for stale in folder.parent.glob(atomic.draft_of(Path("step-*")).name):
+                atomic.remove(stale)
+            draft.mkdir(parents=True)
+
+    def write() -> tuple[str, dict[str, int], dict[str, Any]]:
+        share = _share(model, optimizer, dict(extra or {}))
+        checksum = safetensors.write(path := draft / share.file, share.tensors, {})
+        atomic.flush(path)
+        return share.file, {"bytes": path.stat().st_size, "crc32": checksum}, share.entries
+
+    def publish(shares: list[Any]) -> None:
+        if leads:
+            (draft / own.MANIFEST).write_text(json.dumps(_manifest(model, step, shares)))
+            atomic.publish(draft, folder)
+            earlier = own.folders_in(folder.parent)
+            for old in earlier[earlier.index(folder) + keep :] if keep else ():
+                atomic.remove(old.rename(atomic.draft_of(old)))
+
+    on_every_rank(prepare)
+    try:
+        on_every_rank(functools.partial(publish, on_every_rank(write)))
+    finally:
+        if leads:
+            atomic.remove(draft)
+    return folder
+
+
+def _manifest(model: nn.Module, step: int, shares: list[Any]) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    for _, _, entries in shares:
+        for key, entry in entries.items():
+            tensors.setdefault(key, entry | {"pieces": []})["pieces"] += entry["pieces"]
+    return {
+        "format": stamp.FORMAT_VERSION,
+        "step": step,
+        "layout": whole.layout_of(model),
+        "files": {file: facts for file, facts, _ in shares},
+        "tensors": tensors,
+    }
