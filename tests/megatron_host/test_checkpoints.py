@@ -1,10 +1,14 @@
 """Saving and resuming in Megatron's distributed format."""
 
+import os
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
+from moe_layers.checkpoint.files import distcp
 from support.megatron_flags import SPEC
 from support.processes import FIXTURES
 
@@ -55,3 +59,67 @@ def test_a_lenient_load_does_not_leave_a_layer_untrained(one_rank, tiny, saved, 
         "use the --spec and the --moe-layer-freq"
         in one_rank.lenient_load(f"{tiny} {saved}", f"{tiny} {now}")[0]
     )
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "--swiglu --disable-bias-linear --moe-shared-expert-intermediate-size 8 "
+        "--moe-router-score-function sigmoid --moe-router-enable-expert-bias",
+        "--moe-layer-freq [0,1] --use-distributed-optimizer",
+    ],
+)
+def test_a_run_gains_and_loses_the_spec(one_rank, tiny, tmp_path, more):
+    (whole,) = one_rank.train(f"{tiny} {more}", 6)
+    moved = [
+        record["loss"]
+        for spec in ("", SPEC, "")
+        for record in one_rank.train(f"{tiny} {more} {spec} --save {tmp_path}", 2, save=True)[0]
+    ]
+    assert moved == pytest.approx([record["loss"] for record in whole], abs=1e-5)
+
+
+def test_our_checkpoint_has_every_key_that_megatrons_own_layer_asks_for(one_rank, tiny, tmp_path):
+    """Without --spec, the stock script loads it with none of our code."""
+    flags = f"{tiny} --disable-bias-linear --moe-shared-expert-intermediate-size 8"
+    keys = []
+    for name, spec in (("theirs", ""), ("ours", SPEC)):
+        one_rank.train(f"{flags} {spec} --save {tmp_path / name}", 1, save=True)
+        tensors, objects, _ = distcp.read(tmp_path / name / "iter_0000001")
+        keys.append({*objects, *((key, tensor.shape) for key, tensor in tensors.items())})
+    assert keys[0] ^ keys[1] == {("decoder.layers.mlp.version_stamp", (2, 2048))}
+
+
+@pytest.mark.parametrize(
+    ("saved", "now", "message"),
+    [
+        ("", SPEC, "flat buckets of Megatron's own layer"),
+        (SPEC, "", "optimizer.distributed.dp_group_idx"),
+        (SPEC, SPEC, "nothing was refused"),
+    ],
+)
+def test_flat_buckets_never_pass_between_the_two_layers(
+    one_rank, tiny, tmp_path, saved, now, message
+):
+    """They are the stock script's default. Their sizes agree, and their order does not."""
+    flags = f"{tiny} --use-distributed-optimizer"
+    assert message in one_rank.pass_buckets(f"{flags} {saved}", f"{flags} {now}", tmp_path)[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (f"{SPEC} --moe-routing-scale 2 --rotary-base 7", "rotary_base is 7 here and 10000"),
+        ("", "routing.scale is 1.0 here and 2.0"),
+    ],
+)
+def test_a_change_that_no_shape_shows_is_refused(one_rank, tiny, tmp_path, change, message):
+    one_rank.train(f"{tiny} {SPEC} --moe-routing-scale 2 --save {tmp_path}", 1, save=True)
+    assert message in one_rank.refusal(f"{tiny} {change} --save {tmp_path}")[0]
+
+
+def test_a_truncated_shard_is_named_with_the_newest_whole_checkpoint(one_rank, format_1):
+    one_rank.train(format_1, 1, save=True)
+    os.truncate(shard := min(Path(format_1.split()[-1]).glob("iter_0000004/*.distcp")), 900)
+    (message,) = one_rank.refusal(format_1)
+    assert re.search(f"{shard} is truncated.*iter_0000003: to resume from it, write 3", message)

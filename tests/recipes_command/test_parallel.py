@@ -32,11 +32,13 @@ def mismatches(output):
 
 @in_both_hosts
 def test_a_run_moves_from_four_ranks_to_one_process(tmp_path, recipe):
+    steered = ["train.steps=12", "moe.preset=deepseek_v3", "moe.routing.balancing_rate=0.02"]
+
     def train(out, *more):
-        run("moe-layers", "train", recipe, *SMALL, "train.steps=6", f"out={tmp_path / out}", *more)
+        run("moe-layers", "train", recipe, *SMALL, *steered, f"out={tmp_path / out}", *more)
         return [line["loss"] for line in read_metrics(tmp_path / out / "metrics.jsonl")[0]]
 
-    assert len(train("moved", "parallel.expert=2", "parallel.tensor=2", "train.stop_after=3")) == 3
+    assert len(train("moved", "parallel.expert=2", "parallel.tensor=2", "train.stop_after=6")) == 6
     assert train("moved") == pytest.approx(train("alone"), rel=2e-5)
 
 

@@ -67,9 +67,11 @@ def build(data, flags):
     return task.build_model(cfg.model), task.build_criterion(cfg.criterion), batch
 
 
-def train(data, flags, out, run=train_cli.main):
-    """Returns the lines of the metrics file."""
+def train(data, flags, out, run=train_cli.main, metrics=True):
+    """Returns the lines of the metrics file, which a stock architecture does not write."""
     vars(checkpoint_utils.save_checkpoint).pop("best", None)
+    if not metrics:
+        return run(configure(data, f"{flags} --save-dir {out}"))
     run(configure(data, f"{flags} --save-dir {out} --moe-metrics-file {out}/metrics.jsonl"))
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 

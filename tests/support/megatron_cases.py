@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.distributed.checkpoint import CheckpointException
 
 from moe_megatron import compat, own_options
 from moe_recipes import cli
@@ -248,3 +249,27 @@ def loss_of_next_step(flags):
     batches = list(run.batches.of_step(run.step + 1))
     tokens, labels = (torch.cat([batch[key] for batch in batches]) for key in ("tokens", "labels"))
     return tokens, labels, run.train_step()["loss"]
+
+
+def logits(flags, tokens):
+    model, positions = start(flags).model.eval(), torch.arange(tokens.shape[1]).expand_as(tokens)
+    return model(tokens, positions, None).detach()
+
+
+def pass_buckets(saved_flags, flags, folder):
+    """Save and load as the stock script does by default."""
+
+    def state(run, loading):
+        metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+        metadata["dp_cp_group"] = run.model.dp_cp_group
+        weights = {"model": run.model.module.sharded_state_dict(metadata=metadata)}
+        moments = run.optimizer.sharded_state_dict(weights, is_loading=loading, metadata=metadata)
+        return weights | {"optimizer": moments}
+
+    (run := start(saved_flags)).train_step()
+    core.dist_checkpointing.save(state(run, False), str(folder))
+    try:
+        core.dist_checkpointing.load(state(start(flags), True), str(folder))
+    except (ValueError, CheckpointException) as error:
+        return str(error)
+    return "nothing was refused"

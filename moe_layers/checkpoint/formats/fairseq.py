@@ -141,6 +141,6 @@ def flags(weights: Weights) -> list[str]:
     """What `fairseq-train` needs for this model, beside the sizes of the dense one."""
     words = []
     for name, value in weights.settings.items():
-        if (name == "arch" or "moe_" in name) and value not in (None, False):
+        if (name in ("arch", "criterion") or "moe_" in name) and value not in (None, False):
             words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
     return words

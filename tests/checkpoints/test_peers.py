@@ -1,0 +1,175 @@
+"""Converting what Tutel and DeepSpeed saved, and what every conversion promises."""
+
+import os
+import pickle
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from moe_layers import (
+    MoE,
+    SparseAttention,
+    convert_checkpoint,
+    inspect_checkpoint,
+    layouts,
+    load_checkpoint,
+)
+from moe_recipes.cli import main
+from support.oracle import relative_error
+from support.processes import FIXTURES
+
+PEERS = FIXTURES / "peers"
+FILES = "{rank}-of-{size}.ckpt"
+RELU = {"top_k": 2, "activation": "relu"}
+
+
+def error_of(merged, peer, **modules):
+    """Builds the layer from what the file says of it."""
+    model = torch.nn.ModuleDict({"first": torch.nn.Linear(6, 6)} | modules)
+    model["moe"] = MoE(inspect_checkpoint(merged).layers["moe"])
+    load_checkpoint(merged, model)
+    expected = load_file(PEERS / peer / "expected.safetensors")
+    return relative_error(model["moe"](model["first"](expected["x"])).hidden, expected["y"])
+
+
+@pytest.mark.parametrize(
+    ("peer", "options"),
+    [
+        ("tutel", RELU),
+        ("tutel_0_1", RELU),
+        ("tutel_0_1_later", RELU),
+        ("tutel_cosine", RELU),
+        ("tutel_gated", {"top_k": 2, "activation": "swiglu"}),
+        # Tutel rounds the places up to a multiple of the ranks that share an expert.
+        ("tutel_split", {"top_k": 1, "activation": "relu", "capacity.minimum": 10}),
+        ("tutel_gated_split", {"top_k": 1, "activation": "swiglu", "capacity.minimum": 10}),
+    ],
+)
+def test_tutel(tmp_path, peer, options):
+    convert_checkpoint(PEERS / peer / FILES, tmp_path / "model.safetensors", options=options)
+    assert error_of(tmp_path / "model.safetensors", peer) < 1e-5
+
+
+def test_deepspeed_with_its_master_layout(tmp_path, capsys):
+    target, options = tmp_path / "model.safetensors", "top_k=2 activation=gelu"
+    command = f"convert {PEERS}/deepspeed {target} {options} moe.noise.second_expert=best"
+    assert main(command.split()) == 0
+    attention = SparseAttention(layouts.BigBird(different_layout_per_head=True), 2, 128)
+    assert error_of(target, "deepspeed", attention=attention) < 1e-5
+    assert torch.equal(
+        attention.layout, load_file(PEERS / "deepspeed/expected.safetensors")["layout"]
+    )
+    assert main(["inspect", str(target)]) == 0
+    assert "shared.gate=residual" in capsys.readouterr().out
+
+
+@pytest.fixture
+def tutel(tmp_path):
+    return shutil.copytree(PEERS / "tutel_0_1_later", tmp_path / "tutel")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda s: s.pop("moe.experts.batched_fc2_w"),
+            "lacks the tensor moe.experts.batched_fc2_w",
+        ),
+        (lambda s: s.update({"moe.experts.scale": torch.ones(2)}), "holds moe.experts.scale"),
+        (lambda s: s.update({"moe.experts.batched_fc1_w": torch.ones(2, 3, 6)}), "has shape"),
+    ],
+)
+def test_a_tensor_that_is_missing_left_over_or_misshapen_is_named(tutel, change, message):
+    change(state := torch.load(tutel / "1-of-2.ckpt"))
+    torch.save(state, tutel / "1-of-2.ckpt")
+    with pytest.raises(ValueError, match=message):
+        convert_checkpoint(tutel / FILES, tutel.parent / "model.safetensors", options=RELU)
+    assert [path.name for path in tutel.parent.iterdir()] == ["tutel"]
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "options", "message"),
+    [
+        (FILES, "new.safetensors", {}, r"add top_k=\.\.\. and activation="),
+        (FILES, "new.safetensors", RELU | {"activation": "swiglu"}, "w_in has shape"),
+        (FILES, "new.safetensors", RELU | {"num_experts": 8}, "contradicts the checkpoint's 4"),
+        (FILES, "new.safetensors", RELU | {"topk": 8}, "did you mean top_k"),
+        (FILES, "new.pt", RELU, "use --to safetensors"),
+        ("0-of-2.ckpt", "new.safetensors", RELU, "name every rank's file"),
+        (FILES, "expected.safetensors", RELU, "--overwrite"),
+        ("expected.safetensors", "expected.safetensors", {}, "never changed"),
+    ],
+)
+def test_a_refusal_changes_nothing(tutel, source, target, options, message):
+    before = contents(tutel)
+    with pytest.raises(ValueError, match=message):
+        convert_checkpoint(tutel / source, tutel / target, options=options)
+    assert contents(tutel) == before
+
+
+def test_overwriting_spares_the_source_and_other_folders(tutel):
+    for target in (tutel / "1-of-2.ckpt", tutel):
+        with pytest.raises(ValueError, match="never changed"):
+            convert_checkpoint(tutel / FILES, target, options=RELU, overwrite=True)
+    with pytest.raises(ValueError, match="a folder of other things"):
+        convert_checkpoint(FIXTURES / "megatron_format_1", tutel, "megatron", overwrite=True)
+    target = tutel / "expected.safetensors"
+    convert_checkpoint(tutel / FILES, target, options=RELU, overwrite=True)
+    assert "moe.router.weight" in load_file(target)
+
+
+@pytest.mark.parametrize(
+    ("peer", "source", "file"),
+    [
+        ("tutel", FILES, "1-of-2.ckpt"),
+        ("deepspeed", ".", "global_step0/layer_0_expert_2_mp_rank_00_model_states.pt"),
+        ("fairseq_moe", "model.pt", "model-rank-1.pt"),
+        ("../megatron_format_1", ".", "iter_0000003/__0_1.distcp"),
+    ],
+)
+def test_a_truncated_or_missing_file_is_named(tmp_path, peer, source, file):
+    folder = shutil.copytree(PEERS / peer, tmp_path / "copy")
+    os.truncate(folder / file, 1000)
+    with pytest.raises(ValueError, match=f"{file} is truncated"):
+        inspect_checkpoint(folder / source)
+    (folder / file).unlink()
+    with pytest.raises(ValueError, match=f"{file} is missing"):
+        inspect_checkpoint(folder / source)
+
+
+class Call:
+    def __init__(self, *call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call
+
+
+def test_opening_a_file_runs_none_of_its_code(tmp_path):
+    call = Call(os.mkdir, (str(tmp_path / "made"),))
+    torch.save({"model": {"weight": torch.ones(3)}, "args": call}, tmp_path / "model.pt")
+    assert inspect_checkpoint(tmp_path / "model.pt").parameters == 3
+    folder = shutil.copytree(FIXTURES / "megatron_format_1", tmp_path / "megatron")
+    (folder / "iter_0000003/.metadata").write_bytes(pickle.dumps(call))
+    with pytest.raises(ValueError, match="metadata is truncated or corrupt"):
+        inspect_checkpoint(folder)
+    assert not (tmp_path / "made").exists()
+
+
+def test_views_and_parameters_keep_their_values(tmp_path):
+    flat = torch.arange(60.0)
+    state = {
+        "strided": flat[5:53].view(4, 12)[:, ::3].T,
+        "parameter": torch.nn.Parameter(flat.bfloat16()),
+        "scalar": torch.tensor(7),
+        "empty": torch.zeros(0, 3),
+    }
+    torch.save(state, tmp_path / "model.pt")
+    convert_checkpoint(tmp_path / "model.pt", tmp_path / "model.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), state, atol=0, rtol=0)

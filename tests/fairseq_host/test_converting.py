@@ -1,0 +1,82 @@
+"""Checkpoints that were converted or upcycled, in fairseq's own hands."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from moe_layers import convert_checkpoint, inspect_checkpoint, upcycle_checkpoint
+from support.fairseq_runs import DENSE_LM, DENSE_TRANSLATION, LM, build, load, train
+from support.oracle import relative_error
+from support.processes import FIXTURES
+
+PEERS = FIXTURES / "peers"
+
+
+@pytest.mark.parametrize("branch", ["moe", "nllb"])
+def test_a_branchs_whole_model(data, tmp_path, branch):
+    convert_checkpoint(PEERS / f"fairseq_{branch}/model.pt", tmp_path / "model.pt")
+    model = load(tmp_path / "model.pt", data)
+    expected = load_file(PEERS / f"fairseq_{branch}/expected.safetensors")
+    source, target = expected["x"]
+    found = model(source) if branch == "moe" else model(source, torch.full((3,), 9), target)
+    assert relative_error(found[0], expected["y"]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("rank-0", lambda s: vars(s["cfg"]["model"]).update(moe_cmr=True), "moe_cmr=True"),
+        ("shared", lambda s: s["model"].pop("decoder.layers.0.fc2.bias"), "lacks the tensor"),
+        ("shared", lambda s: s["model"].update({"decoder.alibi": torch.ones(1)}), "decoder.alibi"),
+        ("rank-1", lambda s: s["optimizer_history"][-1].update(num_updates=8), "different steps"),
+    ],
+)
+def test_what_our_model_lacks_or_misses_is_named(tmp_path, file, change, message):
+    folder = shutil.copytree(PEERS / "fairseq_nllb", tmp_path / "nllb")
+    change(state := torch.load(path := folder / f"model-{file}.pt", weights_only=False))
+    torch.save(state, path)
+    with pytest.raises(ValueError, match=message):
+        convert_checkpoint(path, tmp_path / "model.pt")
+
+
+def test_ours_to_one_safetensors_file_and_back(data, tmp_path):
+    source = FIXTURES / "fairseq_sparse_format_1.pt"
+    convert_checkpoint(source, tmp_path / "merged.safetensors")
+    convert_checkpoint(tmp_path / "merged.safetensors", tmp_path / "back.pt")
+    batch = build(data, LM)[2]["net_input"]
+    assert torch.equal(load(tmp_path / "back.pt", data)(**batch)[0], load(source, data)(**batch)[0])
+    assert inspect_checkpoint(tmp_path / "back.pt").step == 3
+
+
+@pytest.mark.parametrize(
+    ("dense", "arch", "options"),
+    [
+        (DENSE_LM, "transformer_lm_gpt", {"num_experts": 4}),
+        (DENSE_TRANSLATION, "transformer", {"num_experts": 8, "top_k": 4, "hidden_dim": 12}),
+    ],
+    ids=["copies", "slices"],
+)
+def test_an_upcycled_model_starts_as_the_dense_one_and_trains(data, tmp_path, dense, arch, options):
+    flags = f"{dense} --criterion cross_entropy --arch {arch}"
+    train(data, f"{flags} --max-update 2", tmp_path / "dense", metrics=False)
+    target = tmp_path / "moe.pt"
+    words = upcycle_checkpoint(tmp_path / "dense", target, options, every=2)
+    batch = build(data, flags)[2]["net_input"]
+    found, expected = (load(path, data) for path in (target, tmp_path / "dense/checkpoint_last.pt"))
+    real = batch.get("prev_output_tokens", batch["src_tokens"]) != 1
+    assert relative_error(found(**batch)[0][real], expected(**batch)[0][real]) < 1e-5
+    more = f"{' '.join(words)} --finetune-from-model {target} --max-update 2"
+    gelu = "--activation-fn gelu" if "gpt" in arch else ""
+    assert len(train(data, f"{dense} {gelu} {more}", tmp_path / "moe")) == 2
+
+
+def test_a_truncated_checkpoint_is_named_with_the_newest_whole_one(data, tmp_path):
+    flags = f"{LM} --save-interval-updates 1 --disable-validation"
+    train(data, f"{flags} --max-update 2", tmp_path)
+    for name in ("checkpoint_last.pt", "checkpoint_1_2.pt"):
+        os.truncate(tmp_path / name, 50_000)
+    with pytest.raises(ValueError, match=r"checkpoint_last.pt is truncated.*checkpoint_1_1.pt"):
+        train(data, f"{flags} --max-update 3", tmp_path)
