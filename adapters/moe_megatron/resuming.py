@@ -5,6 +5,7 @@ be checked against the model, or found to be that of Megatron's own layer.
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,11 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
-from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
+from megatron.core.dist_checkpointing.mapping import (
+    LocalNonpersistentObject,
+    ShardedBase,
+    ShardedObject,
+)
 
 from moe_layers.checkpoint import finding, stamp
 from moe_layers.checkpoint.files import distcp
@@ -124,6 +129,11 @@ def _keep_what_is_not_saved(request: dict[str, Any], keys: set[str]) -> None:
                 and getattr(entry, "unique_key", entry.key) not in keys
             ):
                 model[name] = LocalNonpersistentObject(entry.data)
+    # With split experts the stock script has a random state for each data-parallel rank.
+    random = request.get("rng_state")
+    if isinstance(random, ShardedObject) and random.unique_key not in keys:
+        warnings.warn("moe-layers: on this layout the random state starts anew", stacklevel=1)
+        request["rng_state"] = LocalNonpersistentObject(random.data)
 
 
 def _load(

@@ -1,6 +1,8 @@
 """Tensors that are read, or worked out, only when they are used. Conversions stream by them."""
 
+import ctypes
 import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 Box = tuple[slice, ...]  # a start and a stop in every dimension
+_LARGE = 1 << 22
 
 
 def full_box(shape: Sequence[int], index: Sequence[slice] = ()) -> Box:
@@ -76,9 +79,17 @@ def assembled(shape: Sequence[int], pieces: Iterable[tuple[Sequence[int], Lazy]]
             if all(start < stop for start, stop in common):
                 here = _shifted(common, [cut.start for cut in box])
                 result[here] = piece.fetch(_shifted(common, corner))
+        if result.nbytes >= _LARGE:
+            _return_freed_memory()
         return result
 
     return Lazy(tuple(shape), dtype, fetch)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the pieces' memory, in fragments that add up over a checkpoint."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _shifted(ranges: list[tuple[int, int]], origin: Sequence[int]) -> Box:

@@ -69,8 +69,7 @@ def test_an_upcycled_model_starts_as_the_dense_one_and_trains(data, tmp_path, de
     real = batch.get("prev_output_tokens", batch["src_tokens"]) != 1
     assert relative_error(found(**batch)[0][real], expected(**batch)[0][real]) < 1e-5
     more = f"{' '.join(words)} --finetune-from-model {target} --max-update 2"
-    gelu = "--activation-fn gelu" if "gpt" in arch else ""
-    assert len(train(data, f"{dense} {gelu} {more}", tmp_path / "moe")) == 2
+    assert len(train(data, f"{dense} {more}", tmp_path / "moe")) == 2
 
 
 def test_a_truncated_checkpoint_is_named_with_the_newest_whole_one(data, tmp_path):

@@ -22,9 +22,7 @@ from moe_layers import MoE, MoEConfig, save_checkpoint
 from moe_layers.checkpoint import converting, finding
 
 KIND, FOLDER, KILLS = sys.argv[1], Path(sys.argv[2]), 20
-FILE_CALLS = {
-    "open", "write", "write_record", "sendfile", "fsync", "mkdir", "rename", "replace", "unlink",
-}  # fmt: skip
+FILE_CALLS = {"write", "write_record", "sendfile", "fsync", "mkdir", "rename", "replace"}
 
 
 def saved_step(root):
@@ -69,11 +67,15 @@ else:
 
 @contextlib.contextmanager
 def dying_at(moment, calls, in_helpers=False):
-    """Rank 0 kills the whole job at that call to the file system; or a writer that it forks does."""
+    """Rank 0, or a writer that it forks, kills the whole job before or after a call that writes."""
     rank_0 = os.getpid()
 
     def count(frame, event, function):
-        if event == "c_call" and function.__name__ in FILE_CALLS:
+        if (
+            event in ("c_call", "c_return")
+            and function.__name__ in FILE_CALLS
+            and not isinstance(function.__self__, str)
+        ):
             calls.append(function.__name__)
             if len(calls) == moment and (in_helpers or os.getpid() == rank_0):
                 os.killpg(0, signal.SIGKILL)

@@ -35,6 +35,11 @@ _BRANCH_NAMES = {
 }
 # The stock flags give the width, and the criterion weighs the balance loss.
 WITHOUT_FLAG = ("model_dim", "losses.balance")
+_OF_THE_MODEL = (
+    r"arch|criterion|(\w+coder_)?moe_.*|activation_fn|share_\w+_embed(dings)?|decoder_output_dim"
+    r"|(en|de)coder_(layers|(ffn_)?embed_dim|attention_heads|normalize_before|learned_pos)"
+    r"|layernorm_embedding|no_(scale_embedding|token_positional_embeddings|decoder_final_norm)"
+)
 # The groups of a config that opening a model needs, and the flag that names each one's kind.
 _GROUPS = {"bpe": "bpe", "tokenizer": "tokenizer", "task": "task", "model": "arch"}
 
@@ -138,9 +143,10 @@ def with_moe(settings: dict[str, Any], configs: dict[str, MoEConfig]) -> dict[st
 
 
 def flags(weights: Weights) -> list[str]:
-    """What `fairseq-train` needs for this model, beside the sizes of the dense one."""
+    """What `fairseq-train` needs to build this model."""
     words = []
     for name, value in weights.settings.items():
-        if (name in ("arch", "criterion") or "moe_" in name) and value not in (None, False):
+        inputs = name == "decoder_input_dim" and weights.settings["arch"].endswith("_lm")
+        if (inputs or re.fullmatch(_OF_THE_MODEL, name)) and value not in (None, False):
             words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
     return words
