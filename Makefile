@@ -4,7 +4,7 @@ LATEST := .venv-latest
 # Most of the time goes into starting processes, so two files at a time halve it.
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-latest lint bench setup
+.PHONY: demo test test-latest test-kernels lint bench setup
 
 # Trains a tiny MoE language model in each host, from the start each time.
 demo: setup
@@ -20,6 +20,10 @@ test-latest:
 	rm -rf $(LATEST)
 	tools/setup-venv $(LATEST) 3.12
 	$(LATEST)/bin/python $(PYTEST) -m megatron
+
+# Compiles every candidate of the tile tables, where `test` compiles the defaults.
+test-kernels: setup
+	EVERY_TILE=1 $(BIN)/python -m pytest --timeout 3000 tests/kernels/test_triton_compiles.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -95,9 +95,7 @@ def reshard(rank, ranks, layout, root, layers, width):
 def measure(folder, layers, width):
     """Yields each step's name, its peak in multiples of one layer's experts, and its seconds."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [module.__name__ for module in (converting, inspecting, loading)]
-    )
+    context.set_forkserver_preload(["torch._dynamo", converting.__name__, inspecting.__name__])
 
     def run(name, function, *calls):
         with context.Pool(len(calls)) as pool:

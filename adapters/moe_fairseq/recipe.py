@@ -39,7 +39,7 @@ class FairseqHost(Host):
 
     def saved_step(self, recipe: Recipe) -> int:
         last = recipe.checkpoints / "checkpoint_last.pt"
-        if not last.exists():
+        if not any(recipe.checkpoints.glob("checkpoint*.pt")):
             return 0
         with finding.naming_a_whole_one("fairseq", last):
             return step_in(torch_save.read(last)) or 0

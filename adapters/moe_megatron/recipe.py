@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from moe_layers.checkpoint import finding
 from moe_layers.checkpoint.formats.megatron import latest_in, read
@@ -44,6 +45,14 @@ class MegatronHost(Host):
         from moe_megatron.trained import open_model
 
         return open_model(checkpoint)
+
+    def own_layer(self, layer: Any) -> Any:
+        if layer.router.weight.is_cuda != torch.cuda.is_available():
+            raise ConfigError("Megatron uses a GPU if it sees one: set CUDA_VISIBLE_DEVICES=''")
+        compat.install()
+        from moe_megatron.own_layer import twin_of
+
+        return twin_of(layer)
 
     def check(self, recipe: Recipe) -> None:
         model, parallel = recipe.model, recipe.parallel

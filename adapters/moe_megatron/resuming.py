@@ -5,6 +5,7 @@ be checked against the model, or found to be that of Megatron's own layer.
 """
 
 import functools
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -31,6 +32,7 @@ from moe_megatron.checkpoint import FOR_OWN_LAYER, LAYOUT_KEY
 # order than Megatron's own. Under a name of their own, the one is never loaded as the other.
 _BUCKETS, _OUR_BUCKETS = "optimizer.distributed.dp_group_idx", "optimizer.moe_layers.dp_group_idx"
 _ROUTER = "mlp.router.weight"
+_EXTRAS = r"mlp\.(router\.\w*bias|shared_experts\..*weight)$"
 _RESHARDABLE = (
     "resume it as it was with --dist-ckpt-optim-fully-reshardable and save again, "
     "or add --no-load-optim"
@@ -85,6 +87,10 @@ def _check_model(
             f"only one of this model and {folder} has {min(differing)}: use the "
             "--moe-layer-freq that it was trained with, or see `moe-layers upcycle`"
         )
+    extras = {key for key in keys if re.search(_EXTRAS, key) and "optimizer." not in key}
+    asked = _keys_with(".mlp.", request)
+    if (over := extras - asked) and not lenient:
+        raise ConfigError(f"{folder} has {min(over)}, and this model has not: use its flags")
     saved_layouts = {key for key in keys if LAYOUT_KEY in key}
     if differing := saved_layouts - layouts if lenient else saved_layouts ^ layouts:
         raise ConfigError(

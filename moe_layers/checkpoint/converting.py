@@ -52,12 +52,15 @@ _WRITERS: dict[str, tuple[str | None, Callable[[Weights, Path], None]]] = {
 
 
 def read(kind: str, path: Path, options: Options | None = None) -> Weights:
-    with finding.naming_a_whole_one(kind, path):
-        if kind in _READERS_WITH_OPTIONS:
-            return _READERS_WITH_OPTIONS[kind](path, options)
-        if options:
-            raise ConfigError(f"{min(options)} cannot be given: a {kind} checkpoint has its own")
-        return _READERS[kind](path)
+    """Compares the checksums too, or a corrupt source would become a target that looks whole."""
+    if options and kind not in _READERS_WITH_OPTIONS:
+        raise ConfigError(f"{min(options)} cannot be given: a {kind} checkpoint has its own")
+    with finding.naming_a_whole_one(kind, path, thoroughly=True):
+        with_options = _READERS_WITH_OPTIONS.get(kind)
+        weights = with_options(path, options) if with_options else _READERS[kind](path)
+        if weights.verify:
+            weights.verify()
+    return weights
 
 
 def _check_target(source: Path, target: Path, overwrite: bool) -> None:
@@ -70,9 +73,11 @@ def _check_target(source: Path, target: Path, overwrite: bool) -> None:
         return
     if not overwrite:
         raise ConfigError(f"{target} exists: name another, or allow it with --overwrite")
-    marks = (megatron.TRACKER, "config.json")
-    if target.is_dir() and any(target.iterdir()) and not any((target / m).exists() for m in marks):
-        raise ConfigError(f"{target} is a folder of other things, not a checkpoint: name another")
+    written = {megatron.TRACKER, megatron.RELEASE, "config.json", "model.safetensors"}
+    if target.is_dir() and (others := {entry.name for entry in target.iterdir()} - written):
+        raise ConfigError(
+            f"{target} is a folder of other things, such as {min(others)}: name another"
+        )
 
 
 def _is_of_a_set(source: Path, file: Path) -> bool:

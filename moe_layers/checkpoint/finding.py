@@ -25,14 +25,17 @@ _SERIES = {"pytorch": own.read_folder, "megatron": megatron.read, "fairseq": fai
 
 
 def _latest_in(folder: Path) -> Path | None:
-    if (folder / "checkpoints").is_dir():  # a recipe's `out`
-        return _latest_in(folder / "checkpoints")
+    inner = folder / "checkpoints"  # of a recipe's `out`
+    if inner.is_dir() and (latest := _latest_in(inner)):
+        return latest
     if (latest := megatron.latest_in(folder)) is not None:
         return latest
     if (folder / "latest").is_file():  # DeepSpeed's
         return folder / (folder / "latest").read_text().strip()
-    files = [folder / name for name in ("checkpoint_last.pt", "checkpoint_last-shared.pt")]
-    return next(iter([*filter(Path.is_file, files), *own.folders_in(folder)]), None)
+    if any(folder.glob("checkpoint*.pt")):
+        return folder / "checkpoint_last.pt"
+    shared = list(folder.glob("*-shared.pt"))
+    return next(iter([*own.folders_in(folder), *(shared if len(shared) == 1 else ())]), None)
 
 
 def _kind_of_folder(folder: Path) -> str | None:
@@ -60,13 +63,15 @@ def find(name: str | os.PathLike[str]) -> tuple[str, Path]:
         not path.is_file() or fairseq_branches.is_part(path)
     ):
         return "fairseq branch", shared
-    if path.is_file():
+    if path.is_file() or path.suffix == ".pt":
         return _kind_of_file(path), path
     if kind := _kind_of_folder(path):
         return kind, path
+    if not path.exists():
+        raise DamagedError(f"{path} is missing, though it is named as the latest")
     raise ConfigError(
-        f"{path} holds no checkpoint that is known: docs/checkpoints.md lists the formats. "
-        "Megatron's must be torch_dist"
+        f"{path} holds no checkpoint that is known: see docs/converting.md. Megatron's must be "
+        "torch_dist, and Tutel's is given by its files' name, with {rank} in it"
     )
 
 
@@ -108,7 +113,7 @@ def naming_a_whole_one(kind: str, path: Path, thoroughly: bool = False) -> Itera
     try:
         yield
     except DamagedError as error:
-        if kind not in _SERIES:
+        if kind not in _SERIES or (kind == "fairseq" and not path.name.startswith("checkpoint")):
             raise DamagedError(f"{error}: restore it from a copy") from None
         others = [one for one in _neighbours(kind, path) if one != path]
         whole = next((one for one in others if _is_whole(kind, one, thoroughly)), None)

@@ -2,16 +2,19 @@
 
 import os
 import re
+import shlex
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from moe_layers.checkpoint import converting, finding, stamp
+from moe_layers.checkpoint.formats import fairseq, megatron
 from moe_layers.config import MoEConfig
 from moe_layers.options import as_text, flatten, options_of
 
 _EXPERTS = r"(^|\.)experts\.(experts\.|w_in|w_out|in_proj|out_proj)"
+_FLAGS = {"fairseq": fairseq.flags, "megatron": megatron.flags}
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Inspection:
     expert_parameters: int
     weight_bytes: int
     optimizer_bytes: int
+    flags: Sequence[str]  # that build the model in its host
     checksums: bool  # whether it has any; else only its files' sizes could be checked
 
     def __str__(self) -> str:
@@ -45,6 +49,7 @@ class Inspection:
         for config, names in alike.items():
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             rows += [("MoE layers", names[0] + more), ("  config", _stated(config))]
+        rows += [("flags", shlex.join(self.flags))] if self.flags else []
         checked = "every checksum matches" if self.checksums else "by size; it has no checksums"
         return "\n".join(
             f"{name:<12}{value}" for name, value in [*rows, ("whole", f"yes, {checked}")]
@@ -69,9 +74,6 @@ def inspect_checkpoint(path: str | os.PathLike[str]) -> Inspection:
     """Reads every byte. If the checkpoint is not whole, the error names the file."""
     kind, found = finding.find(path)
     weights = converting.read(kind, found)
-    if weights.verify:
-        with finding.naming_a_whole_one(kind, found, thoroughly=True):
-            weights.verify()
     floats = {key: t for key, t in weights.tensors.items() if t.dtype.is_floating_point}
     floats = {key: t for key, t in floats.items() if not key.endswith(stamp.KEY)}
     return Inspection(
@@ -84,5 +86,6 @@ def inspect_checkpoint(path: str | os.PathLike[str]) -> Inspection:
         sum(tensor.numel for key, tensor in floats.items() if re.search(_EXPERTS, key)),
         sum(tensor.nbytes for tensor in weights.tensors.values()),
         weights.optimizer_bytes,
+        _FLAGS[weights.host](weights) if weights.host in _FLAGS else [],
         weights.verify is not None,
     )

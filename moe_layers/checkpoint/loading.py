@@ -41,7 +41,11 @@ def load_checkpoint(
     file. With `missing_ok`, a root that holds no checkpoint yet gives step 0.
     """
     found = []
-    on_every_rank(lambda: found.append(_load(Path(path), unwrapped(model), optimizer, missing_ok)))
+    on_every_rank(
+        lambda: found.append(
+            _load(Path(path).expanduser(), unwrapped(model), optimizer, missing_ok)
+        )
+    )
     return found[0]
 
 
@@ -60,12 +64,14 @@ def _load(
         merged = own.read_merged(path)
         _load_model(model, shards, Pile(merged.tensors, path), {})
         return Resumed(merged.step or 0, {})
-    with finding.naming_a_whole_one(kind, path):
+    with finding.naming_a_whole_one(kind, path, thoroughly=True):
         folder = own.open_folder(path)
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        own.verify(path, dict([*folder.manifest["files"].items()][rank::ranks]))
     content = raw.compact(folder.tensors[own.STATE])
     state = torch.load(io.BytesIO(raw.bytes_of(content)), map_location="cpu", weights_only=True)
     if optimizer is not None:
-        _check_optimizer(state["optimizer"], names_of_parameters(model, optimizer), path)
+        _check_optimizer(state["optimizer"], model, optimizer, path)
     _load_model(model, shards, Pile(folder.under(own.MODEL), path), state["model"])
     if optimizer is not None:
         _load_optimizer(optimizer, state["optimizer"], folder.under(own.OPTIMIZER), shards)
@@ -105,10 +111,14 @@ def _load_model(model: nn.Module, shards: Shards, pile: Pile, others: dict[str, 
         _own_share(saved, shards, name, state[name])
 
 
-def _check_optimizer(saved: dict[str, Any] | None, names: list[list[str]], path: Path) -> None:
+def _check_optimizer(
+    saved: dict[str, Any] | None, model: nn.Module, optimizer: torch.optim.Optimizer, path: Path
+) -> None:
     if saved is None:
         raise ConfigError(f"{path} holds no optimizer: load it without one")
-    if saved["names"] != names:
+    if saved.get("kind", kind := type(optimizer).__name__) != kind:
+        raise ConfigError(f"{path} holds the state of {saved['kind']}: use that, and not {kind}")
+    if saved["names"] != (names := names_of_parameters(model, optimizer)):
         before, now = (
             {f"{name} (group {number})" for number, group in enumerate(groups) for name in group}
             for groups in (saved["names"], names)

@@ -125,7 +125,12 @@ def _share(model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any
                     share.add(f"{own.OPTIMIZER}{flat[index]}/{kind}", value, flat[index])
                 else:
                     others.setdefault(flat[index], {})[kind] = value
-        state["optimizer"] = {"names": names, "groups": packed["param_groups"], "others": others}
+        state["optimizer"] = {
+            "kind": type(optimizer).__name__,
+            "names": names,
+            "groups": packed["param_groups"],
+            "others": others,
+        }
     for device, module in generators().items():
         share.add(f"{own.RANDOM}{share.rank}/{device}", module.get_rng_state(), of_rank=True)
     share.add(own.STATE, _serialized(state))
@@ -162,7 +167,7 @@ def save_checkpoint(
     """
     if (step := operator.index(step)) < 0 or (keep is not None and keep < 1):
         raise ConfigError(f"step={step}, keep={keep} is not allowed: use step >= 0 and keep >= 1")
-    model, folder = unwrapped(model), own.folder_of(Path(root), step)
+    model, folder = unwrapped(model), own.folder_of(Path(root).expanduser(), step)
     draft, leads = atomic.draft_of(folder), not dist.is_initialized() or dist.get_rank() == 0
 
     def prepare() -> None:

@@ -3,6 +3,7 @@
 import importlib
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar, copy_context
 from types import ModuleType
 from typing import TypeVar
 
@@ -19,10 +20,11 @@ _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Runs a back end on a fixed problem, forward and backward, and returns every result.
 Trial = Callable[[ModuleType], Sequence[Tensor]]
 
-Function = TypeVar("Function", bound=Callable[..., str])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 _chosen: dict[Hashable, str] = {}
 _warned: set[str] = set()
+checking = ContextVar("checking", default=False)  # whether a self-check is running
 
 
 class BackendError(RuntimeError):
@@ -75,7 +77,8 @@ def _first_choice(
         module = load(backend, kernel)
         module.prepare(device)
         if requested == "auto":
-            _compare(trial, module, load("torch", kernel), device, _TOLERANCE[dtype])
+            reference = load("torch", kernel)
+            copy_context().run(_compare, trial, module, reference, device, _TOLERANCE[dtype])
     except torch.OutOfMemoryError:
         raise  # says nothing about the back end, and must not condemn it for the whole run
     except Exception as error:
@@ -96,6 +99,7 @@ def _first_choice(
 def _compare(
     trial: Trial, module: ModuleType, reference: ModuleType, device: torch.device, tolerance: float
 ) -> None:
+    checking.set(True)
     # No autograd here: a surrounding activation checkpoint would count what the trial saved.
     with torch.no_grad(), no_autocast(device):
         for found, expected in zip(trial(module), trial(reference), strict=True):

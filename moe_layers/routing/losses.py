@@ -26,7 +26,8 @@ def router_losses(router: Router, route: Route, shape: Sequence[int]) -> dict[st
     assert evidence is not None
     weights, count = config.losses, config.num_experts
     counted = evidence.choices[:, :1] if weights.counting == "first" else evidence.choices
-    load = summed(count_per_expert(counted, count), pieces)
+    as_demanded = weights.counting == "all" and not router.is_steered
+    load = summed(route.demand if as_demanded else count_per_expert(counted, count), pieces)
     tokens = (load.sum() // counted.shape[1]).clamp(min=1)
     probs = without_padding(route.probs, route.padding)
     mean_probs = probs.sum(0) / tokens

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from moe_layers.config import MoEConfig
+from moe_layers.exporting import exporting
+from moe_layers.kernels import router as fused
 from moe_layers.parallel.groups import Groups
 from moe_layers.precision import no_autocast
 from moe_layers.routing import choices, noise, scores
@@ -31,6 +33,9 @@ class Router(nn.Module):
         )
         self._limit = Limit(capacity, count) if capacity and capacity.drop else None
         self._dice = Dice(groups)
+        self.is_steered = routing.balancing_bias or routing.groups > 1
+        self._samples = "sampled" in (config.noise.first_expert, config.noise.second_expert)
+        self._renormalizes_first = config.renormalizes and not routing.renormalize_after_drop
 
     def forward(self, x: Tensor, padding: Tensor | None = None) -> Route:
         config, kind = self.config, self.config.routing.score
@@ -39,22 +44,44 @@ class Router(nn.Module):
             logits = clean = self._logits(x, padding, dice)
             if dice and config.noise.logits:
                 logits = clean + config.noise.logits * dice.normal(clean)
-            of_all = scores.score(logits, kind)
-            experts, unsteered = self._choose(of_all, dice)
-            weights = scores.of_choices(of_all, experts, kind)
-            experts, unsteered = self._real(experts, padding), self._real(unsteered, padding)
-            route = Route(
-                experts,
-                weights,
-                of_all.probs,
-                scores.log_partition(logits, of_all, kind) if config.losses.z else None,
-                count_per_expert(experts, config.num_experts),
-                padding,
-                Evidence(unsteered, clean, logits),
-            )
+            if self._fuses(logits, dice):
+                route = self._fused(logits, padding)
+            else:
+                route = self._in_steps(logits, padding, dice)
             if self.balancing is not None:
                 self.balancing.count(route.demand)
+            counted = route.experts
+            if self.is_steered:
+                counted = self._real(logits.detach().topk(config.top_k).indices, padding)
+            z = scores.log_partition(logits, route.probs, kind) if config.losses.z else None
+            route = route._replace(log_partition=z, evidence=Evidence(counted, clean, logits))
             return self._weigh_and_drop(route, dice)
+
+    def _fuses(self, logits: Tensor, dice: Dice | None) -> bool:
+        config, routing = self.config, self.config.routing
+        plain = routing.score in ("softmax", "cosine") and not self.is_steered
+        return (
+            plain
+            and not (dice and self._samples)
+            and not exporting()
+            and fused.is_available(config.backend, logits.device, logits.dtype, config.num_experts)
+        )
+
+    def _fused(self, logits: Tensor, padding: Tensor | None) -> Route:
+        k = self.config.top_k
+        probs, experts, weights, demand = fused.route(logits, padding, k, self._renormalizes_first)
+        return Route(experts, weights, probs, None, demand, padding)
+
+    def _in_steps(self, logits: Tensor, padding: Tensor | None, dice: Dice | None) -> Route:
+        config, kind = self.config, self.config.routing.score
+        of_all = scores.score(logits, kind)
+        experts = self._choose(of_all, dice)
+        weights = scores.of_choices(of_all, experts, kind)
+        if self._renormalizes_first:
+            weights = scores.normalized(weights)
+        experts = self._real(experts, padding)
+        demand = count_per_expert(experts, config.num_experts)
+        return Route(experts, weights, of_all.probs, None, demand, padding)
 
     def _logits(self, x: Tensor, padding: Tensor | None, dice: Dice | None) -> Tensor:
         if dice and self.config.noise.jitter:
@@ -64,20 +91,17 @@ class Router(nn.Module):
         logits: Tensor = self.cosine(x, self.weight, padding)
         return logits if self.bias is None else logits + self.bias
 
-    def _choose(self, of_all: scores.Scores, dice: Dice | None) -> tuple[Tensor, Tensor]:
-        """The choices, and what they would be without the balancing bias and the groups."""
+    def _choose(self, of_all: scores.Scores, dice: Dice | None) -> Tensor:
         config, k = self.config, self.config.top_k
-        ranking = plain = of_all.ranking.detach()
+        ranking = of_all.ranking.detach()
         if self.balancing is not None and self.balancing.bias is not None:
             ranking = ranking + self.balancing.bias
         if config.routing.groups > 1:
             barred = choices.outside_best_groups(ranking, config.routing, k)
             ranking = ranking.masked_fill(barred, -torch.inf)
-        if dice and "sampled" in (config.noise.first_expert, config.noise.second_expert):
-            experts = choices.sampled(ranking, of_all.probs.detach(), k, config.noise, dice)
-        else:
-            experts = ranking.topk(k).indices
-        return experts, experts if ranking is plain else plain.topk(k).indices
+        if dice and self._samples:
+            return choices.sampled(ranking, of_all.probs.detach(), k, config.noise, dice)
+        return ranking.topk(k).indices
 
     def _real(self, experts: Tensor, padding: Tensor | None) -> Tensor:
         none = self.config.num_experts
@@ -86,9 +110,6 @@ class Router(nn.Module):
     def _weigh_and_drop(self, route: Route, dice: Dice | None) -> Route:
         config, none = self.config, self.config.num_experts
         experts, weights, overflow = route.experts, route.scores, None
-        late = config.routing.renormalize_after_drop
-        if config.renormalizes and not late:
-            weights = scores.normalized(weights)
         if dice and config.noise.second_expert == "random":
             experts = experts.masked_fill(noise.skipped_at_random(weights, dice), none)
         if self._limit is not None:
@@ -98,7 +119,7 @@ class Router(nn.Module):
                 experts, weights.detach(), route.probs.detach(), places, dice
             )
             experts = experts.masked_fill(overflow, none)
-        if config.renormalizes and late:
+        if config.renormalizes and not self._renormalizes_first:
             weights = scores.normalized(weights.masked_fill(experts == none, 0))
         if config.routing.scale != 1:
             weights = weights * config.routing.scale

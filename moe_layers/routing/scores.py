@@ -44,8 +44,8 @@ class _LogPartition(torch.autograd.Function):
         return grad[:, None] * ctx.saved_tensors[0], None
 
 
-def log_partition(logits: Tensor, scores: Scores, kind: str) -> Tensor:
+def log_partition(logits: Tensor, probs: Tensor, kind: str) -> Tensor:
     if kind == "sigmoid" or not logits.requires_grad:
         return logits.logsumexp(-1)
-    result: Tensor = _LogPartition.apply(logits, scores.probs)
+    result: Tensor = _LogPartition.apply(logits, probs)
     return result

@@ -9,6 +9,7 @@ from typing import Any
 
 import moe_layers
 from moe_layers.options import ConfigError
+from moe_recipes.bench import command as bench
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--overwrite", action="store_true", help="replace an existing file")
     export.set_defaults(run=_export)
     _add_checkpoint_commands(commands)
+    bench.add_parser(commands)
     return parser
 
 

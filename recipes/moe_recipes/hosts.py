@@ -49,6 +49,10 @@ class Host(ABC):
         """`data` is the folder that `write_data` filled, or one like it, if that is known."""
         raise ConfigError(f"{type(self).__name__} cannot open a trained model")
 
+    def own_layer(self, layer: Any) -> Any:
+        """For `moe-layers bench`: the host's MoE layer with `layer`'s weights, and a call of it."""
+        raise ConfigError(f"{type(self).__name__} has no MoE layer of its own")
+
 
 def find_host(name: str) -> Host:
     hosts = entry_points(group="moe_layers.hosts")

@@ -113,10 +113,36 @@ def test_a_refusal_changes_nothing(tutel, source, target, options, message):
     assert contents(tutel) == before
 
 
+def test_flat_tensors_of_too_few_ranks_are_refused(tmp_path):
+    options = {"top_k": 2, "activation": "swiglu"}
+    shutil.copy(first := PEERS / "tutel_gated/0-of-2.ckpt", renamed := tmp_path / "rank0.ckpt")
+    for source, more, message in (
+        (first, {}, "1 of 2 files"),
+        (renamed, {}, "add hidden_dim"),
+        (renamed, {"hidden_dim": 4}, "contradicts"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            convert_checkpoint(source, tmp_path / "model.safetensors", options=options | more)
+
+
+def test_a_corrupt_source_does_not_become_a_whole_target(tmp_path):
+    torch.save({"weight": torch.full((99,), 7, dtype=torch.uint8)}, path := tmp_path / "model.pt")
+    path.write_bytes(path.read_bytes().replace(b"\7" * 99, b"\7" * 98 + b"\6"))
+    with pytest.raises(ValueError, match="corrupt"):
+        convert_checkpoint(path, tmp_path / "model.safetensors")
+
+
+def test_each_of_several_state_dicts_is_kept(tmp_path):
+    torch.save({"body": {"w": torch.ones(2)}, "head": {"w": torch.ones(1)}}, tmp_path / "two.pt")
+    convert_checkpoint(tmp_path / "two.pt", tmp_path / "two.safetensors")
+    assert load_file(tmp_path / "two.safetensors").keys() == {"body.w", "head.w"}
+
+
 def test_overwriting_spares_the_source_and_other_folders(tutel):
     for target in (tutel / "1-of-2.ckpt", tutel):
         with pytest.raises(ValueError, match="never changed"):
             convert_checkpoint(tutel / FILES, target, options=RELU, overwrite=True)
+    (tutel / "config.json").write_text("{}")
     with pytest.raises(ValueError, match="a folder of other things"):
         convert_checkpoint(FIXTURES / "megatron_format_1", tutel, "megatron", overwrite=True)
     target = tutel / "expected.safetensors"
@@ -139,7 +165,7 @@ def test_a_truncated_or_missing_file_is_named(tmp_path, peer, source, file):
     with pytest.raises(ValueError, match=f"{file} is truncated"):
         inspect_checkpoint(folder / source)
     (folder / file).unlink()
-    with pytest.raises(ValueError, match=f"{file} is missing"):
+    with pytest.raises(ValueError, match=f"{file} is missing|rest is missing"):
         inspect_checkpoint(folder / source)
 
 

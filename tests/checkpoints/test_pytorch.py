@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from fractions import Fraction
 
 import pytest
 import torch
@@ -107,13 +108,20 @@ def test_a_missing_or_truncated_file_is_named_with_the_newest_whole_one(two_step
         load_checkpoint(two_steps.parent, MoE(CONFIG), missing_ok=True)
 
 
-def test_inspect_finds_a_flipped_bit(two_steps):
+def test_a_flipped_bit_is_found(two_steps):
     assert "step        2" in str(inspect_checkpoint(two_steps.parent))
     content = bytearray((path := two_steps / "rank-00000.safetensors").read_bytes())
     content[-9000] ^= 1
     path.write_bytes(content)
-    with pytest.raises(ValueError, match=f"{path} is corrupt.*step-00000001"):
-        inspect_checkpoint(two_steps.parent)
+    for read in (inspect_checkpoint, lambda root: load_checkpoint(root, MoE(CONFIG))):
+        with pytest.raises(ValueError, match=f"{path} is corrupt.*step-00000001"):
+            read(two_steps.parent)
+
+
+def test_a_root_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert save_checkpoint("~/run", 5, MoE(CONFIG)).parent == tmp_path / "run"
+    assert load_checkpoint("~/run", MoE(CONFIG), missing_ok=True).step == 5
 
 
 def test_a_newer_format_is_refused(two_steps):
@@ -149,7 +157,7 @@ def test_what_would_be_lost_or_unreadable_is_refused(two_steps):
     optimizer = torch.optim.SGD(layer.parameters())
     for action, message in (
         (lambda: save_checkpoint(root, 2, layer), "exists"),
-        (lambda: save_checkpoint(root, 3, layer, extra={"it": root}), "state_dict"),
+        (lambda: save_checkpoint(root, 3, layer, extra={"it": Fraction(1, 2)}), "state_dict"),
         (lambda: save_checkpoint(root, 3, layer.router, optimizer), "not in the model"),
         (lambda: load_checkpoint(root, layer, optimizer), "holds no optimizer"),
         (lambda: load_checkpoint(root / "typo", layer), "does not exist"),

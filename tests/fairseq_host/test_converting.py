@@ -48,7 +48,9 @@ def test_ours_to_one_safetensors_file_and_back(data, tmp_path):
     convert_checkpoint(tmp_path / "merged.safetensors", tmp_path / "back.pt")
     batch = build(data, LM)[2]["net_input"]
     assert torch.equal(load(tmp_path / "back.pt", data)(**batch)[0], load(source, data)(**batch)[0])
-    assert inspect_checkpoint(tmp_path / "back.pt").step == 3
+    found = inspect_checkpoint(tmp_path / "back.pt")
+    assert (found.step, "--sparse-attention" in found.flags) == (3, True)
+    assert "--moe-metrics-file" not in found.flags
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_what_cannot_be_exported_is_refused_by_name(data, tmp_path, capsys):
         (sparse, "model.onnx", ["--data", str(data)], "--sparse-attention"),
         (sparse, "model.onnx", ["--data", str(tmp_path)], "has no dict.txt"),
         (sparse, "taken.onnx", [], "--overwrite"),
-        (tmp_path / "taken.onnx", "model.onnx", [], "not a fairseq checkpoint"),
+        (tmp_path / "taken.onnx", "model.onnx", [], "taken.onnx is truncated or corrupt"),
         (data, "model.onnx", [], "holds no checkpoint"),
     ):
         assert main(["export", str(source), str(tmp_path / target), *more]) == 2

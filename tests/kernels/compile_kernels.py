@@ -1,4 +1,7 @@
-"""Prints a report on each Triton kernel. It must run outside Triton's interpreter."""
+"""Usage: compile_kernels.py ARCHITECTURE [all]. Prints a report on each Triton kernel.
+
+With `all`, on every candidate of the tile tables. It must run outside Triton's interpreter.
+"""
 
 import json
 import sys
@@ -9,7 +12,7 @@ from moe_layers.attention.schedule import Schedule
 from moe_layers.kernels.attention import Upstream
 from moe_layers.kernels.attention import Work as Attention
 from moe_layers.kernels.experts import Wanted, Work
-from moe_layers.kernels.triton_backend import attention, experts
+from moe_layers.kernels.triton_backend import attention, experts, router
 from moe_layers.routing.plan import Plan, sort_choices
 from support.triton_targets import compiling_for
 
@@ -19,13 +22,14 @@ CASES = {
     "fp16": (torch.float16, 4096, 1024, "gelu", False, True, False),
     "fp32": (torch.float32, 4096, 768, "silu", True, False, False),
     "tf32": (torch.float32, 4096, 768, "squared_relu", False, False, True),
+    "decoding": (torch.bfloat16, 4096, 768, "silu", True, False, False, 8),
     "odd": (torch.bfloat16, 67, 45, "gelu_tanh", True, True, False),
 }
 
 
-def launch_all(dtype, width, hidden, function, gated, extras, tf32):
+def launch_all(dtype, width, hidden, function, gated, extras, tf32, tokens=600_000):
     torch.backends.cuda.matmul.allow_tf32 = tf32
-    tokens, count, projected = 600_000, 64, hidden * (1 + gated)
+    count, projected = 64, hidden * (1 + gated)
     choices, offsets = sort_choices(torch.empty(tokens, 2, dtype=torch.long), count)
     plan = Plan.of(choices, offsets, tokens, 2)
     work = Work(
@@ -36,7 +40,8 @@ def launch_all(dtype, width, hidden, function, gated, extras, tf32):
         plan, choices if extras else None, function, gated, 0.1 * extras,
     )  # fmt: skip
     y, pre = experts.forward(work, True)
-    experts.backward(work, pre, y, Wanted(True, True, extras, True))
+    if tokens > 100:
+        experts.backward(work, pre, y, Wanted(True, True, extras, True))
 
 
 # name -> dtype, head_dim, block, with bias, padding and dropout
@@ -67,10 +72,29 @@ def launch_attention(dtype, dim, block, extras):
         attention.backward(work, plan, Upstream(q, per_query, per_query), q, second)
 
 
+def launch_router(count, k):
+    padding = torch.empty(4096, dtype=torch.bool)
+    probs, chosen, scores, _ = router.forward(torch.empty(4096, count), padding, k, True)
+    router.backward(probs, chosen, probs, scores, True)
+
+
+def run_every_candidate(problem, candidates, run):
+    results = [run(tiles) for tiles in candidates]
+    for report in reports[len(reports) - len(candidates) + 1 :]:
+        report["default"] = False
+    return results[0]
+
+
 if __name__ == "__main__":
-    found = {}
-    for launch, cases in ((launch_all, CASES), (launch_attention, ATTENTION_CASES)):
-        for name, case in cases.items():
-            with torch.device("meta"), compiling_for(int(sys.argv[1])) as found[name]:
+    found, cases = {}, [(launch_all, CASES), (launch_attention, ATTENTION_CASES)]
+    cases.append((launch_router, {"router": (128, 8)}))
+    if "all" in sys.argv:
+        experts.run_tuned = attention.run_tuned = run_every_candidate
+        narrow = (torch.bfloat16, 192, 96, "silu", True, False, False)
+        cases += [(launch_all, {"narrow": narrow}), (launch_router, {"wide router": (2048, 3)})]
+    for launch, of_kind in cases:
+        for name, case in of_kind.items():
+            with torch.device("meta"), compiling_for(int(sys.argv[1])) as reports:
                 launch(*case)
+            found[name] = reports
     print(json.dumps(found))

@@ -4,6 +4,7 @@ They are launched on meta tensors, so a launch that read a count back to the hos
 """
 
 import json
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,9 +13,10 @@ import pytest
 
 from support.processes import run
 
-# Shared memory per block. Cards of the sm_80 family go down to 99 KiB (sm_86, sm_89).
-SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
-TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
+# Shared memory per block.
+SHARED_LIMIT = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
+EVERY_TILE = ["all"] if os.environ.get("EVERY_TILE") else []  # `make test-kernels`
 
 pytestmark = pytest.mark.parametrize("architecture", SHARED_LIMIT)
 
@@ -23,10 +25,15 @@ pytestmark = pytest.mark.parametrize("architecture", SHARED_LIMIT)
 def compiled():
     def reports(architecture):
         script = Path(__file__).with_name("compile_kernels.py")
-        return json.loads(run(sys.executable, script, architecture).stdout.splitlines()[-1])
+        output = run(sys.executable, script, architecture, *EVERY_TILE, timeout=1500).stdout
+        return json.loads(output.splitlines()[-1])
 
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(2) as pool:
         return dict(zip(SHARED_LIMIT, pool.map(reports, SHARED_LIMIT), strict=True))
+
+
+def defaults(reports):
+    return [report for report in reports if report["default"]]
 
 
 def test_every_kernel_compiles_fits_and_uses_no_atomics(compiled, architecture):
@@ -46,14 +53,15 @@ def test_every_kernel_compiles_fits_and_uses_no_atomics(compiled, architecture):
 
 
 def test_aligned_widths_spill_no_registers(compiled, architecture):
-    for case in ("bf16", "fp16", "fp32", "tf32"):
-        assert [report for report in compiled[architecture][case] if report["spilled"]] == []
+    for case in ("bf16", "fp16", "fp32", "tf32", "decoding", "router"):
+        reports = defaults(compiled[architecture][case])
+        assert [report for report in reports if report["spilled"]] == []
 
 
 def test_half_products_use_tensor_cores_and_pipelined_loads(compiled, architecture):
     reports = compiled[architecture]["bf16"] + compiled[architecture]["fp16"]
     products = [report for report in reports if report["has_product"]]
-    assert len(products) == 12
+    assert len(defaults(products)) == 12
     for report in products:
         assert {TENSOR_CORES[architecture], "cp.async"} <= set(report["instructions"]), report
 
@@ -73,9 +81,12 @@ def test_row_offsets_are_64_bit(compiled, architecture):
 def test_the_attention_uses_tensor_cores_and_spills_nothing(compiled, architecture):
     for case in ("attention bf16", "attention fp16"):
         reports = compiled[architecture][case]
-        assert [report["kernel"] for report in reports] == ["attend", *["attend_backward"] * 2]
+        assert [report["kernel"] for report in defaults(reports)] == [
+            "attend",
+            *["attend_backward"] * 2,
+        ]
         for report in reports:
             assert TENSOR_CORES[architecture] in report["instructions"], report
     assert [
-        report for report in compiled[architecture]["attention bf16"] if report["spilled"]
+        report for report in defaults(compiled[architecture]["attention bf16"]) if report["spilled"]
     ] == []

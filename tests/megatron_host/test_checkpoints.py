@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from moe_layers import inspect_checkpoint
 from moe_layers.checkpoint.files import distcp
 from support.megatron_flags import SPEC
 from support.processes import FIXTURES
@@ -123,3 +124,25 @@ def test_a_truncated_shard_is_named_with_the_newest_whole_checkpoint(one_rank, f
     os.truncate(shard := min(Path(format_1.split()[-1]).glob("iter_0000004/*.distcp")), 900)
     (message,) = one_rank.refusal(format_1)
     assert re.search(f"{shard} is truncated.*iter_0000003: to resume from it, write 3", message)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--rotary-interleaved",
+        "--moe-router-score-function sigmoid",
+        "--moe-shared-expert-intermediate-size 8",
+    ],
+)
+def test_a_flag_of_megatrons_own_layer_is_printed_and_never_forgotten(
+    one_rank, tiny, tmp_path, flag
+):
+    flags = f"{tiny} --disable-bias-linear --save {tmp_path}"
+    one_rank.train(f"{flags} {flag}", 1, save=True)
+    assert flag in " ".join(inspect_checkpoint(tmp_path).flags)
+    assert flag.split()[0][2:].replace("-", "_") in one_rank.refusal(f"{flags} {SPEC}")[0]
+
+
+def test_without_its_tracker_a_run_still_resumes(one_rank, format_1):
+    Path(format_1.split()[-1], "latest_checkpointed_iteration.txt").unlink()
+    assert one_rank.train(format_1, 1)[0][0]["step"] == 4

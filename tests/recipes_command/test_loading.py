@@ -4,8 +4,9 @@ import pytest
 
 from moe_layers import Capacity, Losses, MoEConfig
 from moe_recipes.cli import main
+from moe_recipes.hosts import find_host
 from moe_recipes.loading import bundled, load
-from moe_recipes.text import load_corpus
+from moe_recipes.text import Corpus, load_corpus
 
 TINY = bundled()["fairseq_lm_tiny"].read_text()
 
@@ -120,3 +121,12 @@ def test_a_preset_suits_every_layers_number_of_experts(counts, groups):
 
 def test_routing_at_its_default_is_left_to_host_args():
     assert [path for path in load("fairseq_lm_tiny").moe_options if "." in path] == ["routing.bias"]
+
+
+def test_fairseq_does_not_read_the_whole_corpus_for_each_sequence(tmp_path):
+    from fairseq.data.data_utils import load_indexed_dataset
+
+    find_host("fairseq").write_data(Corpus(text := bytes(range(256)) * 400, b"a"), tmp_path)
+    items = load_indexed_dataset(str(tmp_path / "train"))
+    assert max(items.sizes) < 5000
+    assert [int(token) - 4 for item in items for token in item] == list(text)

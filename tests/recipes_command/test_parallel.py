@@ -96,7 +96,7 @@ def test_verify_passes_on_a_shrunken_cluster_recipe(tmp_path, recipe):
         ),
         pytest.param(
             "megatron_gpt_tiny", "parallel.tensor=2",
-            "import moe_layers.layer; moe_layers.layer.summed = lambda tensor, group: tensor",
+            "from moe_layers.routing import losses; losses.summed = lambda tensor, _: tensor",
             {"gradients: router"}, marks=pytest.mark.megatron,
         ),
     ],

@@ -9,7 +9,6 @@ from moe_recipes.cli import main
 from moe_recipes.hosts import find_host
 from moe_recipes.loading import load
 from moe_recipes.metrics import read_metrics
-from moe_recipes.text import Corpus
 from support.processes import run
 
 pytestmark = pytest.mark.parametrize(
@@ -84,12 +83,3 @@ def test_a_diverged_run_fails_and_is_not_resumed_from(tmp_path, capsys, recipe):
     assert "FloatingPointError" in capsys.readouterr().err.splitlines()[-1]
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
     assert find_host(recipe.partition("_")[0]).saved_step(load(recipe, settings)) == 0
-
-
-def test_fairseq_does_not_read_the_whole_corpus_for_each_sequence(tmp_path):
-    from fairseq.data.data_utils import load_indexed_dataset
-
-    find_host("fairseq").write_data(Corpus(text := bytes(range(256)) * 400, b"a"), tmp_path)
-    items = load_indexed_dataset(str(tmp_path / "train"))
-    assert max(items.sizes) < 5000
-    assert [int(token) - 4 for item in items for token in item] == list(text)

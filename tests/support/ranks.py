@@ -73,7 +73,9 @@ class Ranks:
         self._workers = []
 
     def _start(self):
-        context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch._dynamo"])  # so that it is imported once
+        self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             arguments = (rank, self.size, f"{self._folder.name}/store", theirs)

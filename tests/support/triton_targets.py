@@ -41,6 +41,7 @@ def _report(compiled):
     ptx, ir = compiled.asm["ptx"], compiled.asm["ttir"]
     return {
         "kernel": compiled.name,
+        "default": True,
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),

@@ -18,6 +18,10 @@ from moe_megatron import own_options
 
 # Where Megatron's flag is not simply the field's name.
 _FLAG_NAMES = {"num_moe_experts": "--num-experts", "add_bias_linear": "--disable-bias-linear"}
+_STOCK_FLAGS = {
+    "layernorm_epsilon": ["--norm-epsilon"],
+    "layernorm_zero_centered_gamma": ["--apply-layernorm-1p"],
+}
 _LISTS = ("recompute_modules", "offload_modules")
 _ONE_OR_MORE = ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
 # What shapes a model beside its `TransformerConfig`.
@@ -47,11 +51,12 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> None:
         flag = _FLAG_NAMES.get(
             name, ("--no-" if default is True else "--") + name.replace("_", "-")
         )
+        also = _STOCK_FLAGS.get(name, ())
         if isinstance(default, bool):
-            group.add_argument(flag, dest=name, action="store_false" if default else "store_true")
+            action = "store_false" if default else "store_true"
+            group.add_argument(flag, *also, dest=name, action=action)
         else:
             nargs = "+" if name in _LISTS + _ONE_OR_MORE else None
-            also = ["--norm-epsilon"] * (name == "layernorm_epsilon")  # the stock script's name
             group.add_argument(flag, *also, dest=name, type=_literal, nargs=nargs, metavar="X")
 
 

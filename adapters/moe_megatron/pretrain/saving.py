@@ -18,11 +18,10 @@ from moe_megatron.translate import layer_config
 from moe_recipes.metrics import replace_text
 
 resuming.install()
-# A change of these leaves every tensor that is asked for in its shape, and would go unnoticed.
-_UNSEEN = (
-    "num_layers", "num_attention_heads", "position_embedding_type", "rotary_base", "rotary_percent",
-    "normalization", "layernorm_epsilon", "qk_layernorm", "add_bias_linear", "squared_relu",
-    "untie_embeddings_and_output_weights",
+# Tensors' shapes, or the check of the routers' keys, show a change of these.
+_SHOWN = (
+    "hidden_size", "ffn_hidden_size", "num_query_groups", "kv_channels", "vocab_size",
+    "max_position_embeddings", "num_moe_experts", "moe_ffn_hidden_size", "moe_layer_freq",
 )  # fmt: skip
 
 
@@ -88,8 +87,9 @@ def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
 def _refuse_changes(args: argparse.Namespace, config: Any, folder: Path) -> None:
     saved, now = resuming.opened(folder), megatron.ARCHITECTURE | arguments.settings_of(args)
     before = megatron.ARCHITECTURE | saved.settings
-    for name in _UNSEEN if saved.settings else ():
-        if before[name] != now[name] and name not in allowed_changes():
+    for name in megatron.ARCHITECTURE if saved.settings else ():
+        checked_elsewhere = name in _SHOWN or (name.startswith("moe_") and saved.layers)
+        if before[name] != now[name] and not checked_elsewhere and name not in allowed_changes():
             raise ConfigError(
                 f"{name} is {now[name]!r} here and {before[name]!r} in {folder}: use the "
                 f"checkpoint's value. To change it on purpose, set {ALLOW_VARIABLE}={name}"

@@ -36,7 +36,8 @@ _BRANCH_NAMES = {
 # The stock flags give the width, and the criterion weighs the balance loss.
 WITHOUT_FLAG = ("model_dim", "losses.balance")
 _OF_THE_MODEL = (
-    r"arch|criterion|(\w+coder_)?moe_.*|activation_fn|share_\w+_embed(dings)?|decoder_output_dim"
+    r"arch|activation_fn|share_\w+_embed(dings)?|decoder_output_dim|sparse_attention.*"
+    r"|(\w+coder_)?moe_(?!metrics|gradients|gate_loss|\w+_parallel_size).*"
     r"|(en|de)coder_(layers|(ffn_)?embed_dim|attention_heads|normalize_before|learned_pos)"
     r"|layernorm_embedding|no_(scale_embedding|token_positional_embeddings|decoder_final_norm)"
 )
@@ -125,7 +126,7 @@ def with_moe(settings: dict[str, Any], configs: dict[str, MoEConfig]) -> dict[st
     # The settings hold every size, so a named variant, which stock fairseq may lack, can go.
     arch = "transformer_lm" if arch.startswith("transformer_lm") else "transformer"
     kept = {name: value for name, value in settings.items() if "moe_" not in name}
-    kept |= {"arch": f"moe_{arch}", "criterion": "moe_cross_entropy", "user_dir": None}
+    kept |= {"arch": f"moe_{arch}", "user_dir": None}
     for stack in ("encoder", "decoder"):
         indices = sorted(int(layer.split(".")[2]) for layer in configs if layer.startswith(stack))
         if indices:
@@ -144,9 +145,9 @@ def with_moe(settings: dict[str, Any], configs: dict[str, MoEConfig]) -> dict[st
 
 def flags(weights: Weights) -> list[str]:
     """What `fairseq-train` needs to build this model."""
-    words = []
+    words = ["--criterion", "moe_cross_entropy"] if weights.layers else []
     for name, value in weights.settings.items():
-        inputs = name == "decoder_input_dim" and weights.settings["arch"].endswith("_lm")
+        inputs = name == "decoder_input_dim" and "_lm" in weights.settings.get("arch", "")
         if (inputs or re.fullmatch(_OF_THE_MODEL, name)) and value not in (None, False):
             words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
     return words

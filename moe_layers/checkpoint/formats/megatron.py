@@ -65,6 +65,16 @@ ARCHITECTURE = {
     "add_bias_linear": True, "add_qkv_bias": False, "untie_embeddings_and_output_weights": False,
     "num_moe_experts": None, "moe_ffn_hidden_size": None, "moe_router_topk": 2,
     "moe_router_pre_softmax": False, "moe_layer_freq": 1,
+    "rotary_interleaved": False, "softmax_scale": None, "softmax_type": "vanilla",
+    "window_size": None, "qk_l2_norm": False, "layernorm_zero_centered_gamma": False,
+    "apply_residual_connection_post_layernorm": False, "use_rope_scaling": False,
+    "rotary_seq_len_interpolation_factor": None, "no_rope_freq": None, "glu_linear_offset": 0.0,
+    "activation_func_clamp_value": None, "moe_router_score_function": "softmax",
+    "moe_router_topk_scaling_factor": None, "moe_router_num_groups": None,
+    "moe_router_group_topk": None, "moe_router_enable_expert_bias": False,
+    "moe_expert_capacity_factor": None, "moe_token_drop_policy": "probs",
+    "moe_apply_probs_on_input": False, "moe_shared_expert_intermediate_size": None,
+    "moe_shared_expert_gate": False,
 }  # fmt: skip
 
 
@@ -73,8 +83,8 @@ def folder_of(root: Path, step: int) -> Path:
 
 
 def latest_in(root: Path) -> Path | None:
-    if not (root / TRACKER).is_file():
-        return None
+    if not (root / TRACKER).is_file():  # Megatron writes metadata.json last
+        return max((file.parent for file in root.glob("iter_*/metadata.json")), default=None)
     text = (root / TRACKER).read_text(errors="replace").strip()
     if not text.isdecimal() and text != RELEASE:
         raise DamagedError(f"{root / TRACKER} holds {text[:20]!r}: write the step to resume from")
@@ -219,6 +229,8 @@ def activation_of(settings: dict[str, Any]) -> str:
 
 def flags(weights: Weights) -> list[str]:
     """What either pretrain script needs to build this model."""
+    if not weights.settings:
+        return []
     stock = {field: name for name, field in _STOCK_NAMES.items()}
     words = ["--spec", "moe_megatron", "layer_spec"] if weights.layers else []
     for field, default in ARCHITECTURE.items():
@@ -231,6 +243,8 @@ def flags(weights: Weights) -> list[str]:
             words.append(flag if value else "--disable-bias-linear")
         else:
             words += [flag, str(value).replace(" ", "")]
+    if "sinkhorn" in str(weights.settings.get("moe_router_load_balancing_type")):
+        words += ["--moe-router-load-balancing-type", "sinkhorn"]
     for config in list(weights.layers.values())[:1]:
         biased = weights.settings.get("add_bias_linear", True)
         implied = flatten(MoEConfig(1, 1, 1, 1, activation=activation_of(weights.settings)))

@@ -74,11 +74,11 @@ def read_folder(folder: Path) -> Weights:
         format=f"moe-layers folder, format {manifest['format']}",
         layout=manifest["layout"],
         optimizer_bytes=sum(tensor.nbytes for tensor in opened.under(OPTIMIZER).values()),
-        verify=functools.partial(_verify, folder, manifest["files"]),
+        verify=functools.partial(verify, folder, manifest["files"]),
     )
 
 
-def _verify(folder: Path, files: dict[str, Any]) -> None:
+def verify(folder: Path, files: dict[str, Any]) -> None:
     for name, facts in files.items():
         checksum = 0
         with (folder / name).open("rb") as file:

@@ -228,6 +228,8 @@ def _complete(weights: Weights) -> dict[str, Any]:
     plain |= {"rotary_percent": 1.0, "softmax_type": "vanilla"}
     plain |= {"moe_router_score_function": "softmax", "moe_router_topk_scaling_factor": 1.0}
     refuse_features(settings, plain, "transformers' model")
+    if "sinkhorn" in str(settings.get("moe_router_load_balancing_type")):
+        raise ConfigError("moe_router_load_balancing_type='sinkhorn' cannot be converted")
     if not settings["num_moe_experts"]:
         raise ConfigError("the model has no experts: only Mixtral and Qwen3-MoE can be written")
     settings["moe_ffn_hidden_size"] = settings["moe_ffn_hidden_size"] or settings["ffn_hidden_size"]

@@ -23,14 +23,20 @@ def is_pattern(path: Path) -> bool:
 
 
 def state_dict_in(content: Any) -> dict[str, Any]:
-    """A training script keeps it under a name of its own, beside the optimizer's."""
+    """A training script keeps it under a name of its own, beside the optimizer's.
+
+    If there are several, each one's name goes before its keys.
+    """
     if not isinstance(content, dict):
         return {}
     own = {key: value for key, value in content.items() if isinstance(key, str)}
     if own and all(isinstance(value, Lazy) for value in own.values()):
         return own
-    inner = [state_dict_in(value) for name, value in own.items() if "optim" not in name]
-    return max(inner, key=len, default={})
+    inner = {name: state_dict_in(value) for name, value in own.items() if "optim" not in name}
+    inner = {name: state for name, state in inner.items() if state}
+    if len(inner) == 1:
+        return inner.popitem()[1]
+    return {f"{name}.{key}": value for name, state in inner.items() for key, value in state.items()}
 
 
 def _files(pattern: Path) -> list[Path]:
@@ -140,10 +146,21 @@ def _take_layer(piles: list[Pile], prefix: str, options: Options | None) -> dict
 
 def read(pattern: Path, options: Options | None) -> Weights:
     files = _files(pattern)
+    stated = re.search(r"of-(\d+)", files[0].name)
+    if stated and int(stated[1]) != len(files):
+        raise DamagedError(
+            f"{pattern} is {len(files)} of {stated[1]} files, and the rest is missing (name every "
+            "rank's file, with {rank} in place of its number)"
+        )
     piles = [Pile(state_dict_in(torch_save.read(file)), file) for file in files]
     prefixes = [found[1] for key in piles[0].left if (found := re.fullmatch(_GATE, key))]
     if not prefixes:
         raise ConfigError(f"{files[0]} holds no Tutel layer: no key has {GATES}wg.weight")
+    counted = stated or "{size}" in str(pattern) or options is None or "hidden_dim" in options
+    if not counted and any(key.endswith("W_fc1") for key in piles[0].left):
+        raise ConfigError(
+            "flat tensors cannot show that no rank's file is missing: add hidden_dim=N"
+        )
     tensors: dict[str, Lazy] = {}
     for prefix in prefixes:
         tensors |= _take_layer(piles, prefix, options)

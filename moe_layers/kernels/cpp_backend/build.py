@@ -21,6 +21,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from moe_layers.kernels.cache import cache_folder
 from moe_layers.kernels.select import BackendError
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -31,12 +32,6 @@ _X86_FLAGS = {
 }
 # OpenMP shares torch's pool of threads. Compilers without it get plain threads.
 _THREAD_FLAGS = ("-fopenmp", "-pthread")
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("MOE_LAYERS_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "moe-layers"
 
 
 def _find_compiler() -> list[str]:
@@ -51,17 +46,24 @@ def _find_compiler() -> list[str]:
     raise BackendError("no C++ compiler was found: install g++, or set CXX to your compiler")
 
 
-def _flags() -> list[str]:
-    return [*_FLAGS, *_X86_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())]
+def _multiplies_bf16() -> bool:
+    supported = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    return supported and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _flags(name: str) -> list[str]:
+    vectors = _X86_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
+    pairs = ["-mavx512bf16"] if name.endswith("_bf16") and _multiplies_bf16() else []
+    return [*_FLAGS, *vectors, *pairs]
 
 
 def library_path(name: str, compiler: list[str]) -> Path:
     """Where the build of these sources, for this torch, compiler and CPU, belongs."""
     version = subprocess.run([*compiler, "--version"], capture_output=True, check=False).stdout
     machine = (platform.system(), platform.machine(), platform.libc_ver())
-    facts = (str(torch.__version__), compiler, version, machine, _flags())
+    facts = (str(torch.__version__), compiler, version, machine, _flags(name))
     digest = hashlib.sha256(repr(facts).encode())
-    for source in (SOURCES / f"{name}.cpp", *sorted(SOURCES.glob("*.h"))):
+    for source in sorted([*SOURCES.glob(f"{name.split('_')[0]}*.cpp"), *SOURCES.glob("*.h")]):
         digest.update(source.read_bytes())
     return cache_folder() / f"{name}-{digest.hexdigest()[:20]}.so"
 
@@ -80,7 +82,13 @@ def _compile(name: str, compiler: list[str], target: Path) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent, prefix="building-") as scratch:
         unfinished = Path(scratch) / target.name
         for threads in _THREAD_FLAGS:
-            command = [*compiler, *_flags(), threads, f"{SOURCES / name}.cpp", f"-o{unfinished}"]
+            command = [
+                *compiler,
+                *_flags(name),
+                threads,
+                f"{SOURCES / name}.cpp",
+                f"-o{unfinished}",
+            ]
             result = subprocess.run(
                 command, capture_output=True, text=True, errors="replace", check=False
             )
@@ -122,6 +130,12 @@ def _load(name: str) -> ctypes.CDLL | str:
         return str(error)
     except OSError as error:
         return f"{error}: set MOE_LAYERS_CACHE to a folder where you may write and execute files"
+
+
+@functools.cache
+def has_bf16_library(name: str) -> bool:
+    """Whether this CPU has the instructions, and the compiler knows them."""
+    return _multiplies_bf16() and not isinstance(_load(f"{name}_bf16"), str)
 
 
 def load_library(name: str) -> ctypes.CDLL:

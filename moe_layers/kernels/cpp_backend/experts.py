@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_layers.kernels import dropout
+from moe_layers.kernels.cpp_backend.build import has_bf16_library
 from moe_layers.kernels.cpp_backend.call import DTYPES, call, require
 from moe_layers.kernels.experts import Gradients, Wanted, Work
 
@@ -15,16 +16,24 @@ def prepare(device: torch.device) -> None:
     require("experts", device)
 
 
+def _operand_dtype(work: Work) -> torch.dtype:
+    """bf16 is multiplied in pairs where the CPU can, and all else in fp32."""
+    even = not any(size % 2 for size in work.w_out.shape[1:])
+    paired = work.x.dtype == torch.bfloat16 and even and has_bf16_library("experts")
+    return torch.bfloat16 if paired else torch.float32
+
+
 def _run(function: str, work: Work, pre: Tensor | None, *rest: Tensor | None) -> None:
     """The arguments up to `rest` are the fields of `Problem`."""
     count, width, hidden = work.w_out.shape
-    activations = work.scores.new_empty(len(work.scores), hidden)
+    dtype = _operand_dtype(work)
+    activations = work.x.new_empty(len(work.scores), hidden, dtype=dtype)
     call(
-        "experts", function,
+        "experts" if dtype == torch.float32 else "experts_bf16", function,
         torch.get_num_threads(), DTYPES.index(work.x.dtype), _FUNCTIONS.index(work.function),
         work.gated, len(work.x), width, hidden, count,
         dropout.threshold(work.dropout), 1 / (1 - work.dropout),
-        work.x.float(), work.scores, work.w_in, work.b_in, work.w_out,
+        work.x.to(dtype), work.scores, work.w_in, work.b_in, work.w_out,
         work.plan.tokens, work.plan.offsets, work.keys, pre, activations,
         *rest,
     )  # fmt: skip
@@ -48,6 +57,6 @@ def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted) -> Gradients
         room(work.b_in, wanted.b_in),
         room(work.w_out, wanted.w_out),
     )
-    grad_pre = work.scores.new_empty(pre.shape)
-    _run("experts_backward", work, pre, grad.float(), grad_pre, *gradients)
+    grad_pre = pre.new_empty(pre.shape, dtype=_operand_dtype(work))
+    _run("experts_backward", work, pre, grad.to(grad_pre.dtype), grad_pre, *gradients)
     return gradients

@@ -1,13 +1,25 @@
 """The experts' kernels. Shapes are as in `kernels/experts.py`.
 
-A program owns one tile of a result: BLOCK_M rows of one expert by BLOCK_N columns. Programs next
-to each other share their rows and their expert, and so the L2 cache. Offsets of rows are 64-bit.
+A program owns one tile of a result: BLOCK_M rows of one expert by BLOCK_N columns. Offsets of rows
+are 64-bit.
 """
 
 import triton
 import triton.language as tl
 
 from moe_layers.kernels.triton_backend.primitives import activate, dot, dropout_multipliers, store
+
+_BAND = tl.constexpr(8)
+
+
+@triton.jit
+def _place(program: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The tile's row and column. Programs that run together form a patch, _BAND tiles high, and
+    so find both their rows and their weights in the L2 cache.
+    """
+    top, within = program // (_BAND * across) * _BAND, program % (_BAND * across)
+    height = tl.minimum(down - top, _BAND)
+    return top + within % height, within // height
 
 
 @triton.jit
@@ -78,11 +90,12 @@ def project_in(
     PARTS: tl.constexpr = 2 if GATED else 1
     UNITS: tl.constexpr = BLOCK_N // PARTS
     across = tl.cdiv(H, UNITS)
-    expert, first, end = _find_rows(offsets, tl.program_id(0) // across, E, E_PADDED, BLOCK_M)
+    tile, column = _place(tl.program_id(0), tl.num_programs(0) // across, across)
+    expert, first, end = _find_rows(offsets, tile, E, E_PADDED, BLOCK_M)
     if first >= end:
         return
     rows, live_rows = _tile_rows(first, end, BLOCK_M)
-    first_unit = tl.program_id(0) % across * UNITS
+    first_unit = column * UNITS
     # A gate column and the column that it gates are neighbours, and so land in one thread.
     lanes = tl.arange(0, BLOCK_N)
     live_lanes = _within(first_unit + lanes // PARTS, H, UNITS)
@@ -121,11 +134,12 @@ def project_out(
 ) -> None:  # fmt: skip
     """out[row] = source[row] @ the expert's [DEPTH, D] matrix."""
     across = tl.cdiv(D, BLOCK_N)
-    expert, first, end = _find_rows(offsets, tl.program_id(0) // across, E, E_PADDED, BLOCK_M)
+    tile, column = _place(tl.program_id(0), tl.num_programs(0) // across, across)
+    expert, first, end = _find_rows(offsets, tile, E, E_PADDED, BLOCK_M)
     if first >= end:
         return
     rows, live_rows = _tile_rows(first, end, BLOCK_M)
-    columns = tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)
+    columns = column * BLOCK_N + tl.arange(0, BLOCK_N)
     live_columns = _within(columns, D, BLOCK_N)
     matrix = weights + expert * D * DEPTH + columns.to(tl.int64) * COLUMN_STRIDE
     total = _product(
@@ -168,11 +182,12 @@ def pull_back(
 ) -> None:  # fmt: skip
     """With G = grad[token] @ w_out, a score's gradient is G . activation, here tile by tile."""
     across = tl.cdiv(H, BLOCK_N)
-    expert, first, end = _find_rows(offsets, tl.program_id(0) // across, E, E_PADDED, BLOCK_M)
+    tile, column = _place(tl.program_id(0), tl.num_programs(0) // across, across)
+    expert, first, end = _find_rows(offsets, tile, E, E_PADDED, BLOCK_M)
     if first >= end:
         return
     rows, live_rows = _tile_rows(first, end, BLOCK_M)
-    units = tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)
+    units = column * BLOCK_N + tl.arange(0, BLOCK_N)
     live_units = _within(units, H, BLOCK_N)
     sources = grad + tl.load(tokens + rows).to(tl.int64) * D
     pulled = _product(sources, w_out + expert * D * H + units, live_units, D, H, BLOCK_K, PRECISION)
@@ -192,7 +207,7 @@ def pull_back(
         value, slope = value * up, slope * up
     store(grad_pre + at, pulled * score * slope, live)
     store(activations + rows[:, None] * H + units[None, :], value * score, live)
-    part = score_parts + rows * across + tl.program_id(0) % across
+    part = score_parts + rows * across + column
     tl.store(part, tl.sum(pulled * value, 1), mask=live_rows)
 
 
@@ -205,8 +220,8 @@ def sum_outer_products(
     """out[expert] = left.T @ right over its rows. One side is per token, the other per row."""
     down, across = tl.cdiv(HEIGHT, BLOCK_M), tl.cdiv(WIDTH, BLOCK_N)
     expert = tl.program_id(0) // (down * across)
-    i = tl.program_id(0) // across % down * BLOCK_M + tl.arange(0, BLOCK_M)
-    j = tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)
+    tile, column = _place(tl.program_id(0) % (down * across), down, across)
+    i, j = tile * BLOCK_M + tl.arange(0, BLOCK_M), column * BLOCK_N + tl.arange(0, BLOCK_N)
     live_i, live_j = _within(i, HEIGHT, BLOCK_M)[:, None], _within(j, WIDTH, BLOCK_N)[None, :]
     start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)

@@ -3,6 +3,7 @@
 No count is read back to the host: each grid covers the most tiles that its rows could need.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from triton import cdiv, next_power_of_2
 from moe_layers.kernels import dropout
 from moe_layers.kernels.experts import Gradients, Wanted, Work
 from moe_layers.kernels.triton_backend import expert_kernels as kernels
-from moe_layers.kernels.triton_backend.expert_tiles import Tiles, tiles_for
+from moe_layers.kernels.triton_backend import launch
+from moe_layers.kernels.triton_backend.expert_tiles import Tiles, candidates
 from moe_layers.kernels.triton_backend.launch import dot_precision, on_device_of, require
+from moe_layers.kernels.triton_backend.tuning import run_tuned
 
 _SUM_ROWS, _SUM_COLUMNS = 16, 128
 
@@ -21,39 +24,51 @@ prepare = require
 
 
 def forward(work: Work, keep: bool) -> tuple[Tensor, Tensor]:
-    plan, rows, hidden = work.plan, len(work.scores), work.w_out.shape[2]
-    pre = work.x.new_empty(rows if keep else 0, work.w_in.shape[1])
-    activations = work.x.new_empty(rows, hidden)
-    tiles = tiles_for("project_in", work.x.dtype)
-    across = cdiv(hidden, tiles.BLOCK_N // 2 if work.gated else tiles.BLOCK_N)
-    with on_device_of(work.x):
+    plan, rows, (_, projected, _) = work.plan, len(work.scores), work.w_in.shape
+    pre = work.x.new_empty(rows if keep else 0, projected)
+    activations = work.x.new_empty(rows, work.w_out.shape[2])
+
+    def project_in(tiles: Tiles) -> None:
         _launch_over_rows(
-            kernels.project_in, work, tiles, across,
+            kernels.project_in, work, tiles, cdiv(projected, tiles.BLOCK_N),
             work.x, work.w_in, work.b_in, work.scores, plan.tokens, plan.offsets, work.keys,
             pre if keep else None, activations, **_activation_arguments(work),
         )  # fmt: skip
+
+    with on_device_of(work.x):
+        _tuned("project_in", work, projected, project_in, work.x.shape[1], work.function)
         return _project_and_combine(work, activations, work.w_out.mT), pre
 
 
 def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted) -> Gradients:
     plan, rows, hidden = work.plan, len(work.scores), work.w_out.shape[2]
-    tiles = tiles_for("pull_back", work.x.dtype)
-    across = cdiv(hidden, tiles.BLOCK_N)
     grad_pre, activations = torch.empty_like(pre), pre.new_empty(rows, hidden)
-    score_parts = work.scores.new_zeros(rows, across)
-    with on_device_of(work.x):
+
+    def pull_back(tiles: Tiles) -> Tensor:
+        score_parts = work.scores.new_zeros(rows, across := cdiv(hidden, tiles.BLOCK_N))
         _launch_over_rows(
             kernels.pull_back, work, tiles, across,
             grad, work.w_out, pre, work.scores, plan.tokens, plan.offsets, work.keys,
             grad_pre, activations, score_parts, **_activation_arguments(work),
         )  # fmt: skip
+        return score_parts.sum(1)
+
+    with on_device_of(work.x):
+        grad_scores = _tuned("pull_back", work, hidden, pull_back, grad.shape[1], work.function)
         return Gradients(
             _project_and_combine(work, grad_pre, work.w_in) if wanted.x else None,
-            score_parts.sum(1),
+            grad_scores,
             _sum_outer_products(work, grad_pre, work.x, False) if wanted.w_in else None,
             _sum_rows(work, grad_pre) if wanted.b_in else None,
             _sum_outer_products(work, grad, activations, True) if wanted.w_out else None,
         )
+
+
+def _tuned(kernel: str, work: Work, columns: int, run: Callable[[Tiles], Any], *more: Any) -> Any:
+    """`more` tells this problem from the kernel's others with as many columns."""
+    dtype, count = work.x.dtype, len(work.w_in)
+    suitable = candidates(kernel, launch.architecture(), dtype, columns, len(work.scores) // count)
+    return run_tuned((kernel, dtype, count, work.gated, columns, *more), suitable, run)
 
 
 def _activation_arguments(work: Work) -> dict[str, Any]:
@@ -81,15 +96,19 @@ def _launch_over_rows(
 
 def _project_and_combine(work: Work, source: Tensor, weights: Tensor) -> Tensor:
     """`weights` is an [E, depth, D] view."""
-    (tokens, width), tiles = work.x.shape, tiles_for("project_out", work.x.dtype)
+    (tokens, width), (_, depth_stride, column_stride) = work.x.shape, weights.stride()
     if len(source) == 0:
         return torch.zeros_like(work.x)
     per_row, out = source.new_empty(len(source), width), torch.empty_like(work.x)
-    _launch_over_rows(
-        kernels.project_out, work, tiles, cdiv(width, tiles.BLOCK_N),
-        source, weights, work.plan.offsets, per_row,
-        DEPTH=weights.shape[1], DEPTH_STRIDE=weights.stride(1), COLUMN_STRIDE=weights.stride(2),
-    )  # fmt: skip
+
+    def project_out(tiles: Tiles) -> None:
+        _launch_over_rows(
+            kernels.project_out, work, tiles, cdiv(width, tiles.BLOCK_N),
+            source, weights, work.plan.offsets, per_row,
+            DEPTH=weights.shape[1], DEPTH_STRIDE=depth_stride, COLUMN_STRIDE=column_stride,
+        )  # fmt: skip
+
+    _tuned("project_out", work, width, project_out, weights.shape[1], depth_stride)
     kernels.combine[(cdiv(tokens, _SUM_ROWS), cdiv(width, _SUM_COLUMNS))](
         per_row, work.plan.rows, out, tokens,
         D=width, K=work.plan.rows.shape[1], BLOCK_M=_SUM_ROWS, BLOCK_N=_SUM_COLUMNS,
@@ -101,11 +120,17 @@ def _sum_outer_products(work: Work, left: Tensor, right: Tensor, gather_left: bo
     count, height, width = len(work.w_in), left.shape[1], right.shape[1]
     if len(work.scores) == 0:
         return left.new_zeros(count, height, width)
-    out, tiles = left.new_empty(count, height, width), tiles_for("sum_outer_products", left.dtype)
-    kernels.sum_outer_products[(count * cdiv(height, tiles.BLOCK_M) * cdiv(width, tiles.BLOCK_N),)](
-        left, right, work.plan.tokens, work.plan.offsets, out, **tiles._asdict(),
-        HEIGHT=height, WIDTH=width, GATHER_LEFT=gather_left, PRECISION=dot_precision(left.dtype),
-    )  # fmt: skip
+    out = left.new_empty(count, height, width)
+
+    def run(tiles: Tiles) -> None:
+        programs = count * cdiv(height, tiles.BLOCK_M) * cdiv(width, tiles.BLOCK_N)
+        kernels.sum_outer_products[(programs,)](
+            left, right, work.plan.tokens, work.plan.offsets, out, **tiles._asdict(),
+            HEIGHT=height, WIDTH=width, GATHER_LEFT=gather_left,
+            PRECISION=dot_precision(left.dtype),
+        )  # fmt: skip
+
+    _tuned("sum_outer_products", work, width, run, height, gather_left)
     return out
 
 

@@ -1,6 +1,7 @@
 """What every launch needs to know about the device."""
 
 import contextlib
+import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -24,6 +25,21 @@ def require(device: torch.device) -> None:
 def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
     """Triton launches on the current device, whichever one holds the tensors."""
     return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+
+
+def architecture() -> int:
+    """Of the current device, such as 90. 0 where it is no NVIDIA card."""
+    return 0 if INTERPRETED else _architecture(triton.runtime.driver.active.get_current_device())
+
+
+@functools.cache
+def _architecture(device: int) -> int:
+    found = triton.runtime.driver.active.get_current_target().arch
+    return found if isinstance(found, int) else 0
+
+
+def card_name() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_initialized() else "none"
 
 
 def dot_precision(dtype: torch.dtype) -> str:

@@ -1,5 +1,6 @@
 // The experts' fused feed-forward. T tokens of width D; E experts of hidden width H; R rows,
-// sorted by expert; P is 2H with a gate, and H without. All arithmetic is fp32.
+// sorted by expert; P is 2H with a gate, and H without. All sums are fp32. The operands of the
+// products (x, grad and the two scratch matrices) are kOperand.
 //
 // Every element of a result belongs to one task, which sums it in a fixed order. So there are no
 // atomics, nothing of size R x D, and the bits do not depend on the number of threads.
@@ -8,6 +9,8 @@
 
 namespace {
 
+INLINE Array operand(const void* data) { return {data, kOperand}; }
+
 // The fields of these three structs are in the order in which experts.py passes them.
 struct Problem {
   i64 threads;
@@ -15,16 +18,17 @@ struct Problem {
   Function function;
   i64 gated, num_tokens, width, hidden, num_experts, dropout_threshold;
   double dropout_scale;
-  const float *x, *scores;
+  const void* x;
+  const float* scores;
   const void *w_in, *b_in, *w_out;
   const int32_t *tokens, *offsets;
   const uint32_t* keys;
   void* pre;           // [R, P]; null when no backward pass will follow
-  float* activations;  // [R, H] scratch: activation x dropout x score
+  void* activations;   // [R, H] scratch: activation x dropout x score
 
   i64 projected() const { return gated ? 2 * hidden : hidden; }
-  const float* token_of(const float* matrix, i64 row) const { return matrix + tokens[row] * width; }
-  Array typed(const void* data) const { return {data, dtype}; }
+  Array token_of(const void* matrix, i64 row) const { return operand(matrix) + tokens[row] * width; }
+  Array typed(const void* data) const { return {data, kPerWord == 1 ? dtype : kOperand}; }
 
   INLINE Vec dropout(i64 row, i64 column) const {
     if (!keys) return splat(1);
@@ -38,8 +42,8 @@ struct Forward : Problem {
 };
 
 struct Backward : Problem {
-  const float* grad;
-  float* grad_pre;  // [R, P] scratch
+  const void* grad;
+  void* grad_pre;   // [R, P] scratch
   void* grad_x;     // like the weights' gradients, null when it is not wanted
   float* grad_scores;
   void *grad_w_in, *grad_b_in, *grad_w_out;
@@ -103,7 +107,7 @@ void project_in(const Problem& p) {
           value *= up;
         }
         value *= p.dropout(row, unit) * p.scores[row];
-        Array(p.activations).store(row * p.hidden + unit, value, left);
+        operand(p.activations).store(row * p.hidden + unit, value, left);
       }
     }
   });
@@ -113,7 +117,7 @@ void project_in(const Problem& p) {
 // pack(expert, first column, panel, first, depth) supplies. A task owns one panel of columns for a
 // range of tokens, and goes through the experts in order.
 template <class Pack>
-void project_and_combine(const Problem& p, const float* rows, i64 depth, void* out, const Pack& pack) {
+void project_and_combine(const Problem& p, const void* rows, i64 depth, void* out, const Pack& pack) {
   const i64 panels = ceil_div(p.width, kPanel);
   const i64 ranges = std::min(ceil_div(4 * p.threads, panels), ceil_div(p.num_tokens, kBlockRows));
   parallel_for(p.threads, panels * ranges, [&](i64 index) {
@@ -130,7 +134,7 @@ void project_and_combine(const Problem& p, const float* rows, i64 depth, void* o
     std::fill_n(sums, end - begin, Line{});
     for (const Block& block : blocks) {
       const Line* part = product(
-          block.count, depth, [&](i64 r) { return rows + (block.first + r) * depth; },
+          block.count, depth, [&](i64 r) { return operand(rows) + (block.first + r) * depth; },
           [&](Line* panel, i64 first, i64 piece) { pack(block.expert, column, panel, first, piece); });
       for (i64 r = 0; r < block.count; ++r) {
         Line& sum = sums[p.tokens[block.first + r] - begin];
@@ -158,7 +162,7 @@ void pull_back(const Backward& p) {
         });
     for (i64 r = 0, row = block.first; r < block.count; ++r, ++row) {
       const Array pre = p.typed(p.pre) + row * p.projected();
-      const Array grad_pre(p.grad_pre + row * p.projected());
+      const Array grad_pre = operand(p.grad_pre) + row * p.projected();
       Vec score_part = {};
       for (i64 v = 0, unit = column; v < kPanelVectors && unit < p.hidden; ++v, unit += kLanes) {
         const i64 left = p.hidden - unit;
@@ -167,7 +171,7 @@ void pull_back(const Backward& p) {
         const Vec kept = p.dropout(row, unit), value = gate.value * up * kept;
         const Vec grad_value = pulled[r].part[v] * kept * p.scores[row];
         score_part += pulled[r].part[v] * value;
-        Array(p.activations).store(row * p.hidden + unit, value * p.scores[row], left);
+        operand(p.activations).store(row * p.hidden + unit, value * p.scores[row], left);
         grad_pre.store(unit, grad_value * up * gate.slope, left);
         if (p.gated) grad_pre.store(p.hidden + unit, grad_value * gate.value, left);
       }
@@ -199,18 +203,21 @@ void sum_outer_products(const Problem& p, void* out, i64 height, i64 width, cons
     const float* rows[kHeight];
     for (i64 i = 0; i < count; ++i) rows[i] = reinterpret_cast<const float*>(transposed + i * kStride);
     // An idle expert makes one pass of depth 0, which stores exact zeros.
-    const i64 passes = std::max<i64>(ceil_div(end - begin, kDepth), 1);
+    const i64 passes = std::max<i64>(ceil_div(end - begin, kDepth * kPerWord), 1);
     for (i64 pass = 0; pass < passes; ++pass) {
       const i64 first = begin + (end - begin) * pass / passes;
       const i64 depth = begin + (end - begin) * (pass + 1) / passes - first;
-      for (i64 d = 0; d < depth; d += kLanes) {
-        pack_transposed(transposed + d / kLanes, kStride, count, depth - d,
-                        [&](i64 l) { return Array(left(first + d + l) + top); });
+      const i64 words = ceil_div(depth, kPerWord);
+      const auto left_row = [&](i64 d) { return left(first + d) + top; };
+      for (i64 word = 0; word < words; word += kLanes) {
+        transpose_into(transposed + word / kLanes, kStride, count, words - word, [&](i64 lane, i64 i) {
+          return words_across(left_row, word + lane, depth, i, count - i);
+        });
       }
       for (i64 n = 0, column = first_column; n < panels; ++n, column += kPanel) {
         Line* sum = sums + (passes > 1 ? n * kHeight : 0);
-        pack_rows(panel, depth, width - column, [&](i64 d) { return Array(right(first + d) + column); });
-        multiply(rows, count, 0, depth, panel, sum, pass > 0);
+        pack_rows(panel, depth, width - column, [&](i64 d) { return right(first + d) + column; });
+        multiply(rows, count, 0, words, panel, sum, pass > 0);
         for (i64 i = 0; pass == passes - 1 && i < count; ++i) {
           store_line(p.typed(out) + ((expert * height + top + i) * width + column), sum[i], width - column);
         }
@@ -228,7 +235,7 @@ void sum_bias_gradients(const Backward& p) {
     for (i64 first = p.offsets[expert]; first < end; first += kBlockRows) {
       Vec sum = {};
       for (i64 row = first; row < std::min(first + kBlockRows, end); ++row) {
-        sum += Array(p.grad_pre).load(row * width + column, width - column);
+        sum += operand(p.grad_pre).load(row * width + column, width - column);
       }
       total += sum;
     }
@@ -254,11 +261,11 @@ void backward(const Backward& p) {
   if (p.grad_w_out) {
     sum_outer_products(
         p, p.grad_w_out, p.width, p.hidden, [&](i64 row) { return p.token_of(p.grad, row); },
-        [&](i64 row) { return p.activations + row * p.hidden; });
+        [&](i64 row) { return operand(p.activations) + row * p.hidden; });
   }
   if (p.grad_w_in) {
     sum_outer_products(
-        p, p.grad_w_in, projected, p.width, [&](i64 row) { return p.grad_pre + row * projected; },
+        p, p.grad_w_in, projected, p.width, [&](i64 row) { return operand(p.grad_pre) + row * projected; },
         [&](i64 row) { return p.token_of(p.x, row); });
   }
   if (p.grad_b_in) sum_bias_gradients(p);

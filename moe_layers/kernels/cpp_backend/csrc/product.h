@@ -4,6 +4,10 @@
 // is summed in the same order whatever else is in the batch, so a token's bits are its own.
 #pragma once
 
+#if defined(__AVX512BF16__)
+#include <immintrin.h>
+#endif
+
 #include "simd.h"
 #include "threads.h"
 
@@ -23,54 +27,102 @@ INLINE void store_line(Array to, const Line& line, i64 columns) {
 
 INLINE i64 whole_strips(i64 rows) { return ceil_div(rows, kStripRows) * kStripRows; }
 
-// out[r] (+)= sum over d < depth of rows[r][first + d] * panel[d]. `out` holds whole strips.
+// An operand's 32-bit word holds one fp32 number, or two bf16 numbers that follow each other along
+// the depth. Words travel as floats, which nothing but `multiply_add` computes with.
+#if defined(MOE_BF16_PAIRS)
+constexpr int kPerWord = 2;
+constexpr Dtype kOperand = kBFloat16;
+INLINE Vec multiply_add(Vec sum, float word, Vec words) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_ps(word), (__m512bh)words);
+#else  // what that instruction does, so that any CPU can test the rest
+  uint32_t pair;
+  std::memcpy(&pair, &word, sizeof pair);
+  const Bits left = Bits{} + pair, right = (Bits)words;
+  return sum + (Vec)(left & 0xFFFF0000) * (Vec)(right & 0xFFFF0000) + (Vec)(left << 16) * (Vec)(right << 16);
+#endif
+}
+#else
+constexpr int kPerWord = 1;
+constexpr Dtype kOperand = kFloat32;
+INLINE Vec multiply_add(Vec sum, float word, Vec words) { return sum + word * words; }
+#endif
+
+// The words of a row whose elements run along the depth.
+INLINE Array words_along(Array row) { return kPerWord == 1 ? row : Array(row.data); }
+
+// Word number `word` of each column, where row(d) runs across the columns, for d < depth.
+template <class Row>
+INLINE Vec words_across(const Row& row, i64 word, i64 depth, i64 column, i64 count) {
+  const Vec first = row(word * kPerWord).load(column, count);
+  if (kPerWord == 1) return first;
+  const Vec second = 2 * word + 1 < depth ? row(2 * word + 1).load(column, count) : Vec{};
+  return (Vec)((Bits)first >> 16 | (Bits)second);
+}
+
+template <int Rows>
+INLINE void multiply_strip(const float* const* rows, i64 first, i64 depth, const Line* panel,
+                           Line* out, bool accumulate) {
+  const float* strip[Rows];
+  Vec sums[Rows][kPanelVectors] = {};
+  for (int r = 0; r < Rows; ++r) strip[r] = rows[r] + first;
+  for (i64 d = 0; d < depth; ++d) {
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+      const float factor = strip[r][d];
+#pragma GCC unroll 4
+      for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = multiply_add(sums[r][v], factor, panel[d].part[v]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kPanelVectors; ++v) {
+      out[r].part[v] = accumulate ? out[r].part[v] + sums[r][v] : sums[r][v];
+    }
+  }
+}
+
+// out[r] (+)= sum over d < depth of rows[r][first + d] * panel[d], in words. The last rows take
+// lower strips, so that an expert's tail, or a single token, costs only its own rows.
 inline void multiply(const float* const* rows, i64 count, i64 first, i64 depth, const Line* panel,
                      Line* out, bool accumulate) {
-  for (i64 top = 0; top < count; top += kStripRows, out += kStripRows) {
-    const float* strip[kStripRows];
-    Vec sums[kStripRows][kPanelVectors] = {};
-    for (int r = 0; r < kStripRows; ++r) strip[r] = rows[std::min(top + r, count - 1)] + first;
-    for (i64 d = 0; d < depth; ++d) {
-#pragma GCC unroll 8
-      for (int r = 0; r < kStripRows; ++r) {
-        const float factor = strip[r][d];
-#pragma GCC unroll 4
-        for (int v = 0; v < kPanelVectors; ++v) sums[r][v] += factor * panel[d].part[v];
-      }
-    }
-#pragma GCC unroll 8
-    for (int r = 0; r < kStripRows; ++r) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kPanelVectors; ++v) {
-        out[r].part[v] = accumulate ? out[r].part[v] + sums[r][v] : sums[r][v];
-      }
-    }
+  i64 top = 0;
+  for (; top + kStripRows <= count; top += kStripRows) {
+    multiply_strip<kStripRows>(rows + top, first, depth, panel, out + top, accumulate);
   }
+  for (; top + 2 <= count; top += 2) multiply_strip<2>(rows + top, first, depth, panel, out + top, accumulate);
+  if (top < count) multiply_strip<1>(rows + top, first, depth, panel, out + top, accumulate);
 }
 
-// panel[d] = the first `columns` elements of row(d), then zeros.
+// panel = the first `columns` elements of each row(d), then zeros.
 template <class Row>
 void pack_rows(Line* panel, i64 depth, i64 columns, const Row& row) {
-  for (i64 d = 0; d < depth; ++d) {
-    const Array source = row(d);
+  for (i64 word = 0; word * kPerWord < depth; ++word) {
     for (int v = 0; v < kPanelVectors; ++v) {
-      panel[d].part[v] = source.load(v * kLanes, columns - v * kLanes);
+      panel[word].part[v] = words_across(row, word, depth, v * kLanes, columns - v * kLanes);
     }
   }
 }
 
-// Lane l of out[i * step] = row(l)[i], for i < length. Lanes from `count` on are zero.
-// `out` has room for `length` rounded up to kLanes.
-template <class Row>
-void pack_transposed(Vec* out, i64 step, i64 length, i64 count, const Row& row) {
+// Lane l of out[i * step] = load(l, i)[0], for i < length, where load(l, i) is a vector from i on.
+// Lanes from `count` on are zero. `out` has room for `length` rounded up to kLanes.
+template <class Load>
+INLINE void transpose_into(Vec* out, i64 step, i64 length, i64 count, const Load& load) {
   for (i64 first = 0; first < length; first += kLanes) {
     Vec square[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      square[lane] = lane < count ? row(lane).load(first, length - first) : Vec{};
-    }
+    for (int lane = 0; lane < kLanes; ++lane) square[lane] = lane < count ? load(lane, first) : Vec{};
     transpose(square);
     for (int i = 0; i < kLanes; ++i) out[(first + i) * step] = square[i];
   }
+}
+
+// The same for `count` rows whose `depth` elements run along the depth.
+template <class Row>
+void pack_transposed(Vec* out, i64 step, i64 depth, i64 count, const Row& row) {
+  const i64 words = depth / kPerWord;
+  transpose_into(out, step, words, count,
+                 [&](i64 lane, i64 first) { return words_along(row(lane)).load(first, words - first); });
 }
 
 // row(0 .. count) times the panel that pack(panel, first, depth) supplies piece by piece.
@@ -82,11 +134,11 @@ const Line* product(i64 count, i64 depth, const Row& row, const Pack& pack) {
   Line* panel = panel_memory.take(kMaxDepth);
   Line* out = out_memory.take(whole_strips(count));
   const float** rows = row_memory.take(count);
-  for (i64 r = 0; r < count; ++r) rows[r] = row(r);
-  for (i64 first = 0; first < depth; first += kMaxDepth) {
-    const i64 piece = std::min(kMaxDepth, depth - first);
+  for (i64 r = 0; r < count; ++r) rows[r] = static_cast<const float*>(Array(row(r)).data);
+  for (i64 first = 0; first < depth; first += kMaxDepth * kPerWord) {
+    const i64 piece = std::min(kMaxDepth * kPerWord, depth - first);
     pack(panel, first, piece);
-    multiply(rows, count, first, piece, panel, out, first > 0);
+    multiply(rows, count, first / kPerWord, piece / kPerWord, panel, out, first > 0);
   }
   return out;
 }

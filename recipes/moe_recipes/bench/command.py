@@ -1,0 +1,110 @@
+"""The command's flags, which need no torch, and what it does with them."""
+
+import argparse
+import json
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from moe_layers import MoEConfig, layouts
+from moe_layers.config import BACKENDS
+from moe_layers.options import ConfigError, suggest
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not allowed: use a whole number from 1")
+    return int(text)
+
+
+def add_parser(commands: Any) -> None:
+    bench = commands.add_parser(
+        "bench",
+        help="time the layer or the attention on your shape, beside the installed peers",
+        epilog="example: moe-layers bench layer --tokens 4096 --experts 32 --dtype bfloat16",
+    )
+    bench.set_defaults(run=run)
+    kinds = bench.add_subparsers(dest="kind", required=True)
+    layer = kinds.add_parser("layer", help="SwiGLU, dropless, routing included")
+    attention = kinds.add_parser("attention", help="causal")
+    attention.add_argument("--layout", default="bigbird", help="a mode of docs/attention.md")
+    of_layer = {"tokens": 2048, "model-dim": 512, "hidden-dim": 128, "experts": 64, "top-k": 8}
+    of_attention = {"tokens": 8192, "heads": 8, "head-dim": 64, "block": 64}
+    for kind, sizes in (
+        (layer, of_layer | {"rounds": 15}),
+        (attention, of_attention | {"rounds": 5}),
+    ):
+        for name, default in sizes.items():
+            kind.add_argument(f"--{name}", type=_count, default=default, help=f"default: {default}")
+        kind.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+        kind.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+        kind.add_argument("--backend", choices=BACKENDS, default="auto")
+        kind.add_argument("--forward-only", action="store_true", help="as in decoding")
+        kind.add_argument("--peers", nargs="*", help="only these (default: all that are installed)")
+        kind.add_argument("--tune", action="store_true", help="on a GPU: time tiles, keep the best")
+        kind.add_argument("--json", type=Path, help="write the figures to this file too")
+
+
+def _device(name: str | None) -> Any:
+    import torch
+
+    known = ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
+    name = {None: known[min(1, len(known) - 1)], "cuda": "cuda:0"}.get(name, name)
+    if name not in known:
+        raise ConfigError(f"--device {name} is not here: use {' or '.join(known)}")
+    if (device := torch.device(name)).type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def _chosen(wanted: list[str] | None, known: tuple[str, ...]) -> tuple[str, ...]:
+    """A peer's first word stands for all of its settings."""
+    firsts = {name: name.split()[0].lower() for name in known}
+    for name in (name for name in wanted or () if name.lower() not in firsts.values()):
+        raise ConfigError(f"--peers {name} is not known: {suggest(name, {*firsts.values()})}")
+    return tuple(n for n in known if wanted is None or firsts[n] in map(str.lower, wanted))
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from moe_layers.kernels.select import BackendError
+    from moe_recipes.bench import attention, layer, race
+
+    device, dtype = _device(args.device), getattr(torch, args.dtype)
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        raise ConfigError(f"--json {args.json} cannot be written: name a file in a folder")
+    if args.tune and (device.type != "cuda" or dtype == torch.float32):
+        raise ConfigError("--tune needs --device cuda and a half --dtype: nothing else has tiles")
+    if args.tune:
+        os.environ["MOE_LAYERS_TUNE"] = "1"
+    logging.disable(logging.WARNING)  # the peers'
+    warnings.filterwarnings("ignore", "(?!moe-layers)")
+    how = {"rounds": args.rounds, "backward": not args.forward_only}
+    try:
+        if args.kind == "layer":
+            sizes = (args.model_dim, args.hidden_dim, args.experts, args.top_k)
+            config, peers = (
+                MoEConfig(*sizes, backend=args.backend),
+                _chosen(args.peers, (*layer.PEERS,)),
+            )
+            report = layer.measure(config, args.tokens, dtype, device, peers=peers, **how)
+        else:
+            pattern = (
+                attention.big_bird(args.block)
+                if args.layout == "bigbird"
+                else layouts.from_deepspeed({"mode": args.layout, "block": args.block})
+            )
+            shape = (args.heads, args.tokens, args.head_dim)
+            peers = _chosen(args.peers, (attention.DENSE, attention.FLEX))
+            report = attention.measure(
+                pattern, shape, dtype, device, peers=peers, backend=args.backend, **how
+            )
+    except (BackendError, torch.OutOfMemoryError, ValueError) as error:
+        raise ConfigError(str(error)) from None
+    print(race.table(report))
+    if args.json:
+        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    return 0

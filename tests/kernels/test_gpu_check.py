@@ -1,0 +1,59 @@
+"""The logic of the one command for a GPU."""
+
+import json
+import sys
+import time
+
+from moe_recipes import cli
+from tools import gpu_check
+from tools.gpu_check import Stage, Step
+
+
+def python(name, code, **options):
+    return Step(name, [sys.executable, "-c", code], **options)
+
+
+def test_it_goes_on_after_a_failure_or_a_hang_and_keeps_its_time(tmp_path):
+    figures = "import sys; open(sys.argv[2], 'w').write('{\"ms\": 3}')"
+    stages = [
+        Stage(0.4, [python("fails", "1 / 0"), python("hangs", "import time; time.sleep(99)")]),
+        Stage(
+            1, [python("measures", figures, wants_json=True), python("lacks", "", needs=["nil"])]
+        ),
+    ]
+    start = time.monotonic()
+    assert not gpu_check.check(lambda _: stages, tmp_path / "results.json", seconds=6)
+    assert time.monotonic() - start < 9
+    steps = json.loads((tmp_path / "results.json").read_text())["steps"]
+    assert [step["status"] for step in steps.values()] == [
+        "failed",
+        "out of time",
+        "passed",
+        "skipped",
+    ]
+    assert "ZeroDivisionError" in steps["fails"]["output"]
+    assert steps["measures"]["figures"] == {"ms": 3}
+
+
+def test_a_bare_checkout_finds_its_hosts_and_cures_fairseq(tmp_path):
+    code = (
+        "import site, sys; site.sethelper(); sys.path.append(sys.argv[1])\n"
+        "import sitecustomize, fairseq\n"
+        "from moe_recipes.hosts import find_host; find_host('fairseq')"
+    )
+    # -S leaves out the .pth files, and with them this project's installation.
+    packages = next(path for path in sys.path if path.endswith("site-packages"))
+    step = Step("bare", [sys.executable, "-S", "-c", code, packages])
+    assert gpu_check.check(lambda _: [Stage(1, [step])], tmp_path / "results.json")
+
+
+def test_the_real_stages_are_valid_commands_within_8_minutes(tmp_path):
+    stages = gpu_check.stages(tmp_path)
+    assert [stage.ends_by for stage in stages] == sorted(stage.ends_by for stage in stages)
+    assert stages[-1].ends_by * gpu_check.SECONDS < 480
+    steps = [step for stage in stages for step in stage.steps]
+    ours = [step.command[3:] for step in steps if step.command[:3] == gpu_check.COMMAND]
+    assert [cli._parser().parse_args(words).command for words in ours] == 2 * ["train"] + 4 * [
+        "bench"
+    ]
+    assert any("test_experts_exact" in step.name for step in steps)

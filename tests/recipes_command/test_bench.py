@@ -1,0 +1,41 @@
+"""`moe-layers bench`. No test asserts a speed."""
+
+import json
+
+import pytest
+import torch
+
+from moe_layers import MoEConfig
+from moe_recipes.bench import attention, layer, race
+from support.processes import run
+
+CPU = torch.device("cpu")
+
+
+def test_the_layer_beside_the_installed_peers(tmp_path):
+    sizes = "--tokens 33 --model-dim 16 --hidden-dim 8 --experts 4 --top-k 2 --rounds 1"
+    command = f"moe-layers bench layer {sizes} --json {tmp_path / 'figures.json'}"
+    assert "TFLOP/s" in run(*command.split(), env={"CUDA_VISIBLE_DEVICES": ""}).stdout
+    report = json.loads((tmp_path / "figures.json").read_text())
+    assert {"bound", "Megatron", "transformers grouped_mm", "transformers loop"} < {
+        *report["results"]
+    }
+    ours = report["results"]["moe-layers"]
+    assert ours["tflops"] * ours["ms"] * 1e9 == pytest.approx(18 * 33 * 2 * 16 * 8)
+    assert all("No module named" in reason for reason in report["left_out"].values())
+
+
+def test_the_attention_beside_dense():
+    pattern, peers = attention.big_bird(16), (attention.DENSE,)
+    report = attention.measure(pattern, (2, 200, 8), torch.float32, CPU, rounds=1, peers=peers)
+    assert report["results"].keys() == {"moe-layers", "dense"}
+    assert report["live_blocks"] == pattern.build(2, 13).tril().sum()
+
+
+def test_a_peer_that_computes_something_else_is_not_timed(monkeypatch):
+    monkeypatch.setitem(layer.PEERS, "wrong", lambda ours: (ours, lambda x: 1.01 * ours(x).hidden))
+    report = layer.measure(MoEConfig(8, 8, 4), 9, torch.float32, CPU, rounds=1, peers=["wrong"])
+    assert "is off by" in report["left_out"]["wrong"]
+    with pytest.raises(ValueError, match="moe-layers is off by"):
+        wrong = race.Contender(lambda: [torch.ones(3, 3)], 1)
+        race.race({race.OURS: lambda: wrong}, [torch.eye(3)], CPU, 1)
