@@ -94,7 +94,7 @@ class MoE(nn.Module):
         losses = router_losses(self.router, route, x.shape[:-1])
         aux_loss = weighted_sum(losses, self.config.losses)
         stats = MoEStats(route, losses, self.experts.backend(dtype), traffic)
-        balance, z = losses["balance"], losses.get("z", aux_loss.new_zeros(()))
+        balance, z = losses["balance"], losses["z"] if "z" in losses else aux_loss.new_zeros(())
         return MoEOutput(hidden.view(x.shape), aux_loss, stats, balance, z, route)
 
     def _routed(self, x: Tensor, route: Route, dtype: torch.dtype, traffic: Traffic) -> Tensor:

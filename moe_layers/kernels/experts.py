@@ -71,12 +71,12 @@ class _Operands(NamedTuple):
     dropout: float
     dtype: torch.dtype
 
-    def work(self) -> Work:
+    def work(self, with_rows: bool = True) -> Work:
         def cast(tensor: Any) -> Any:
             return None if tensor is None else tensor.to(self.dtype).contiguous()
 
         scores = self.scores.to(at_least_fp32(self.dtype)).flatten().index_select(0, self.choices)
-        plan = Plan.of(self.choices, self.offsets, *self.scores.shape)
+        plan = Plan.of(self.choices, self.offsets, *self.scores.shape, with_rows)
         return Work(
             cast(self.x), scores, cast(self.w_in), cast(self.b_in), cast(self.w_out),
             plan, self.keys, *ACTIVATIONS[self.activation], self.dropout,
@@ -92,7 +92,7 @@ _DIFFERENTIABLE, _TENSORS = 6, 9
 
 
 def _forward(backend: str, operands: _Operands, keep: bool) -> tuple[Tensor, Tensor]:
-    work = operands.work()
+    work = operands.work(with_rows=backend != "cpp" or operands.b_out is not None)
     y, pre = select.load(backend, "experts").forward(work, keep)
     if operands.b_out is not None:
         output_bias.add_(y, operands.b_out, operands.scores, work.plan)
@@ -172,7 +172,17 @@ def feed_forward(backend: str, *operands: Any) -> Tensor:
     """[T, D]: each token's sum, over its rows, of score x expert(token). See `_Operands`."""
     inputs = operands[:_DIFFERENTIABLE]
     keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    if backend == "cpp" and not keep and _runs_eagerly(operands[0]):
+        # When decoding, the dispatcher would take as long as the kernel.
+        with no_autocast(operands[0].device):
+            return _forward(backend, _Operands(*operands), False)[0]
     return _OPS[backend](*operands, keep)[0]
+
+
+def _runs_eagerly(x: Tensor) -> bool:
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
+        return False
+    return not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
 
 
 @select.outside_compiled_graphs

@@ -42,7 +42,8 @@ class _Product(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None) -> Tensor:
-    logits: Tensor = (_product if exporting() else _Product.apply)(x, weight, padding)
+    plain = exporting() or not torch.is_grad_enabled()
+    logits: Tensor = (_product if plain else _Product.apply)(x, weight, padding)
     return logits if bias is None else logits + bias
 
 

@@ -17,8 +17,10 @@ class Plan(NamedTuple):
     rows: Tensor  # [T, k] int32, the row of each choice, or -1
 
     @staticmethod
-    def of(choices: Tensor, offsets: Tensor, tokens: int, k: int) -> "Plan":
+    def of(choices: Tensor, offsets: Tensor, tokens: int, k: int, with_rows: bool = True) -> "Plan":
         """From what `sort_choices` returned, which is all that backward needs to keep."""
+        if not with_rows:  # for a kernel that does not look at them
+            return Plan(choices // k, offsets, choices)
         numbers = torch.arange(len(choices), device=choices.device, dtype=torch.int32)
         numbers.masked_fill_(numbers >= offsets[-1], -1)
         rows = numbers.new_full((tokens * k,), -1).scatter_(0, choices.long(), numbers)

@@ -1,6 +1,9 @@
 """Pass tensors and numbers to a C function."""
 
 import ctypes
+import functools
+import mmap
+import struct
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ from moe_layers.kernels.select import BackendError
 
 # The order of `Dtype` in simd.h.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_HUGE_PAGE = 2 << 20
 
 
 def require(library: str, device: torch.device) -> None:
@@ -19,20 +23,39 @@ def require(library: str, device: torch.device) -> None:
     load_library(library)
 
 
-def _field(value: Tensor | float | None) -> tuple[Any, Any]:
+@functools.cache
+def _madvise() -> Any:
+    return ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
+
+
+def fresh(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """An empty tensor. A large one asks for huge pages: faulting small ones in costs more time
+    than any other part of a step but the products.
+    """
+    tensor = like.new_empty(shape or like.shape, dtype=dtype)
+    if tensor.nbytes >= 2 * _HUGE_PAGE and (advise := _madvise()):
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        length = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        advise(
+            ctypes.c_void_p(tensor.data_ptr() + skipped),
+            ctypes.c_size_t(length),
+            mmap.MADV_HUGEPAGE,
+        )
+    return tensor
+
+
+def _field(value: Tensor | float | None) -> float:
     if isinstance(value, Tensor):
         if not (value.is_cpu and value.is_contiguous()):
             raise BackendError("the C++ kernels take contiguous CPU tensors alone")
-        return ctypes.c_void_p, value.data_ptr()
-    if value is None:
-        return ctypes.c_void_p, None
-    return (ctypes.c_double if isinstance(value, float) else ctypes.c_int64), value
+        return value.data_ptr()
+    return 0 if value is None else value
 
 
 def call(library: str, function: str, *arguments: Tensor | float | None) -> None:
     """Call `int function(const Arguments*)`, whose struct has these 8-byte fields in order."""
     fields = [_field(argument) for argument in arguments]
-    words = b"".join(bytes(kind(value)) for kind, value in fields)
-    block = (ctypes.c_int64 * len(fields)).from_buffer_copy(words)
+    kinds = "".join(["d" if isinstance(field, float) else "q" for field in fields])
+    block = (ctypes.c_int64 * len(fields)).from_buffer_copy(struct.pack(kinds, *fields))
     if getattr(load_library(library), function)(block):
         raise MemoryError(f"{function} could not allocate its scratch buffers")

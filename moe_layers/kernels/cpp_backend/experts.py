@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moe_layers.kernels import dropout
 from moe_layers.kernels.cpp_backend.build import has_bf16_library
-from moe_layers.kernels.cpp_backend.call import DTYPES, call, require
+from moe_layers.kernels.cpp_backend.call import DTYPES, call, fresh, require
 from moe_layers.kernels.experts import Gradients, Wanted, Work
 
 # The order of `Function` in activations.h.
@@ -27,7 +27,7 @@ def _run(function: str, work: Work, pre: Tensor | None, *rest: Tensor | None) ->
     """The arguments up to `rest` are the fields of `Problem`."""
     count, width, hidden = work.w_out.shape
     dtype = _operand_dtype(work)
-    activations = work.x.new_empty(len(work.scores), hidden, dtype=dtype)
+    activations = fresh(work.x, len(work.scores), hidden, dtype=dtype)
     call(
         "experts" if dtype == torch.float32 else "experts_bf16", function,
         torch.get_num_threads(), DTYPES.index(work.x.dtype), _FUNCTIONS.index(work.function),
@@ -40,15 +40,15 @@ def _run(function: str, work: Work, pre: Tensor | None, *rest: Tensor | None) ->
 
 
 def forward(work: Work, keep: bool) -> tuple[Tensor, Tensor]:
-    y = torch.empty_like(work.x)
-    pre = work.x.new_empty(len(work.scores) if keep else 0, work.w_in.shape[1])
+    y = fresh(work.x)
+    pre = fresh(work.x, len(work.scores) if keep else 0, work.w_in.shape[1])
     _run("experts_forward", work, pre if keep else None, y)
     return y, pre
 
 
 def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted) -> Gradients:
     def room(like: Tensor | None, needed: bool) -> Tensor | None:
-        return torch.empty_like(like) if needed and like is not None else None
+        return fresh(like) if needed and like is not None else None
 
     gradients = Gradients(
         room(work.x, wanted.x),
@@ -57,6 +57,6 @@ def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted) -> Gradients
         room(work.b_in, wanted.b_in),
         room(work.w_out, wanted.w_out),
     )
-    grad_pre = pre.new_empty(pre.shape, dtype=_operand_dtype(work))
+    grad_pre = fresh(pre, dtype=_operand_dtype(work))
     _run("experts_backward", work, pre, grad.to(grad_pre.dtype), grad_pre, *gradients)
     return gradients

@@ -144,7 +144,7 @@ class Worker {
     const float* const* rows = m.factors[slot].rows();
     for (i64 n = 0, column = 0; column < p.dim; ++n, column += kPanel) {
       pack_rows(m.panel, size, p.dim - column, [&](i64 i) { return from.at(positions[i]) + column; });
-      multiply(rows, count, 0, size, m.panel, m.totals[slot].panels[n], true);
+      multiply(rows, count, 0, size, m.panel, m.totals[slot].panels[n], true, p.dim - column);
     }
   }
 

@@ -26,6 +26,7 @@ struct Problem {
   void* pre;           // [R, P]; null when no backward pass will follow
   void* activations;   // [R, H] scratch: activation x dropout x score
 
+  bool decodes() const { return !pre && num_tokens <= 16; }
   i64 projected() const { return gated ? 2 * hidden : hidden; }
   Array token_of(const void* matrix, i64 row) const { return operand(matrix) + tokens[row] * width; }
   Array typed(const void* data) const { return {data, kPerWord == 1 ? dtype : kOperand}; }
@@ -82,22 +83,17 @@ void project_in(const Problem& p) {
     const auto unit_of = [&](int v) { return column + v % vectors * kLanes; };
     const auto projection_of = [&](int v) { return v / vectors * p.hidden + unit_of(v); };
     const i64 top = block.expert * p.projected();
-    const Line* out = product(
-        block.count, p.width, [&](i64 r) { return p.token_of(p.x, block.first + r); },
-        [&](Line* panel, i64 first, i64 depth) {
-          for (int v = 0; v < kPanelVectors; ++v) {
-            pack_transposed(&panel->part[v], kPanelVectors, depth, p.hidden - unit_of(v), [&](i64 l) {
-              return p.typed(p.w_in) + ((top + projection_of(v) + l) * p.width + first);
-            });
-          }
-        });
+    const Line* out = product_transposed(
+        p.decodes(), block.count, p.width, [&](i64 r) { return p.token_of(p.x, block.first + r); },
+        [&](int v) { return p.hidden - unit_of(v); },
+        [&](int v, i64 l) { return p.typed(p.w_in) + (top + projection_of(v) + l) * p.width; });
     Line bias = {};
     for (int v = 0; p.b_in && v < kPanelVectors; ++v) {
       bias.part[v] = p.typed(p.b_in).load(top + projection_of(v), p.hidden - unit_of(v));
     }
-    for (int v = 0; v < vectors && unit_of(v) < p.hidden; ++v) {
-      const i64 unit = unit_of(v), left = p.hidden - unit;
-      for (i64 r = 0, row = block.first; r < block.count; ++r, ++row) {
+    for (i64 r = 0, row = block.first; r < block.count; ++r, ++row) {
+      for (int v = 0; v < vectors && unit_of(v) < p.hidden; ++v) {
+        const i64 unit = unit_of(v), left = p.hidden - unit;
         const Vec gate = out[r].part[v] + bias.part[v];
         Vec value = evaluate(p.function, gate).value;
         if (p.pre) p.typed(p.pre).store(row * p.projected() + unit, gate, left);
@@ -114,10 +110,10 @@ void project_in(const Problem& p) {
 }
 
 // out[token] = sum over the token's rows of rows[row] @ the expert's [depth, D] matrix, which
-// pack(expert, first column, panel, first, depth) supplies. A task owns one panel of columns for a
+// times(expert, first column, count, row) multiplies by. A task owns one panel of columns for a
 // range of tokens, and goes through the experts in order.
-template <class Pack>
-void project_and_combine(const Problem& p, const void* rows, i64 depth, void* out, const Pack& pack) {
+template <class Times>
+void project_and_combine(const Problem& p, const void* rows, i64 depth, void* out, const Times& times) {
   const i64 panels = ceil_div(p.width, kPanel);
   const i64 ranges = std::min(ceil_div(4 * p.threads, panels), ceil_div(p.num_tokens, kBlockRows));
   parallel_for(p.threads, panels * ranges, [&](i64 index) {
@@ -133,9 +129,8 @@ void project_and_combine(const Problem& p, const void* rows, i64 depth, void* ou
     Line* sums = memory.take(end - begin);
     std::fill_n(sums, end - begin, Line{});
     for (const Block& block : blocks) {
-      const Line* part = product(
-          block.count, depth, [&](i64 r) { return operand(rows) + (block.first + r) * depth; },
-          [&](Line* panel, i64 first, i64 piece) { pack(block.expert, column, panel, first, piece); });
+      const Line* part = times(block.expert, column, block.count,
+                               [&](i64 r) { return operand(rows) + (block.first + r) * depth; });
       for (i64 r = 0; r < block.count; ++r) {
         Line& sum = sums[p.tokens[block.first + r] - begin];
         for (int v = 0; v < kPanelVectors; ++v) sum.part[v] += part[r].part[v];
@@ -159,7 +154,8 @@ void pull_back(const Backward& p) {
           pack_rows(panel, depth, p.hidden - column, [&](i64 d) {
             return p.typed(p.w_out) + ((block.expert * p.width + first + d) * p.hidden + column);
           });
-        });
+        },
+        p.hidden - column);
     for (i64 r = 0, row = block.first; r < block.count; ++r, ++row) {
       const Array pre = p.typed(p.pre) + row * p.projected();
       const Array grad_pre = operand(p.grad_pre) + row * p.projected();
@@ -217,7 +213,7 @@ void sum_outer_products(const Problem& p, void* out, i64 height, i64 width, cons
       for (i64 n = 0, column = first_column; n < panels; ++n, column += kPanel) {
         Line* sum = sums + (passes > 1 ? n * kHeight : 0);
         pack_rows(panel, depth, width - column, [&](i64 d) { return right(first + d) + column; });
-        multiply(rows, count, 0, words, panel, sum, pass > 0);
+        multiply(rows, count, 0, words, panel, sum, pass > 0, width - column);
         for (i64 i = 0; pass == passes - 1 && i < count; ++i) {
           store_line(p.typed(out) + ((expert * height + top + i) * width + column), sum[i], width - column);
         }
@@ -245,14 +241,11 @@ void sum_bias_gradients(const Backward& p) {
 
 void forward(const Forward& p) {
   project_in(p);
-  project_and_combine(
-      p, p.activations, p.hidden, p.y, [&](i64 expert, i64 column, Line* panel, i64 first, i64 depth) {
-        for (int v = 0; v < kPanelVectors; ++v, column += kLanes) {
-          pack_transposed(&panel->part[v], kPanelVectors, depth, p.width - column, [&](i64 l) {
-            return p.typed(p.w_out) + ((expert * p.width + column + l) * p.hidden + first);
-          });
-        }
-      });
+  project_and_combine(p, p.activations, p.hidden, p.y, [&](i64 expert, i64 column, i64 count, const auto& row) {
+    return product_transposed(
+        p.decodes(), count, p.hidden, row, [&](int v) { return p.width - column - v * kLanes; },
+        [&](int v, i64 l) { return p.typed(p.w_out) + (expert * p.width + column + v * kLanes + l) * p.hidden; });
+  });
 }
 
 void backward(const Backward& p) {
@@ -270,12 +263,13 @@ void backward(const Backward& p) {
   }
   if (p.grad_b_in) sum_bias_gradients(p);
   if (p.grad_x) {
-    project_and_combine(
-        p, p.grad_pre, projected, p.grad_x, [&](i64 expert, i64 column, Line* panel, i64 first, i64 depth) {
-          pack_rows(panel, depth, p.width - column, [&](i64 d) {
-            return p.typed(p.w_in) + ((expert * projected + first + d) * p.width + column);
-          });
+    project_and_combine(p, p.grad_pre, projected, p.grad_x, [&](i64 expert, i64 column, i64 count, const auto& row) {
+      return product(count, projected, row, [&](Line* panel, i64 first, i64 depth) {
+        pack_rows(panel, depth, p.width - column, [&](i64 d) {
+          return p.typed(p.w_in) + ((expert * projected + first + d) * p.width + column);
         });
+      }, p.width - column);
+    });
   }
 }
 

@@ -60,39 +60,57 @@ INLINE Vec words_across(const Row& row, i64 word, i64 depth, i64 column, i64 cou
   return (Vec)((Bits)first >> 16 | (Bits)second);
 }
 
+// The columns of a panel that one pass over the rows computes.
+struct __attribute__((may_alias)) Tile {
+  Vec part[kTileVectors];
+};
+
 template <int Rows>
-INLINE void multiply_strip(const float* const* rows, i64 first, i64 depth, const Line* panel,
-                           Line* out, bool accumulate) {
+INLINE void multiply_strip(const float* const* rows, i64 first, i64 depth, const Tile* tile, Line* out,
+                           int left, bool accumulate) {
   const float* strip[Rows];
-  Vec sums[Rows][kPanelVectors] = {};
+  Vec sums[Rows][kTileVectors] = {};
   for (int r = 0; r < Rows; ++r) strip[r] = rows[r] + first;
   for (i64 d = 0; d < depth; ++d) {
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
       const float factor = strip[r][d];
 #pragma GCC unroll 4
-      for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = multiply_add(sums[r][v], factor, panel[d].part[v]);
+      for (int v = 0; v < kTileVectors; ++v) sums[r][v] = multiply_add(sums[r][v], factor, tile[d].part[v]);
     }
   }
 #pragma GCC unroll 8
   for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
-    for (int v = 0; v < kPanelVectors; ++v) {
-      out[r].part[v] = accumulate ? out[r].part[v] + sums[r][v] : sums[r][v];
+    for (int v = 0; v < kTileVectors; ++v) {
+      Vec& result = out[r].part[left + v];
+      result = accumulate ? result + sums[r][v] : sums[r][v];
     }
   }
 }
 
 // out[r] (+)= sum over d < depth of rows[r][first + d] * panel[d], in words. The last rows take
-// lower strips, so that an expert's tail, or a single token, costs only its own rows.
+// lower strips, so that an expert's tail costs only its own rows. Past `columns`, `out` is anything.
 inline void multiply(const float* const* rows, i64 count, i64 first, i64 depth, const Line* panel,
-                     Line* out, bool accumulate) {
-  i64 top = 0;
-  for (; top + kStripRows <= count; top += kStripRows) {
-    multiply_strip<kStripRows>(rows + top, first, depth, panel, out + top, accumulate);
+                     Line* out, bool accumulate, i64 columns = kPanel) {
+  thread_local Scratch<Tile> tile_memory;
+  for (int left = 0; left < kPanelVectors && left * kLanes < columns; left += kTileVectors) {
+    const Tile* tile = reinterpret_cast<const Tile*>(panel);
+    if constexpr (kTileVectors < kPanelVectors) {  // in one piece, it stays in the L1 cache
+      Tile* copy = tile_memory.take(depth);
+      for (i64 d = 0; d < depth; ++d) {
+        for (int v = 0; v < kTileVectors; ++v) copy[d].part[v] = panel[d].part[left + v];
+      }
+      tile = copy;
+    }
+    i64 top = 0;
+    for (; top + kStripRows <= count; top += kStripRows) {
+      multiply_strip<kStripRows>(rows + top, first, depth, tile, out + top, left, accumulate);
+    }
+    for (; top + 4 <= count; top += 4) multiply_strip<4>(rows + top, first, depth, tile, out + top, left, accumulate);
+    for (; top + 2 <= count; top += 2) multiply_strip<2>(rows + top, first, depth, tile, out + top, left, accumulate);
+    if (top < count) multiply_strip<1>(rows + top, first, depth, tile, out + top, left, accumulate);
   }
-  for (; top + 2 <= count; top += 2) multiply_strip<2>(rows + top, first, depth, panel, out + top, accumulate);
-  if (top < count) multiply_strip<1>(rows + top, first, depth, panel, out + top, accumulate);
 }
 
 // panel = the first `columns` elements of each row(d), then zeros.
@@ -128,7 +146,7 @@ void pack_transposed(Vec* out, i64 step, i64 depth, i64 count, const Row& row) {
 // row(0 .. count) times the panel that pack(panel, first, depth) supplies piece by piece.
 // The result lasts until this thread's next call.
 template <class Row, class Pack>
-const Line* product(i64 count, i64 depth, const Row& row, const Pack& pack) {
+const Line* product(i64 count, i64 depth, const Row& row, const Pack& pack, i64 columns = kPanel) {
   thread_local Scratch<Line> panel_memory, out_memory;
   thread_local Scratch<const float*> row_memory;
   Line* panel = panel_memory.take(kMaxDepth);
@@ -138,7 +156,54 @@ const Line* product(i64 count, i64 depth, const Row& row, const Pack& pack) {
   for (i64 first = 0; first < depth; first += kMaxDepth * kPerWord) {
     const i64 piece = std::min(kMaxDepth * kPerWord, depth - first);
     pack(panel, first, piece);
-    multiply(rows, count, first / kPerWord, piece / kPerWord, panel, out, first > 0);
+    multiply(rows, count, first / kPerWord, piece / kPerWord, panel, out, first > 0, columns);
+  }
+  return out;
+}
+
+// Lane l is the dot product of `row` with weight(l), for l < count.
+template <Dtype WeightType, class Weight>
+INLINE Vec dot_products(Array row, i64 depth, i64 count, const Weight& weight) {
+  const void* starts[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) starts[lane] = weight(std::min<i64>(lane, count - 1)).data;
+  Vec sums[kLanes] = {};
+  const auto add = [&](i64 first, i64 left) __attribute__((always_inline)) {
+    const Vec values = Array(row.data, kOperand).load(first, left);
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += values * Array(starts[lane], WeightType).load(first, left);
+  };
+  const i64 whole = depth / kLanes * kLanes;
+  for (i64 first = 0; first < whole; first += kLanes) add(first, kLanes);
+  if (whole < depth) add(whole, depth - whole);
+  transpose(sums);
+  for (int lane = 1; lane < kLanes; ++lane) sums[0] += sums[lane];
+  return sums[0];
+}
+
+// The same as `product`, where lane l of the panel's vector v is the row weight(v, l) of a matrix,
+// for l < lanes(v). With `few` rows, packing would cost more than multiplying, so the weights are
+// read where they lie; that sums in another order.
+template <class Row, class Lanes, class Weight>
+const Line* product_transposed(bool few, i64 count, i64 depth, const Row& row, const Lanes& lanes,
+                               const Weight& weight) {
+  if (!few) {
+    return product(count, depth, row, [&](Line* panel, i64 first, i64 piece) {
+      for (int v = 0; v < kPanelVectors; ++v) {
+        pack_transposed(&panel->part[v], kPanelVectors, piece, lanes(v), [&](i64 l) { return weight(v, l) + first; });
+      }
+    });
+  }
+  thread_local Scratch<Line> out_memory;
+  Line* out = out_memory.take(count);
+  const Dtype dtype = weight(0, 0).dtype;
+  for (int v = 0; v < kPanelVectors; ++v) {
+    const auto of_lane = [&](i64 l) { return weight(v, l); };
+    for (i64 r = 0; r < count; ++r) {
+      out[r].part[v] = lanes(v) <= 0        ? Vec{}
+                       : dtype == kFloat32  ? dot_products<kFloat32>(row(r), depth, lanes(v), of_lane)
+                       : dtype == kBFloat16 ? dot_products<kBFloat16>(row(r), depth, lanes(v), of_lane)
+                                            : dot_products<kFloat16>(row(r), depth, lanes(v), of_lane);
+    }
   }
   return out;
 }

@@ -10,16 +10,18 @@
 
 using i64 = int64_t;
 
-// A product keeps kStripRows x kPanelVectors accumulators, sized to fill the register file.
+// A product keeps kStripRows x kTileVectors accumulators, sized to fill the register file. A panel
+// is wider, so that each task writes whole cache lines, which no other thread touches.
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kPanelVectors = 4;
+constexpr int kLanes = 16, kTileVectors = 4;
 #elif defined(__AVX__)
-constexpr int kLanes = 8, kPanelVectors = 2;
+constexpr int kLanes = 8, kTileVectors = 2;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kPanelVectors = 4;
+constexpr int kLanes = 4, kTileVectors = 4;
 #else
-constexpr int kLanes = 4, kPanelVectors = 2;
+constexpr int kLanes = 4, kTileVectors = 2;
 #endif
+constexpr int kPanelVectors = 64 / kLanes;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -47,29 +49,33 @@ INLINE float max_lane(Vec v) {
   return highest;
 }
 
-template <int Half, size_t... Lane>
-INLINE Vec interleave(Vec a, Vec b, std::index_sequence<Lane...>) {
+// Lane l of the upper (Half = 0) or the lower row, after the two have swapped blocks of Size.
+template <int Size, int Half>
+constexpr int after_swap(int lane) {
+  return lane & Size ? kLanes + lane - (1 - Half) * Size : lane + Half * Size;
+}
+
+template <int Size, int Half, size_t... Lane>
+INLINE Vec swap_blocks(Vec upper, Vec lower, std::index_sequence<Lane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(upper, lower, after_swap<Size, Half>(Lane)...);
 #else
-  return __builtin_shuffle(a, b, Ints{(Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...});
+  return __builtin_shuffle(upper, lower, Ints{after_swap<Size, Half>(Lane)...});
 #endif
 }
 
-// log2(kLanes) perfect shuffles transpose a square.
+// By swapping ever smaller blocks across the diagonal, which few shuffles must cross lanes for.
+template <int Size = kLanes / 2>
 INLINE void transpose(Vec (&square)[kLanes]) {
   constexpr auto lanes = std::make_index_sequence<kLanes>{};
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    Vec next[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = interleave<0>(square[i], square[i + kLanes / 2], lanes);
-      next[2 * i + 1] = interleave<1>(square[i], square[i + kLanes / 2], lanes);
-    }
 #pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & Size) continue;
+    const Vec upper = square[i], lower = square[i + Size];
+    square[i] = swap_blocks<Size, 0>(upper, lower, lanes);
+    square[i + Size] = swap_blocks<Size, 1>(upper, lower, lanes);
   }
+  if constexpr (Size > 1) transpose<Size / 2>(square);
 }
 
 enum Dtype : i64 { kFloat32, kBFloat16, kFloat16 };
