@@ -76,7 +76,8 @@ class _Operands(NamedTuple):
             return None if tensor is None else tensor.to(self.dtype).contiguous()
 
         scores = self.scores.to(at_least_fp32(self.dtype)).flatten().index_select(0, self.choices)
-        plan = Plan.of(self.choices, self.offsets, *self.scores.shape, with_rows)
+        tokens, k = self.scores.shape
+        plan = Plan.of(self.choices, self.offsets, tokens, k, with_rows)
         return Work(
             cast(self.x), scores, cast(self.w_in), cast(self.b_in), cast(self.w_out),
             plan, self.keys, *ACTIVATIONS[self.activation], self.dropout,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moe_layers.kernels import dropout
 from moe_layers.kernels.cpp_backend.build import has_bf16_library
-from moe_layers.kernels.cpp_backend.call import DTYPES, call, fresh, require
+from moe_layers.kernels.cpp_backend.call import DTYPES, call, fresh, require, scratch
 from moe_layers.kernels.experts import Gradients, Wanted, Work
 
 # The order of `Function` in activations.h.
@@ -27,7 +27,7 @@ def _run(function: str, work: Work, pre: Tensor | None, *rest: Tensor | None) ->
     """The arguments up to `rest` are the fields of `Problem`."""
     count, width, hidden = work.w_out.shape
     dtype = _operand_dtype(work)
-    activations = fresh(work.x, len(work.scores), hidden, dtype=dtype)
+    activations = scratch("activations", len(work.scores), hidden, dtype)
     call(
         "experts" if dtype == torch.float32 else "experts_bf16", function,
         torch.get_num_threads(), DTYPES.index(work.x.dtype), _FUNCTIONS.index(work.function),
@@ -57,6 +57,7 @@ def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted) -> Gradients
         room(work.b_in, wanted.b_in),
         room(work.w_out, wanted.w_out),
     )
-    grad_pre = fresh(pre, dtype=_operand_dtype(work))
-    _run("experts_backward", work, pre, grad.to(grad_pre.dtype), grad_pre, *gradients)
+    dtype = _operand_dtype(work)
+    grad_pre = scratch("grad_pre", len(pre), pre.shape[1], dtype)
+    _run("experts_backward", work, pre, grad.to(dtype), grad_pre, *gradients)
     return gradients
