@@ -46,9 +46,9 @@ def chart(reports, path):
         ]
         places = [at + (number - len(names) / 2 + 0.5) * width for at in range(len(shown))]
         axes.bar(places, ratios, width, label=name)
-    axes.set_xticks(range(len(shown)), shown)
+    axes.set_xticks(range(len(shown)), [name.replace(", ", ",\n") for name in shown])
     axes.set_ylabel("time / ours (lower is faster)")
-    figure.legend(loc="outside upper center", ncols=len(names), frameon=False)
+    axes.legend(loc="upper left", ncols=2, frameon=False)
     figure.savefig(path, dpi=100)
 
 
