@@ -89,14 +89,14 @@ def test_the_cache_key_covers_source_torch_compiler_and_cpu(tmp_path, monkeypatc
     compiler = tmp_path / "cxx"
     compiler.write_text("#!/bin/sh\necho 12\n")
     compiler.chmod(0o755)
-    monkeypatch.setattr(build, "_flags", lambda: ["-mavx2"])
+    monkeypatch.setattr(build, "_flags", lambda name: ["-mavx2"])
     changes = [
         lambda: None,
         lambda: (build.SOURCES / "simd.h").write_text("//"),
         lambda: (build.SOURCES / "experts.cpp").write_text("//"),
         lambda: monkeypatch.setattr(torch, "__version__", "9.9"),
         lambda: compiler.write_text("#!/bin/sh\necho 13\n"),
-        lambda: monkeypatch.setattr(build, "_flags", lambda: ["-mavx512f"]),
+        lambda: monkeypatch.setattr(build, "_flags", lambda name: ["-mavx512f"]),
     ]
     paths = set()
     for change in changes:
