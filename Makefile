@@ -4,7 +4,7 @@ LATEST := .venv-latest
 # Most of the time goes into starting processes, so two files at a time halve it.
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-latest test-kernels lint bench setup
+.PHONY: demo test test-latest test-kernels test-package reference lint bench setup
 
 # Trains a tiny MoE language model in each host, from the start each time.
 demo: setup
@@ -24,6 +24,15 @@ test-latest:
 # Compiles every candidate of the tile tables, where `test` compiles the defaults.
 test-kernels: setup
 	EVERY_TILE=1 $(BIN)/python -m pytest --timeout 3000 tests/kernels/test_triton_compiles.py
+
+# Installs a wheel and a git URL, with pip and with uv, and uses each outside the checkout.
+test-package: setup
+	$(BIN)/python tools/check_package.py
+
+# What is made from the recipe's keys.
+reference: setup
+	$(BIN)/moe-layers recipes --schema >recipes/recipe.schema.json
+	$(BIN)/moe-layers recipes --keys >docs/keys.md
 
 lint: setup
 	$(BIN)/ruff check .

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from moe_megatron import compat
 from moe_megatron.recipe import MegatronHost
+from moe_recipes.data.corpus import Corpus
 from moe_recipes.loading import load
-from moe_recipes.text import load_corpus
 
 MODEL = (
     "--vocab-size 256 --seq-length 256 --micro-batch-size 8 --global-batch-size 8 --num-layers 2 "
@@ -30,7 +30,8 @@ def main():
     from moe_megatron.pretrain.loop import Run
 
     with tempfile.TemporaryDirectory() as folder:
-        MegatronHost().write_data(load_corpus(load("megatron_gpt_tiny")), Path(folder))
+        text = Corpus(load("megatron_gpt_tiny")).train()
+        MegatronHost().write_text(text, Path(folder, "train"), 256)
         flags, start_ranks = f"--data-path {folder}/train {MODEL}".split(), setup.start_ranks
         # Both models live in one set of groups, so that they can take turns.
         setup.start_ranks = lambda config: parallel_state.is_initialized() or start_ranks(config)

@@ -17,7 +17,6 @@ from moe_recipes.hosts import find_host
 from moe_recipes.loading import load
 from moe_recipes.metrics import read_metrics
 from moe_recipes.saved import locate
-from moe_recipes.text import load_corpus
 
 RECIPE = "fairseq_lm_tiny"
 # Each token passes 256 GELU units in every layer.
@@ -31,7 +30,6 @@ MODELS = {
     "4 of 32, loss": FINE,
 }
 LAST_STEPS = 100  # over which loads are added up
-FAIRSEQ_SPECIAL_TOKENS = 4
 
 
 def write_corpus(path):
@@ -42,8 +40,9 @@ def write_corpus(path):
 @torch.no_grad()
 def held_out_loss(recipe):
     saved = locate(recipe.out)
-    model = find_host(saved.host).open_model(saved.checkpoint, saved.data).module
-    tokens = torch.tensor(list(load_corpus(recipe).valid)) + FAIRSEQ_SPECIAL_TOKENS
+    host = find_host(saved.host)
+    model = host.open_model(saved.checkpoint, saved.data).module
+    tokens = torch.cat([torch.from_numpy(run) for run in host.held_out(saved.data)])[1:]
     length = recipe.data.sequence_length
     windows = tokens.unfold(0, length + 1, length)
     total = sum(

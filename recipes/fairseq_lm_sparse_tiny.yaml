@@ -1,9 +1,10 @@
 # A byte-level language model with MoE and sparse attention, that fairseq trains in seconds.
+# yaml-language-server: $schema=recipe.schema.json
 host: fairseq
 out: runs/fairseq_lm_sparse_tiny
 
 data:
-  text: null  # any UTF-8 file; null is Python's own reference manual
+  text: null  # files, folders or globs; null is Python's own reference manual
   sequence_length: 256
 
 model:

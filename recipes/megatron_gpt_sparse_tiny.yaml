@@ -1,9 +1,10 @@
 # A byte-level language model with MoE and sparse attention, that Megatron trains in seconds.
+# yaml-language-server: $schema=recipe.schema.json
 host: megatron
 out: runs/megatron_gpt_sparse_tiny
 
 data:
-  text: null  # any UTF-8 file; null is Python's own reference manual
+  text: null  # files, folders or globs; null is Python's own reference manual
   sequence_length: 256
 
 model:

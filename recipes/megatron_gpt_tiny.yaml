@@ -1,9 +1,10 @@
 # A byte-level MoE language model that Megatron trains in seconds on a laptop.
+# yaml-language-server: $schema=recipe.schema.json
 host: megatron
 out: runs/megatron_gpt_tiny
 
 data:
-  text: null  # any UTF-8 file; null is Python's own reference manual
+  text: null  # files, folders or globs; null is Python's own reference manual
   sequence_length: 64
 
 model:

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,7 +7,12 @@ import pytest
 # Spinning threads of several test processes would fight over the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
-import torch
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent / "support/site"), os.environ.get("PYTHONPATH")])
+)
+gc.set_threshold(200_000, 20, 20)
+
+import torch  # noqa: E402
 
 # Triton reads this when a kernel is defined.
 if not torch.cuda.is_available():

@@ -63,6 +63,7 @@ class _AdapterFlags(FairseqDataclass):
     moe_tensor_parallel_size: int = _field(1, "ranks that share out each expert, and one batch")
     sparse_attention_in: Optional[str] = _field(None, "encoder or decoder (default: both)")
     moe_gradients_dir: Optional[str] = _field(None, "store each step's raw gradients here")
+    moe_stop_file: Optional[str] = _field(None, "save and stop once this file exists")
     moe_metrics_file: Optional[str] = _field(
         None, "a line of JSON per step; repeated steps are replaced"
     )

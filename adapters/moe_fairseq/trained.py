@@ -27,32 +27,39 @@ class _Logits(nn.Module):
         return logits
 
 
-def open_model(checkpoint: Path, data: Path | None) -> LanguageModel:
+def build_trained(checkpoint: Path, data: Path | None, task_name: str) -> tuple[Any, Any]:
+    """The task and the model."""
     try:
         state = checkpoint_utils.load_checkpoint_to_cpu(str(checkpoint))
         cfg = state["cfg"]
     except Exception as error:
         raise ConfigError(f"{checkpoint} is not a fairseq checkpoint: {error}") from None
-    if cfg.task._name != "language_modeling":
+    if cfg.task._name != task_name:
         raise ConfigError(
-            f"--task {cfg.task._name} is not supported: use a model of --task language_modeling"
+            f"--task {cfg.task._name} is not supported: use a model of --task {task_name}"
         )
     cfg.task.data = str(data or cfg.task.data)
-    if not Path(cfg.task.data.split(":")[0], "dict.txt").is_file():
+    if not any(Path(cfg.task.data.split(":")[0]).glob("dict*.txt")):
         raise ConfigError(f"{cfg.task.data} has no dict.txt: give the model's folder with --data")
     task = tasks.setup_task(cfg.task)
     model = task.build_model(cfg.model)
+    model.load_state_dict(state["model"], model_cfg=cfg.model)
+    return task, model
+
+
+def open_model(checkpoint: Path, data: Path | None) -> LanguageModel:
+    task, model = build_trained(checkpoint, data, "language_modeling")
     if not isinstance(model, TransformerLanguageModel):
-        raise ConfigError(f"--arch {cfg.model._name} is not supported: use moe_transformer_lm")
+        raise ConfigError(f"{type(model).__name__} is not supported: use moe_transformer_lm")
     if model.decoder.adaptive_softmax is not None:
         raise ConfigError("--adaptive-softmax-cutoff is not supported: it gives no logits")
-    model.load_state_dict(state["model"], model_cfg=cfg.model)
     decoder = model.decoder.float().eval()
     return LanguageModel(
         _Logits(decoder).eval(),
         len(task.target_dictionary),
         decoder.max_positions(),
         lambda: _traceable(decoder),
+        task.target_dictionary.symbols,
     )
 
 

@@ -19,7 +19,8 @@ from moe_layers.checkpoint.whole import expert_shards, layout_of
 from moe_layers.options import ConfigError
 from moe_layers.routing.balancing import not_counting, update_balance
 from moe_recipes.gradients import Piece, save_pieces
-from moe_recipes.metrics import MetricsWriter
+from moe_recipes.step_log import StepLog, open_tensorboard
+from moe_recipes.stopping import stop_requested
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,16 @@ def _refuse_layerdrop(cfg: Any) -> None:
             )
 
 
+def _path(name: str | None) -> Path | None:
+    return Path(name) if name else None
+
+
+def _step_log(cfg: Any) -> StepLog:
+    folder = _path(cfg.common.tensorboard_logdir)
+    tensorboard = open_tensorboard(folder / "moe") if folder else None
+    return StepLog(_path(flags.read(cfg.model, "moe_metrics_file")), tensorboard)
+
+
 class MoETrainer(Trainer):
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
@@ -83,9 +94,8 @@ class MoETrainer(Trainer):
             # The optimizer's state must be per tensor, to be cut up for any layout.
             cfg.common.fp16_no_flatten_grads = True
         super().__init__(cfg, task, model, criterion, quantizer)
-        path = flags.read(cfg.model, "moe_metrics_file")
-        writes = path and cfg.distributed_training.distributed_rank == 0
-        self._metrics = MetricsWriter(Path(path)) if writes else None
+        self._step_log = _step_log(cfg) if cfg.distributed_training.distributed_rank == 0 else None
+        self._stop_file = _path(flags.read(cfg.model, "moe_stop_file"))
 
     def _build_ema(self) -> None:
         super()._build_ema()
@@ -144,6 +154,8 @@ class MoETrainer(Trainer):
         keeps their gradients. So the filler goes first, and counts for nothing.
         """
         self._step_lr = self.get_lr()
+        if self._step_log:
+            self._step_log.begin_step()
         model = self.get_model()
         if all(samples):
             logged = super().train_step(samples, raise_oom)
@@ -152,6 +164,8 @@ class MoETrainer(Trainer):
             with mock.patch.object(self.task, "train_step", step):
                 logged = super().train_step(sorted(samples, key=bool), raise_oom)
         update_balance(model)
+        if stop_requested(self._stop_file) and self.get_num_updates():
+            self.cfg.optimization.max_update = self.get_num_updates()  # the loop reads it next
         return logged
 
     def clip_grad_norm(self, clip_norm: float) -> Any:
@@ -169,8 +183,10 @@ class MoETrainer(Trainer):
     def _reduce_and_log_stats(
         self, logging_outputs: list[dict[str, Any]], sample_size: Any, grad_norm: Any = None
     ) -> Any:
-        if self._metrics and grad_norm is not None:  # validation has no norm
-            self._metrics.write(self._step_record(logs.add_up(logging_outputs), grad_norm))
+        totals = logs.add_up(logging_outputs)
+        # Validation has no norm, and a criterion of the user's own may count no tokens.
+        if self._step_log and grad_norm is not None and totals.get("ntokens") and "loss" in totals:
+            self._step_log.write(self._step_record(totals, grad_norm))
         return super()._reduce_and_log_stats(logging_outputs, sample_size, grad_norm)
 
     def _step_record(self, totals: dict[str, Any], grad_norm: Any) -> dict[str, Any]:

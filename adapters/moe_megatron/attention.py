@@ -1,6 +1,5 @@
 """Sparse attention in the `core_attention` slot. Tensors are [sequence, batch, heads, dim]."""
 
-import sys
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from moe_layers import Groups, SparseAttention
 from moe_layers.options import ConfigError
 from moe_megatron import own_options
 from moe_megatron.checkpoint import LAYOUT_KEY
+from moe_megatron.step_end import stock_globals
 
 # Fields that the attention cannot honour, with the one value that each may have besides None.
 REFUSED = {
@@ -42,7 +42,7 @@ def refuse_for_attention(config: Any) -> None:
 
 def _sequence_length() -> int:
     """The config does not hold it, but the arguments of `megatron.training` do."""
-    args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    args = stock.get_args() if (stock := stock_globals()) else None
     if not getattr(args, "seq_length", None):
         raise ConfigError(
             "the longest sequence is not known: add --sparse-attention-max-seq-length"

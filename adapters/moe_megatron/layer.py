@@ -1,6 +1,5 @@
 """Our layer in the `mlp` slot of Megatron's transformer layer."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +9,12 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
-from moe_layers import Groups, Init, MoE, MoEOutput, update_balance
+from moe_layers import Groups, Init, MoE, MoEOutput
 from moe_layers.options import ConfigError
 from moe_layers.parallel.shared_tokens import summed
 from moe_layers.stats import MoEStats
 from moe_megatron.checkpoint import sharded_state
+from moe_megatron.step_end import StepEnd
 from moe_megatron.translate import layer_config
 
 try:
@@ -54,7 +54,8 @@ def _groups(groups: Any) -> Groups:
 def _build(config: Any, groups: Any, num_experts: int | None) -> MoE:
     settings = layer_config(config, num_experts)
     moe = MoE(settings, _groups(groups), device="meta", dtype=config.params_dtype)
-    moe.to_empty(device="cpu" if config.use_cpu_initialization else torch.cuda.current_device())
+    if torch.get_default_device().type != "meta":
+        moe.to_empty(device="cpu" if config.use_cpu_initialization else torch.cuda.current_device())
     if config.perform_initialization:
         first, last = config.init_method, config.output_layer_init_method
         moe.reset_parameters(Init(router=first, router_bias=first, w_in=first, w_out=last))
@@ -68,17 +69,6 @@ def _build(config: Any, groups: Any, num_experts: int | None) -> MoE:
     for weight in (*moe.router.parameters(), *(moe.shared.parameters() if moe.shared else ())):
         vars(weight)["sequence_parallel"] = config.sequence_parallel
     return moe
-
-
-class _AlsoUpdatingBalance:
-    """Stands in for `finalize_model_grads_func`, which Megatron calls once at each step's end."""
-
-    def __init__(self, finalize: Callable[..., None]) -> None:
-        self._finalize = finalize
-
-    def __call__(self, chunks: list[torch.nn.Module], *arguments: Any, **options: Any) -> None:
-        self._finalize(chunks, *arguments, **options)
-        update_balance(torch.nn.ModuleList(chunks))
 
 
 class FusedMoELayer(MoELayer):
@@ -113,8 +103,8 @@ class FusedMoELayer(MoELayer):
     ) -> tuple[Tensor, None]:
         """`hidden_states` is [sequence, batch, hidden]; `padding_mask` is [batch, sequence]."""
         finalize = self.config.finalize_model_grads_func  # set only after the model is built
-        if self.moe.config.tallies_steps and not isinstance(finalize, _AlsoUpdatingBalance | None):
-            self.config.finalize_model_grads_func = _AlsoUpdatingBalance(finalize)
+        if not isinstance(finalize, StepEnd | None):
+            self.config.finalize_model_grads_func = StepEnd(finalize)
         tensor_ranks = self.pg_collection.tp
         if (
             padding_mask is not None

@@ -1,62 +1,142 @@
-"""Turns a recipe into a command for our pretrain script."""
+"""Turns a recipe into a command for our pretrain script. It loads Megatron only where it must."""
 
-import importlib.util
 import sys
-import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from moe_layers.checkpoint import finding
-from moe_layers.checkpoint.formats.megatron import latest_in, read
 from moe_layers.options import ConfigError, as_text
-from moe_megatron import compat
-from moe_megatron.own_options import FLAGS
-from moe_recipes.hosts import Host, LanguageModel, attention_flags, words
-from moe_recipes.schema import Recipe, require_divisor
-from moe_recipes.text import Corpus
+from moe_recipes.conflicts import require_divisor, require_values
+from moe_recipes.data.corpus import Corpus, Tokens
+from moe_recipes.data.prepared import describe
+from moe_recipes.hosts import (
+    Footprint,
+    Host,
+    LanguageModel,
+    Weight,
+    attention_flags,
+    rows_for,
+    words,
+)
+from moe_recipes.paths import expand_home
+from moe_recipes.quiet import quiet
+from moe_recipes.schema import Recipe
+
+_SCRIPT = (sys.executable, "-m", "moe_megatron.pretrain")
+_RECOMPUTE = {
+    "--recompute-granularity": "full",
+    "--recompute-method": "uniform",
+    "--recompute-num-layers": 1,
+}
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "model.encoder_layers": (0,),
+    "model.activation": ("gelu", "swiglu"),
+    "train.label_smoothing": (0,),
+}
+
+
+def _prefix(name: str) -> Path:
+    """The name of either file will do as well."""
+    path = expand_home(name)
+    return path.with_suffix("") if path.suffix in (".bin", ".idx") and path.is_file() else path
+
+
+def _cure() -> None:
+    from moe_megatron import compat
+
+    compat.install()
 
 
 class MegatronHost(Host):
-    def __init__(self) -> None:
-        if importlib.util.find_spec("megatron.core") is None:
-            raise ModuleNotFoundError(name="megatron.core")
+    needs = ("megatron", "psutil", "pydantic", "regex", "six")
+    splits_sequences = True
 
-    def write_data(self, corpus: Corpus, folder: Path) -> None:
-        with warnings.catch_warnings(action="ignore"):  # of Transformer Engine, unused here
-            from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+    def vocab_size(self, recipe: Recipe, corpus: Corpus) -> int:
+        if recipe.data.binarized and not recipe.data.tokenizer:
+            if not recipe.model.vocab_size:
+                raise ConfigError(
+                    "data.binarized does not say how many tokens there are: "
+                    "set data.tokenizer or model.vocab_size"
+                )
+            return recipe.model.vocab_size
+        return rows_for(recipe, corpus)
 
-        for split, text in corpus._asdict().items():
-            builder = IndexedDatasetBuilder(str(folder / f"{split}.bin"), np.uint16)
-            builder.add_document(np.frombuffer(text, np.uint8), [len(text)])
-            builder.finalize(str(folder / f"{split}.idx"))
+    def write_text(self, runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
+        with quiet():
+            from moe_megatron import datasets
+
+        datasets.write_text(runs, prefix, vocab_size)
+
+    def binarized_files(self, recipe: Recipe) -> list[Path]:
+        files = []
+        for key, name in (("binarized", recipe.data.binarized), ("valid", recipe.data.valid)):
+            for file in (Path(f"{_prefix(name)}.{end}") for end in ("idx", "bin") if name):
+                if not file.is_file() or not file.stat().st_size:
+                    raise ConfigError(
+                        f"data.{key}={name}: {file} is missing or empty: "
+                        "give the prefix of Megatron's .bin and .idx files"
+                    )
+                files.append(file)
+        return files
 
     def saved_step(self, recipe: Recipe) -> int:
+        from moe_layers.checkpoint import finding
+        from moe_layers.checkpoint.formats.megatron import latest_in, read
+
         latest = latest_in(recipe.checkpoints)
         if latest is None:
             return 0
         with finding.naming_a_whole_one("megatron", latest):
             return read(latest).step or 0
 
-    def open_model(self, checkpoint: Path, data: Path | None) -> LanguageModel:
-        compat.install()
+    def open_model(
+        self, checkpoint: Path, data: Path | None, recipe: Recipe | None = None
+    ) -> LanguageModel:
+        _cure()
         from moe_megatron.trained import open_model
 
-        return open_model(checkpoint)
+        return open_model(checkpoint, attention_flags(recipe) if recipe else {})
+
+    def held_out(self, data: Path) -> Iterable[Tokens]:
+        from moe_megatron import datasets
+
+        made = describe(data)
+        if made.binarized and not made.valid:
+            return datasets.read_text(_prefix(made.binarized), only_held_out=True)
+        return datasets.read_text(_prefix(made.valid) if made.valid else data / "valid")
+
+    def weights(self, recipe: Recipe, vocab_size: int) -> list[Weight]:
+        _cure()
+        from moe_megatron.sizes import weights_of
+
+        return weights_of(self.command(recipe, "cpu", vocab_size)[len(_SCRIPT) :])
+
+    def footprint(self, recipe: Recipe) -> Footprint:
+        # Gradients are fp32. In half precision the optimizer has an fp32 weight too.
+        return Footprint(8, 8, 4) if recipe.train.precision == "fp32" else Footprint(6, 12, 4)
+
+    def cures(self) -> list[str]:
+        _cure()
+        from moe_megatron import compat
+        from moe_megatron.pretrain import loop  # noqa: F401
+
+        return [name for name, cure in compat.CURES.items() if cure.applied]
 
     def own_layer(self, layer: Any) -> Any:
+        import torch
+
         if layer.router.weight.is_cuda != torch.cuda.is_available():
             raise ConfigError("Megatron uses a GPU if it sees one: set CUDA_VISIBLE_DEVICES=''")
-        compat.install()
+        _cure()
         from moe_megatron.own_layer import twin_of
 
         return twin_of(layer)
 
     def check(self, recipe: Recipe) -> None:
         model, parallel = recipe.model, recipe.parallel
+        require_values(recipe, _SUPPORTED)
         for name, size, divided, value in (
+            ("tensor", parallel.tensor, "model.kv_heads", model.kv_heads or 0),
             ("tensor", parallel.tensor, "model.heads", model.heads),
             ("tensor", parallel.tensor, "model.ffn_dim", model.ffn_dim),
             ("tensor", parallel.tensor, "data.sequence_length", recipe.data.sequence_length),
@@ -81,7 +161,7 @@ class MegatronHost(Host):
     def gradient_flags(self, folder: Path) -> list[str]:
         return ["--gradients-dir", str(folder)]
 
-    def command(self, recipe: Recipe, device: str) -> list[str]:
+    def command(self, recipe: Recipe, device: str, vocab_size: int) -> list[str]:
         model, train, parallel = recipe.model, recipe.train, recipe.parallel
         sizes = {
             "--tensor-model-parallel-size": parallel.tensor,
@@ -90,14 +170,26 @@ class MegatronHost(Host):
             "--expert-model-parallel-size": parallel.expert,
             "--expert-tensor-parallel-size": parallel.expert_tensor_size,
         }
+        data = recipe.data
         settings: dict[str, Any] = {
-            "--data-path": recipe.prepared / "train",
-            "--vocab-size": 256,
+            "--data-path": _prefix(data.binarized) if data.binarized else recipe.prepared / "train",
+            "--hold-out": bool(data.binarized and not data.valid),
+            "--data-cache-path": recipe.folder / "indices" if data.binarized else None,
+            "--vocab-size": vocab_size,
             "--seq-length": recipe.data.sequence_length,
             "--num-layers": model.layers,
             "--hidden-size": model.dim,
             "--ffn-hidden-size": model.ffn_dim,
             "--num-attention-heads": model.heads,
+            "--num-query-groups": model.kv_heads,
+            "--kv-channels": model.head_dim,
+            "--qk-layernorm": model.qk_norm,
+            "--swiglu": model.activation == "swiglu",
+            "--normalization": "RMSNorm" if model.norm == "rms" else None,
+            "--norm-epsilon": model.norm_epsilon,
+            "--position-embedding-type": "rope" if model.rope_base else None,
+            "--rotary-base": model.rope_base,
+            "--untie-embeddings-and-output-weights": model.tie_embeddings is False,
             "--disable-bias-linear": True,
             "--init-method-std": round(model.dim**-0.5, 4),  # its default suits wide models alone
             "--hidden-dropout": model.dropout,
@@ -105,6 +197,8 @@ class MegatronHost(Host):
             **_moe_settings(recipe),
             **attention_flags(recipe),
             **(sizes if parallel.ranks > 1 else {}),
+            **(_RECOMPUTE if train.recompute else {}),
+            "--use-distributed-optimizer": train.shard_optimizer,
             "--micro-batch-size": train.micro_batch,
             "--global-batch-size": train.micro_batch * train.micro_batches,
             "--train-iters": train.steps,
@@ -119,35 +213,31 @@ class MegatronHost(Host):
             "--bf16": train.precision == "bf16",
             "--fp16": train.precision == "fp16",
             "--save": recipe.checkpoints,
-            "--load": train.init_from,
+            "--load": train.init_from and expand_home(train.init_from),
             "--save-interval": train.save_every,
+            "--tensorboard-dir": recipe.tensorboard,
             "--metrics-file": recipe.metrics,
+            "--stop-file": recipe.stop_file,
         }
-        script = [
-            sys.executable,
-            "-m",
-            "moe_megatron.pretrain",
-            "--spec",
-            "moe_megatron",
-            "layer_spec",
-        ]
-        return [*script, *words(settings), *recipe.host_args]
+        spec = ["--spec", "moe_megatron", "layer_spec"]
+        return [*_SCRIPT, *spec, *words(settings), *recipe.host_args]
 
 
 def _moe_settings(recipe: Recipe) -> dict[str, Any]:
+    from moe_megatron.own_options import FLAGS
+
     moe, model = recipe.moe, recipe.model
     if moe is None:
         return {}
     values = recipe.moe_options
-    pattern = ",".join(
-        str(int((index + 1) % model.moe_every == 0)) for index in range(model.layers)
-    )
+    positions = model.moe_positions(model.layers)
+    pattern = ",".join(str(int(index in positions)) for index in range(model.layers))
     return {
         "--num-experts": moe.num_experts,
         "--moe-ffn-hidden-size": moe.hidden_dim,
         "--moe-router-topk": moe.top_k,
         "--moe-router-pre-softmax": not moe.renormalizes,
-        "--moe-layer-freq": f"[{pattern}]" if model.moe_every > 1 else None,
+        "--moe-layer-freq": f"[{pattern}]" if "0" in pattern else None,
         "--moe-aux-loss-coeff": moe.losses.balance,
         "--moe-z-loss-coeff": moe.losses.z or None,
         **{flag: as_text(values[path]) for path, flag in FLAGS.items() if path in values},

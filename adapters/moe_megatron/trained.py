@@ -31,13 +31,13 @@ _OF_THE_RUN = re.compile(
 
 
 class _Logits(nn.Module):
-    def __init__(self, model: Any, vocab_size: int) -> None:
+    def __init__(self, model: Any, vocab_size: int, masked: bool) -> None:
         super().__init__()
-        self.model, self._vocab_size = model, vocab_size
+        self.model, self._vocab_size, self._masked = model, vocab_size, masked
 
     def forward(self, tokens: Tensor) -> Tensor:
         positions = torch.arange(tokens.shape[1], device=tokens.device)
-        future = (positions[:, None] < positions)[None, None]
+        future = (positions[:, None] < positions)[None, None] if self._masked else None
         logits: Tensor = self.model(tokens, positions.expand_as(tokens), future)
         return logits[..., : self._vocab_size]
 
@@ -57,16 +57,21 @@ def _for_one_process(saved: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def open_model(folder: Path) -> LanguageModel:
+def open_model(folder: Path, attention: dict[str, str]) -> LanguageModel:
+    """`attention` has the flags of a sparse one, which the checkpoint does not hold."""
     saved = resuming.opened(folder)
     args = arguments.of_model(_for_one_process(saved.described()))
-    if any(LAYOUT_KEY in key for key in saved.tensors):
+    if not attention and any(LAYOUT_KEY in key for key in saved.tensors):
         raise ConfigError(
             f"{folder} has a sparse attention (--sparse-attention), which is not supported here: "
             "use a model with Megatron's own attention"
         )
     for name in own_options.VARIABLES.values():  # the stamps say what the layers are
         os.environ.pop(name, None)
+    sparse = {"--sparse-attention-max-seq-length": str(args.seq_length)} | attention
+    for path, flag in own_options.FLAGS.items() if attention else ():
+        if flag in sparse:
+            os.environ[own_options.VARIABLES[path]] = sparse[flag]
     config = arguments.transformer_config(args)
     setup.start_ranks(config)
     configs = {int(prefix.split(".")[2]): config for prefix, config in saved.layers.items()}
@@ -78,7 +83,7 @@ def open_model(folder: Path) -> LanguageModel:
     wanted = model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp})
     loaded = dist_checkpointing.load({"model": wanted}, str(folder))
     model.load_state_dict(loaded["model"])
-    module = _Logits(model, args.vocab_size).eval()
+    module = _Logits(model.cuda(), args.vocab_size, masked=not attention).eval()
     return LanguageModel(
         module, args.vocab_size, model.max_sequence_length, lambda: _traceable(model)
     )

@@ -24,6 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 _chosen: dict[Hashable, str] = {}
 _warned: set[str] = set()
+failures: dict[tuple[str, str], str] = {}  # why `auto` fell back, by back end and kernel
 checking = ContextVar("checking", default=False)  # whether a self-check is running
 
 
@@ -84,6 +85,7 @@ def _first_choice(
     except Exception as error:
         if requested != "auto":
             raise BackendError(f"backend={backend!r} cannot run: {error}") from error
+        failures[backend, kernel] = str(error)
         if backend not in _warned:
             _warned.add(backend)
             warnings.warn(

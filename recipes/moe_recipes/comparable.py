@@ -1,10 +1,11 @@
-"""Change a recipe so that its layout can be compared with one process."""
+"""Change a recipe so that it fits a laptop, or can be compared with one process."""
 
 import math
 import re
 from dataclasses import replace
 from typing import Any
 
+from moe_layers.options import as_text
 from moe_recipes import schema
 from moe_recipes.hosts import Host
 from moe_recipes.schema import Recipe
@@ -71,8 +72,16 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
     parallel, model, moe = recipe.parallel, recipe.model, recipe.moe
     tensor = math.lcm(parallel.tensor, parallel.expert_tensor_size)
     every = min(model.moe_every, 2)
+    layers = math.lcm(parallel.pipeline, every, 2)
     small: dict[str, Any] = {
-        "model.layers": math.lcm(parallel.pipeline, every, 2),
+        **dict.fromkeys([*schema.PATH_LISTS, "data.binarized", "data.tokenizer"]),
+        "model.vocab_size": None,
+        "model.layers": layers,
+        "model.encoder_layers": 2 if recipe.translates else 0,
+        "model.dense_layers": min(model.dense_layers, 1),
+        "model.kv_heads": model.kv_heads and parallel.tensor,
+        "model.head_dim": model.head_dim and 16,
+        "train.init_from": None,
         "model.moe_every": every,
         "model.heads": 2 * parallel.tensor,
         "model.dim": 16 * tensor,
@@ -88,12 +97,32 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
         small["moe.shared.hidden_dim"] = min(moe.shared.hidden_dim, 8 * tensor)
         small["moe.hidden_dim"] = 8 * tensor
     if counts := model.experts_per_layer:
-        small["model.experts_per_layer"] = (counts * small["model.layers"])[
-            : small["model.layers"] // every
-        ]
+        shape = replace(model, moe_every=every, dense_layers=small["model.dense_layers"])
+        needed = sum(len(shape.moe_positions(n)) for n in (layers, small["model.encoder_layers"]))
+        small["model.experts_per_layer"] = (counts * needed)[:needed]
     if sparse := recipe.attention:  # still several blocks, or the layout would be dense
         small["data.sequence_length"] = math.lcm(6 * (sparse.block or 16), parallel.tensor)
         small |= dict.fromkeys(["attention.layers", "attention.max_seq_length"])
     before = schema.values_of(recipe)
     changes = {key: value for key, value in small.items() if value != before[key]}
     return with_values(recipe, changes), changes
+
+
+def as_overrides(changes: dict[str, Any]) -> list[str]:
+    return [
+        f"{key}={'null' if value is None else value if isinstance(value, str) else as_text(value)}"
+        for key, value in changes.items()
+    ]
+
+
+def for_a_trial(recipe: Recipe) -> list[str]:
+    """The overrides that make a recipe a few small steps of one process, in a folder of its own."""
+    train = recipe.train
+    changes = {
+        "out": f"{recipe.out.rstrip('/')}_shrunk",
+        "parallel": None,
+        "train.device": "cpu" if train.device == "cpu" else "auto",
+        "train.steps": min(train.steps, 20),
+        "train.warmup_steps": min(train.warmup_steps, 2),
+    }
+    return as_overrides(changes | shrunken(with_values(recipe, changes))[1])

@@ -1,18 +1,14 @@
 """`moe-layers export`: a trained language model as an ONNX file, checked against the model."""
 
-import contextlib
-import io
-import logging
 import os
 import tempfile
 import traceback
-import warnings
-from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 from moe_layers.options import ConfigError
 from moe_recipes.hosts import LanguageModel, find_host
+from moe_recipes.quiet import quiet
 from moe_recipes.saved import locate
 
 TOLERANCE = 1e-4
@@ -27,9 +23,9 @@ def export(source: str, target: Path, data: Path | None = None, overwrite: bool 
     if target.exists() and not overwrite:
         raise ConfigError(f"{target} exists: name another file, or add --overwrite")
     if missing := [name for name in ("onnxscript", "onnxruntime") if not find_spec(name)]:
-        raise ConfigError(f"export needs {missing[0]}: install moe-layers with its [onnx] extra")
+        raise ModuleNotFoundError(name=missing[0])
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    with _quiet():
+    with quiet():
         model = find_host(saved.host).open_model(saved.checkpoint, data or saved.data)
     _refuse_sparse_attention(model)
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
@@ -52,17 +48,6 @@ def export(source: str, target: Path, data: Path | None = None, overwrite: bool 
     return 0
 
 
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The hosts and the exporter say much that does not concern this command."""
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
-
-
 def _refuse_sparse_attention(model: LanguageModel) -> None:
     from moe_layers import SparseAttention
 
@@ -82,7 +67,7 @@ def _write(model: LanguageModel, path: Path) -> None:
         1: torch.export.Dim("length", max=model.max_length),
     }
     example = torch.randint(model.vocab_size, (2, min(model.max_length, 5)))
-    with _quiet(), model.traceable(), torch.no_grad():
+    with quiet(), model.traceable(), torch.no_grad():
         try:
             program = torch.onnx.export(
                 model.module, (example,), input_names=["tokens"], output_names=["logits"],
@@ -114,7 +99,7 @@ def _largest_error(model: LanguageModel, path: Path) -> float:
     @torch.no_grad()
     def error_at(batch: int, length: int) -> float:
         tokens = torch.randint(model.vocab_size, (batch, length), generator=source)
-        with _quiet():
+        with quiet():
             expected = model.module(tokens)
         found = torch.from_numpy(session.run(None, {"tokens": tokens.numpy()})[0])
         error = (found - expected).abs().max() / expected.abs().max().clamp(min=1)

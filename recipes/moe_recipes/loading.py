@@ -1,19 +1,34 @@
 """Read a recipe from YAML, and apply `key=value` overrides."""
 
+import os
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import yaml
 
 from moe_layers.options import ConfigError, suggest
 from moe_recipes import schema
-from moe_recipes.text import read_text
+from moe_recipes.data.decoding import read_text
+from moe_recipes.paths import expand_home
 
-_MAX_BYTES = 1 << 20
+_MAX_LENGTH = 1 << 20
 _MAX_DEPTH = 8
-_MAX_ENTRIES = 10_000
+_MAX_ENTRIES = 10_000  # keys and items, with aliases expanded
+_MAX_PARENTS = 8
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TOO_DEEP = f"it is nested too deeply: use at most {_MAX_DEPTH} levels"
+_TOO_MANY = (
+    f"it has too many keys and items, with its aliases expanded: the limit is {_MAX_ENTRIES}"
+)
+
+
+class _Entry(NamedTuple):
+    key: str  # dotted
+    value: Any  # text, None, or a list of text
+    line: int
 
 
 def bundled() -> dict[str, Path]:
@@ -23,81 +38,145 @@ def bundled() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def _find(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.is_file():
+def _find(name: str, beside: Path | None = None) -> Path:
+    """`beside` is the recipe that names it."""
+    path = expand_home(name) if beside is None else beside.parent / expand_home(name)
+    if os.path.isfile(path):  # noqa: PTH113 - Path's own raises on a name that is too long
         return path
     if name in bundled():
         return bundled()[name]
     raise ConfigError(f"{name} is neither a file nor a bundled recipe: {suggest(name, bundled())}")
 
 
+def _refuse_excess(text: str) -> None:
+    """Before any tree is built: the parser would overflow its stack."""
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, Loader=_LOADER)):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MAX_DEPTH + 1 or count > 4 * _MAX_ENTRIES:
+            raise ConfigError(_TOO_DEEP if depth > _MAX_DEPTH else _TOO_MANY)
+
+
 def _compose(text: str) -> yaml.Node | None:
     """Nodes keep scalars as text, so each key's own type decides: `lr: 3e-4` is a number."""
     try:
-        return yaml.compose(text, Loader=yaml.SafeLoader)
-    except RecursionError:
-        raise ConfigError(f"it is nested too deeply: use at most {_MAX_DEPTH} levels") from None
+        _refuse_excess(text)
+        node: yaml.Node | None = yaml.compose(text, Loader=_LOADER)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        hint = (
-            " (use plain spaces, not tabs or no-break spaces)" if {"\t", "\xa0"} & {*text} else ""
-        )
-        raise ConfigError(f"{line}not valid YAML: {error.problem}{hint}") from None
+        if "nesting depth" in str(error.problem):  # a newer parser has a limit of its own
+            raise ConfigError(line + _TOO_DEEP) from None
+        hint = "correct that line, and quote any text that holds : or *"
+        if {"\t", "\xa0"} & {*text}:
+            hint = "use plain spaces, not tabs or no-break spaces"
+        raise ConfigError(f"{line}not valid YAML ({error.problem}): {hint}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"not valid YAML: {error}") from None
+    return node
 
 
-def _entries(node: yaml.Node, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys with their text, None, or a list of text."""
-    line = f"line {node.start_mark.line + 1}"
-    if key.count(".") >= _MAX_DEPTH:
-        raise ConfigError(f"{line}: it is nested too deeply: use at most {_MAX_DEPTH} levels")
+def _entries(node: yaml.Node, key: str = "", depth: int = 0) -> Iterator[_Entry]:
+    line = node.start_mark.line + 1
+    if depth > _MAX_DEPTH:
+        raise ConfigError(f"line {line}: {_TOO_DEEP}")
     if isinstance(node, yaml.ScalarNode):
-        yield key, None if node.tag.endswith(":null") else node.value
+        yield _Entry(key, None if node.tag.endswith(":null") else node.value, line)
     elif isinstance(node, yaml.SequenceNode):
         if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
-            raise ConfigError(f"{line}: {key} is a nested list: use a flat list of words")
-        yield key, [item.value for item in node.value]
+            raise ConfigError(f"line {line}: {key} is a nested list: use a flat list of words")
+        yield _Entry(key, [item.value for item in node.value], line)
     elif not node.value:
-        yield key, None
+        yield _Entry(key, None, line)
     else:
+        seen = set()
         for name, value in node.value:
+            line = name.start_mark.line + 1
             if not isinstance(name, yaml.ScalarNode):
-                raise ConfigError(f"{line}: a key must be a plain word")
-            yield from _entries(value, f"{key}.{name.value}" if key else name.value)
+                raise ConfigError(f"line {line}: a key must be a plain word")
+            inner = f"{key}.{name.value}" if key else name.value
+            yield from _entries(value, inner, depth + 1)
+            if inner in seen:
+                raise ConfigError(f"line {line}: {inner} is given twice: join the two")
+            seen.add(inner)
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > _MAX_BYTES:
-        raise ConfigError(f"it is too large for a recipe: the limit is {_MAX_BYTES} bytes")
-    root = _compose(read_text(path))
+def _listed(node: yaml.Node, key: str = "") -> list[_Entry]:
+    found: dict[str, _Entry] = {}
+    size = 0
+    for entry in _entries(node, key):
+        if entry.key in found:
+            raise ConfigError(f"line {entry.line}: {entry.key} is given twice: keep one")
+        size += 1 + (len(entry.value) if isinstance(entry.value, list) else 0)
+        if size > _MAX_ENTRIES:
+            raise ConfigError(_TOO_MANY)
+        found[entry.key] = entry
+    return list(found.values())
+
+
+def text_of(name: str) -> str:
+    """Without the line for editors, whose schema would not lie beside a copy."""
+    text = read_text(_find(name), _MAX_LENGTH)
+    return text.replace("# yaml-language-server: $schema=recipe.schema.json\n", "")
+
+
+def _read_file(path: Path) -> list[_Entry]:
+    root = _compose(read_text(path, _MAX_LENGTH))
     if not isinstance(root, yaml.MappingNode) or not root.value:
         raise ConfigError("it holds no keys: a recipe starts like `host: fairseq`")
-    values: dict[str, Any] = {}
-    for key, value in _entries(root):
-        if key in values:
-            raise ConfigError(f"{key} is given twice: keep one")
-        if len(values) == _MAX_ENTRIES:
-            raise ConfigError(f"it has too many keys: the limit is {_MAX_ENTRIES}")
-        values[key] = value
-    return values
+    return _listed(root)
 
 
-def _override(values: dict[str, Any], assignment: str) -> None:
-    key, equals, text = assignment.partition("=")
-    if not equals or not key:
-        raise ConfigError(
-            f"{assignment!r} is not an override: write key=value, as in train.steps=20"
-        )
-    if text in ("null", "~"):
-        for inner in [path for path in values if path.startswith(key + ".")]:
-            del values[inner]
-        values[key] = None
-    elif text.startswith(("{", "[")) and key not in schema.KEYS and (node := _compose(text)):
-        values.update(_entries(node, key))
-    else:
-        values[key] = text
+class _Values:
+    """The keys so far, and where each was written."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[str, Any] = {}
+        self.places: dict[str, str] = {}
+
+    def set(self, key: str, value: Any, place: str) -> None:
+        if value is None:  # for a section, that undoes all its keys
+            for inner in [path for path in self.by_key if path.startswith(key + ".")]:
+                del self.by_key[inner]
+        self.by_key[key], self.places[key] = value, place
+
+    def read(self, path: Path, children: tuple[Path, ...] = ()) -> None:
+        if path.resolve() in children or len(children) > _MAX_PARENTS:
+            raise ConfigError(
+                f"it extends itself, or more than {_MAX_PARENTS} recipes in a row: remove one"
+            )
+        entries = {entry.key: entry for entry in _read_file(path)}
+        if (parent := entries.pop("extends", None)) and parent.value is not None:
+            try:
+                if not isinstance(parent.value, str):
+                    raise ConfigError("name one recipe")
+                self.read(_find(parent.value, path), (*children, path.resolve()))
+            except ConfigError as error:
+                raise ConfigError(f"extends {parent.value}: {error}") from None
+        # A section that is null comes first, so that it cannot undo this file's own keys.
+        for key, value, line in sorted(entries.values(), key=lambda one: one.value is not None):
+            self.set(key, value, f"line {line}" + (f" of {path}" if children else ""))
+
+    def override(self, assignment: str) -> None:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key:
+            raise ConfigError(
+                f"{assignment!r} is not an override: write key=value, as in train.steps=20"
+            )
+        if key == "extends":
+            raise ConfigError("extends cannot be an override: write it in a recipe file")
+        settings = [(key, None if text in ("null", "~") else text)]
+        is_list = key in schema.PATH_LISTS and text.startswith("[") and text.endswith("]")
+        if is_list or (text.startswith(("{", "[")) and key not in schema.KEYS):
+            settings = [entry[:2] for entry in _listed(cast(yaml.Node, _compose(text)), key)]
+        for inner, value in settings:
+            self.set(inner, value, "on the command line")
+
+    def locate(self, message: str) -> str:
+        """A message begins with its key."""
+        key = re.match(r"[^\s=:]*", message)
+        place = self.places.get(key[0]) if key else None
+        return f"{place}: {message}" if place else message
 
 
 def _split(host_args: str | list[str] | None) -> tuple[str, ...]:
@@ -111,12 +190,12 @@ def _split(host_args: str | list[str] | None) -> tuple[str, ...]:
 
 def load(name: str, overrides: Sequence[str] = ()) -> schema.Recipe:
     """`name` is a path, or the name of a bundled recipe."""
-    path = _find(name)
+    path, values = _find(name), _Values()
     try:
-        values = _read_file(path)
+        values.read(path)
         for assignment in overrides:
-            _override(values, assignment)
-        host_args = _split(values.pop("host_args", None))
-        return schema.build(values, host_args)
+            values.override(assignment)
+        host_args = _split(values.by_key.pop("host_args", None))
+        return schema.build(values.by_key, host_args)
     except ConfigError as error:
-        raise ConfigError(f"{name}: {error}") from None
+        raise ConfigError(f"{name}: {values.locate(str(error))}") from None

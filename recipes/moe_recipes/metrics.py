@@ -1,10 +1,19 @@
 """`metrics.jsonl`: one line of JSON for each step."""
 
+import collections
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from moe_layers.checkpoint.files.atomic import replacing
+from moe_layers.options import ConfigError
+
+Record = dict[str, Any]
+
+
+def timing_file(metrics: Path) -> Path:
+    return metrics.with_suffix(".timing.jsonl")
 
 
 def read_lines(path: Path, start: int = 0) -> tuple[list[str], int]:
@@ -18,17 +27,37 @@ def read_lines(path: Path, start: int = 0) -> tuple[list[str], int]:
     return whole.decode(errors="replace").splitlines(), start + len(whole)
 
 
-def read_metrics(path: Path, start: int = 0) -> tuple[list[dict[str, Any]], int]:
+def read_metrics(path: Path, start: int = 0) -> tuple[list[Record], int]:
     lines, end = read_lines(path, start)
     return [json.loads(line) for line in lines if line.strip()], end
 
 
+def each_record(path: Path) -> Iterator[Record]:
+    """A long run's file is too large to hold. A last line that was cut short is left out."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            if line.endswith(b"\n") and line.strip():
+                try:
+                    record = json.loads(line)
+                    record["step"] += 0
+                except (ValueError, KeyError, TypeError):
+                    raise ConfigError(f"{path}: line {number} is damaged: delete it") from None
+                yield record
+
+
+def read_ends(path: Path) -> tuple[Record, Record] | None:
+    records = each_record(path)
+    first = next(records, None)
+    return (first, [first, *collections.deque(records, 1)][-1]) if first else None
+
+
 def keep_steps_up_to(path: Path, last: int) -> None:
     """Drop what an interrupted run logged after its last checkpoint."""
-    records, _ = read_metrics(path)
-    kept = "".join(json.dumps(record) + "\n" for record in records if record["step"] <= last)
     path.parent.mkdir(parents=True, exist_ok=True)
-    replace_text(path, kept)
+    with replacing(path) as draft, draft.open("w") as file:
+        file.writelines(json.dumps(one) + "\n" for one in each_record(path) if one["step"] <= last)
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -42,7 +71,7 @@ class MetricsWriter:
         self._path = path
         self._started = False
 
-    def write(self, record: dict[str, Any]) -> None:
+    def write(self, record: Record) -> None:
         if not self._started:
             keep_steps_up_to(self._path, record["step"] - 1)
             self._started = True

@@ -19,7 +19,8 @@ from moe_layers.options import (
     unflatten,
     value_at,
 )
-from moe_layers.parallel.sizes import check_layout
+from moe_recipes.conflicts import check_together
+from moe_recipes.paths import expand_home
 
 # A host has another default for the first, and the second says that there is a capacity.
 _STATED = ("routing.bias", "capacity.factor")
@@ -27,36 +28,79 @@ _STATED = ("routing.bias", "capacity.factor")
 # `affects="speed"` marks the keys that may differ when a run resumes.
 
 
+def _files(help: str) -> Any:
+    """A resume compares their content, not their names."""
+    return option(None, help=help, affects="speed")
+
+
+def _size(help: str) -> Any:
+    return option(None, help=help, at_least=1)
+
+
 @dataclass(frozen=True)
 class Data:
-    text: str | None = option(
-        None, help="a UTF-8 text file (default: Python's reference manual)", affects="speed"
+    text: str | None = _files("files, folders or globs to learn (default: Python's own manual)")
+    valid: str | None = _files("the same, or a Megatron prefix, to hold out (default: the end)")
+    source: str | None = _files("translation: a sentence per line (default: numbers in English)")
+    target: str | None = _files("translation: the same lines in the other language")
+    valid_source: str | None = _files("translation: lines to hold out (default: the last ones)")
+    valid_target: str | None = _files("translation: those lines in the other language")
+    binarized: str | None = _files("the host's own data: fairseq's folder, or Megatron's prefix")
+    text_key: str = option("text", help="the field that is read from JSON Lines", affects="speed")
+    tokenizer: str | None = _files(
+        "a SentencePiece model, a tokenizer.json, or a Hugging Face name (default: bytes)"
     )
-    sequence_length: int = option(64, help="tokens (bytes) per sequence", at_least=2)
+    sequence_length: int = option(64, help="tokens per sequence", at_least=2)
 
 
 @dataclass(frozen=True)
 class Model:
-    layers: int = option(2, help="transformer layers", at_least=1)
+    layers: int = option(2, help="transformer layers; in translation, the decoder's", at_least=1)
+    encoder_layers: int = option(0, help="above 0, the model translates (fairseq)", at_least=0)
     dim: int = option(96, help="width of a token", at_least=2)
     heads: int = option(4, help="attention heads", at_least=1)
+    kv_heads: int | None = _size("key and value heads (Megatron; default: heads)")
+    head_dim: int | None = _size("width of a head (Megatron; default: dim / heads)")
+    qk_norm: bool = option(False, help="normalise each head's queries and keys (Megatron)")
     ffn_dim: int = option(256, help="hidden width of the dense layers", at_least=1)
+    activation: str = option(
+        "gelu",
+        help="of the dense layers (relu: fairseq; swiglu: Megatron)",
+        choices=("gelu", "relu", "swiglu"),
+    )
+    norm: str = option("layer", help="the norms (rms: Megatron)", choices=("layer", "rms"))
+    norm_epsilon: float | None = option(None, help="(Megatron; default: 1e-5)", above=0)
+    rope_base: int | None = _size("use rotary positions with this base (Megatron)")
+    vocab_size: int | None = _size("rows of the embedding (default: as the tokenizer needs)")
+    tie_embeddings: bool | None = option(
+        None, help="share them with the output (default: in Megatron and in translation)"
+    )
     moe_every: int = option(1, help="every n-th layer is an MoE layer", at_least=1)
+    dense_layers: int = option(0, help="but this many first layers are dense", at_least=0)
     experts_per_layer: tuple[int, ...] | None = option(
         None, help=EXPERTS_PER_LAYER.rule.help, at_least=1
     )
     dropout: float = option(0.0, help="dropout on the residual branches", at_least=0, below=1)
 
+    def moe_positions(self, depth: int) -> list[int]:
+        return [at for at in range(self.dense_layers, depth) if (at + 1) % self.moe_every == 0]
+
 
 @dataclass(frozen=True)
 class Parallel:
-    data: int | None = option(None, help="data-parallel ranks", at_least=1, affects="speed")
+    data: int | None = option(
+        None,
+        help="data-parallel ranks (default: the fewest that fit expert)",
+        at_least=1,
+        affects="speed",
+    )
     expert: int = option(1, help="ranks that share out the experts", at_least=1, affects="speed")
     tensor: int = option(1, help="tensor-parallel ranks", at_least=1, affects="speed")
     expert_tensor: int | None = option(
         None, help="ranks that share one expert (default: tensor)", at_least=1, affects="speed"
     )
-    pipeline: int = option(1, help="pipeline stages", at_least=1, affects="speed")
+    pipeline: int = option(1, help="pipeline stages (Megatron)", at_least=1, affects="speed")
+    nodes: int = option(1, help="machines that share out the ranks", at_least=1, affects="speed")
 
     @property
     def expert_tensor_size(self) -> int:
@@ -86,11 +130,19 @@ class Train:
     warmup_steps: int = option(10, help="steps over which it rises from 0", at_least=0)
     weight_decay: float = option(0.01, help="AdamW's weight decay", at_least=0)
     clip_norm: float = option(1.0, help="largest gradient norm; 0 is no limit", at_least=0)
+    label_smoothing: float = option(0.0, help="(fairseq)", at_least=0, below=1)
     seed: int = option(1, help="seeds weights, data order and dropout", at_least=1, below=2**31)
     precision: str = option("fp32", help="dtype of the model", choices=("fp32", "bf16", "fp16"))
     device: str = option(
         "auto", help="where to run", choices=("auto", "cpu", "cuda"), affects="speed"
     )
+    recompute: bool = option(
+        False, help="keep only each layer's input for backward", affects="speed"
+    )
+    shard_optimizer: bool = option(
+        False, help="share its state among data-parallel ranks (Megatron)", affects="speed"
+    )
+    tensorboard: bool = option(False, help="also log to OUT/tensorboard", affects="speed")
     init_from: str | None = option(
         None, help="a checkpoint of the same host and model whose weights start the run"
     )
@@ -134,13 +186,16 @@ class Recipe(_Settings):
         }
 
     @property
+    def translates(self) -> bool:
+        return self.model.encoder_layers > 0
+
+    @property
     def moe_layers(self) -> list[MoEConfig]:
         if self.moe is None:
             return []
         model = self.model
-        counts = experts_of_layers(
-            model.experts_per_layer, model.layers // model.moe_every, "model.experts_per_layer"
-        )
+        layers = sum(len(model.moe_positions(n)) for n in (model.encoder_layers, model.layers))
+        counts = experts_of_layers(model.experts_per_layer, layers, "model.experts_per_layer")
         return [
             dataclasses.replace(self.moe, num_experts=count or self.moe.num_experts)
             for count in counts
@@ -148,7 +203,7 @@ class Recipe(_Settings):
 
     @property
     def folder(self) -> Path:
-        return Path(self.out).expanduser()
+        return expand_home(self.out)
 
     @property
     def prepared(self) -> Path:
@@ -162,10 +217,28 @@ class Recipe(_Settings):
     def metrics(self) -> Path:
         return self.folder / "metrics.jsonl"
 
+    @property
+    def stop_file(self) -> Path:
+        """Once it exists, the host saves and stops."""
+        return self.folder / "stop"
 
+    @property
+    def tensorboard(self) -> Path | None:
+        return self.folder / "tensorboard" if self.train.tensorboard else None
+
+
+# The keys that are not options.
+WORDS = {
+    "extends": "a recipe whose keys this one starts from: a path from this file, or a bundled name",
+    "host_args": "more words for the host's command: a list, or one string",
+}
 # A layer's width is `model.dim`.
 KEYS = {path: option for path, option in options_of(_Settings).items() if path != "moe.model_dim"}
 KEYS["moe.preset"] = presets.PRESET  # it leaves only its values in a `Recipe`
+# A list of paths is kept as one text, with a path on each line.
+PATH_LISTS = tuple(
+    f"data.{name}" for name in ("text", "valid", "source", "target", "valid_source", "valid_target")
+)
 SECTIONS = {path[:at] for path in KEYS for at, letter in enumerate(path) if letter == "."}
 
 
@@ -179,10 +252,14 @@ def _check(key: str, value: Any) -> Any:
         inner = ", ".join(path for path in KEYS if path.startswith(key + "."))
         raise ConfigError(f"{key}={value!r} is not allowed: it is a section, with the keys {inner}")
     if key not in KEYS:
-        raise ConfigError(f"{key} is not a key: {suggest(key, [*KEYS, 'host_args'])}")
+        raise ConfigError(f"{key} is not a key: {suggest(key, [*KEYS, *SECTIONS, *WORDS])}")
     declared: Option = KEYS[key]
     if declared.kind is tuple and isinstance(value, list):
         value = ",".join(value)
+    elif key in PATH_LISTS and isinstance(value, list):
+        value = "\n".join(value)
+    if key.startswith("data.") and value == "":
+        raise ConfigError(f"{key} is empty: give it a value, or null for the default")
     return declared.parse(value, key) if isinstance(value, str) else declared.check(value, key)
 
 
@@ -206,7 +283,7 @@ def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:
         settings = unflatten(_Settings, _with_preset(checked, values))
         members = {one.name: getattr(settings, one.name) for one in dataclasses.fields(settings)}
         recipe = Recipe(**members, host_args=host_args)
-        _check_together(recipe)
+        check_together(recipe)
     except ConfigError as error:
         text = str(error).replace("MoEConfig.", "moe.").replace("Capacity.", "moe.capacity.")
         raise ConfigError(text) from None
@@ -231,53 +308,3 @@ def _with_preset(checked: dict[str, Any], given: dict[str, Any]) -> dict[str, An
         if path == "num_experts" or all(other.get(path) == value for other in others)
     }
     return checked | {f"moe.{path}": value for path, value in filled.items()}
-
-
-def require_divisor(name: str, size: int, divided: str, value: int) -> None:
-    if value % size:
-        divisors = [divisor for divisor in range(1, min(value, 2**16) + 1) if value % divisor == 0]
-        nearest = sorted(divisors, key=lambda divisor: abs(divisor - size))[:2]
-        raise ConfigError(
-            f"{name}={size} is not allowed: use a divisor of {divided} ({value}), "
-            f"such as {' or '.join(map(str, sorted(nearest)))}"
-        )
-
-
-def _check_together(recipe: Recipe) -> None:
-    model, parallel = recipe.model, recipe.parallel
-    require_divisor("model.heads", model.heads, "model.dim", model.dim)
-    if recipe.moe and model.moe_every > model.layers:
-        raise ConfigError(
-            f"model.moe_every={model.moe_every} leaves no MoE layer: "
-            f"use at most model.layers ({model.layers}), or moe=null for a dense model"
-        )
-    if recipe.attention:
-        recipe.attention.layers_of(model.layers)
-        longest, length = recipe.attention.max_seq_length, recipe.data.sequence_length
-        if longest and longest < length:
-            raise ConfigError(
-                f"attention.max_seq_length={longest} is not allowed: "
-                f"use at least data.sequence_length ({length})"
-            )
-    for layer in recipe.moe_layers:
-        try:
-            stage = parallel.data_size * parallel.tensor
-            # Where `data` is not given, it follows whichever layout is chosen instead.
-            any_stage = math.lcm(stage, layer.num_experts * parallel.expert_tensor_size)
-            ranks = stage if parallel.data else any_stage
-            check_layout(parallel.expert, parallel.expert_tensor_size, ranks, layer)
-        except ConfigError as error:
-            raise ConfigError(
-                f"parallel.expert and parallel.expert_tensor (which defaults to tensor): {error}"
-            ) from None
-    if not recipe.moe and model.experts_per_layer:
-        raise ConfigError("model.experts_per_layer needs experts, and moe is null")
-    if not recipe.moe and (parallel.expert > 1 or parallel.expert_tensor):
-        raise ConfigError(
-            "parallel.expert and parallel.expert_tensor need experts, and moe is null"
-        )
-    if recipe.train.micro_batches % parallel.data_size:
-        raise ConfigError(
-            f"train.micro_batches={recipe.train.micro_batches} cannot be shared among "
-            f"{parallel.data_size} data-parallel ranks: use a multiple of that, or fewer ranks"
-        )

@@ -6,14 +6,15 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_layers.options import ConfigError
-from moe_recipes.comparable import shrunken, with_values, without_layout_effects
-from moe_recipes.hosts import Host, find_host
+from moe_recipes.cluster import Node
+from moe_recipes.comparable import as_overrides, shrunken, with_values, without_layout_effects
+from moe_recipes.data.corpus import Corpus
+from moe_recipes.data.prepared import prepare
+from moe_recipes.hosts import Host
 from moe_recipes.launch import choose_device, run_with_progress
 from moe_recipes.metrics import keep_steps_up_to, read_metrics
 from moe_recipes.schema import Recipe
-from moe_recipes.text import load_corpus
-from moe_recipes.train import prepare_data
+from moe_recipes.train import checked_host
 
 TOLERANCE = 2e-5
 # Adam turns rounding noise into steps of full size. At this rate the two runs' weights stay equal
@@ -33,10 +34,7 @@ class _Comparison(NamedTuple):
 
 def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
     """Returns the exit status."""
-    if steps < 1:
-        raise ConfigError(f"--steps {steps} is not allowed: use 1 or more")
-    host = find_host(recipe.host)
-    host.check(recipe)
+    host = checked_host(recipe)
     if recipe.parallel.ranks == 1:
         print("nothing is split, so this only shows that a run repeats: add parallel.expert=2")
     recipe, reasons = without_layout_effects(recipe, host)
@@ -44,11 +42,11 @@ def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
         print(f"switched off: {key}, because {reason}")
     if shrink:
         recipe, changes = shrunken(recipe)
-        print("shrunk to: " + " ".join(f"{key}={value}" for key, value in changes.items()))
-    device = choose_device(recipe)
+        print("shrunk to:", *as_overrides(changes))
     settings = {"train.steps": steps, "train.stop_after": None, "train.lr": _LEARNING_RATE}
-    recipe = with_values(recipe, settings | {"train.warmup_steps": 0})
-    load_corpus(recipe)  # refuses a bad text before anything is written
+    recipe = with_values(recipe, settings | {"train.warmup_steps": 0, "parallel.nodes": 1})
+    Corpus(recipe).glance()
+    device = choose_device(recipe)
 
     folder = Path(tempfile.mkdtemp(prefix="moe-layers-verify-"))
     try:
@@ -72,10 +70,11 @@ def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
 
 def _run(recipe: Recipe, host: Host, device: str) -> None:
     recipe.folder.mkdir(parents=True)
-    prepare_data(host, load_corpus(recipe), recipe)
+    prepare(host, corpus := Corpus(recipe), recipe)
     keep_steps_up_to(recipe.metrics, 0)
-    command = [*host.command(recipe, device), *host.gradient_flags(recipe.folder / "gradients")]
-    if run_with_progress(command, recipe, 0):
+    command = host.command(recipe, device, host.vocab_size(recipe, corpus))
+    command += host.gradient_flags(recipe.folder / "gradients")
+    if run_with_progress(command, recipe, 0, Node()):
         raise _HostFailed
 
 

@@ -22,9 +22,9 @@ SGD = (
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    with Ranks(2, "support.fairseq_cases") as two, Ranks(4, "support.fairseq_cases") as four:
-        yield {2: two, 4: four}
+def ranks(two_ranks):
+    with Ranks(4, "support.fairseq_cases") as four:
+        yield {2: two_ranks, 4: four}
 
 
 @pytest.fixture(scope="module")

@@ -35,5 +35,5 @@ def test_it_is_as_exact_as_plain_pytorch(monkeypatch, width, hidden, tokens, act
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction is x86's")
 def test_it_compiles_to_the_instruction():
     flags = [*build._FLAGS, *build._X86_FLAGS["AVX512"], "-mavx512bf16", "-O1", "-S", "-o-"]
-    command = [*build._find_compiler(), *flags, build.SOURCES / "experts_bf16.cpp"]
+    command = [*build.find_compiler(), *flags, build.SOURCES / "experts_bf16.cpp"]
     assert "vdpbf16ps" in subprocess.run(command, capture_output=True, text=True, check=True).stdout

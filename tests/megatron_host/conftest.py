@@ -14,3 +14,9 @@ def one_rank():
     """The cures change a whole process, so Megatron runs in one of its own."""
     with Ranks(1, "support.megatron_cases") as ranks:
         yield ranks
+
+
+@pytest.fixture(scope="module")
+def two_ranks():
+    with Ranks(2, "support.megatron_cases") as ranks:
+        yield ranks

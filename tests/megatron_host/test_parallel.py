@@ -26,9 +26,9 @@ SHARDED_OPTIMIZER = "--use-distributed-optimizer --overlap-grad-reduce"
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    with Ranks(2, "support.megatron_cases") as two, Ranks(4, "support.megatron_cases") as four:
-        yield {2: two, 4: four}
+def ranks(two_ranks):
+    with Ranks(4, "support.megatron_cases") as four:
+        yield {2: two_ranks, 4: four}
 
 
 def column(records, key):

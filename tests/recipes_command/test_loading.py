@@ -1,14 +1,18 @@
-"""Recipes and texts as people write them."""
+"""Recipes as people write them."""
 
 import pytest
 
 from moe_layers import Capacity, Losses, MoEConfig
 from moe_recipes.cli import main
-from moe_recipes.hosts import find_host
 from moe_recipes.loading import bundled, load
-from moe_recipes.text import Corpus, load_corpus
+from support.processes import run_python
 
 TINY = bundled()["fairseq_lm_tiny"].read_text()
+
+
+def tenfold(level):
+    keys = ", ".join(f"k{n}: *a{level - 1}" for n in range(10))
+    return f"a{level}: &a{level} {{{keys}}}\n"
 
 
 def test_overrides_reach_every_level():
@@ -45,6 +49,17 @@ def test_overrides_reach_every_level():
         ("steps", "write key=value"),
         ("host=megatorn", "did you mean megatron?"),
         ("host_args='", "cannot be split"),
+        ("parallel.nodes=3", "use a divisor of the number of ranks (1)"),
+        ("model.kv_heads=2", "model.kv_heads=2 is not supported by host=fairseq: use null"),
+        ("model.vocab_size=200", "too small for the tokenizer: use at least 260"),
+        ("model.dense_layers=2", "leaves no MoE layer"),
+        ("data.source=a", "data.source does not suit model.encoder_layers=0"),
+        ("data.tokenizer=no/such/file.model", "names no tokenizer's file"),
+        ("data.binarized=nowhere", "must hold one dict.txt"),
+        ("data.text=", "data.text is empty"),
+        ("train.init_from=nowhere", "does not exist"),
+        ("extends=other", "write it in a recipe file"),
+        ("modle=null", "did you mean model?"),
         ("data.text=missing.txt", "data.text=missing.txt: it cannot be read"),
     ],
 )
@@ -64,9 +79,16 @@ def test_a_bad_override_is_refused_and_nothing_is_written(tmp_path, capsys, over
         (TINY + "train:\n  steps: 5", "train.steps is given twice"),
         ("a:\n\tb: 1", "line 2: not valid YAML"),
         ("a: &x {b: *x}", "nested too deeply"),
-        ("[" * 5000, "nested too deeply"),
+        ("[" * 500_000, "nested too deeply"),
+        (TINY + "model:\n  moe_every: 1", "line 28: model is given twice"),
+        (TINY.replace("top_k", "topk"), "line 19: moe.topk is not a key: did you mean moe.top_k"),
+        ("extends: bad.yaml", "it extends itself"),
+        ("extends: fairseq_lm_tine", "did you mean fairseq_lm_tiny"),
+        ("# " + "long" * 2**18, "too large"),
+        (f"a: &x [{'1,' * 5000}]\n" + "".join(f"b{n}: *x\n" for n in range(9000)), "too many"),
+        ("a0: &a0 1\n" + "".join(map(tenfold, range(1, 8))), "too many"),
     ],
-    ids=range(8),
+    ids=range(15),
 )
 def test_a_bad_file_is_named(tmp_path, content, message):
     (tmp_path / "bad.yaml").write_text(content)
@@ -85,23 +107,6 @@ def test_encodings_and_line_endings_change_nothing(tmp_path, encoding, newline):
     path = tmp_path / "mon récit.txt"
     path.write_text(TINY, encoding, newline=newline)
     assert load(str(path)) == load("fairseq_lm_tiny")
-    text = "Größe, 大小\n" * 200
-    path.write_text(text, encoding, newline=newline)
-    assert b"".join(load_corpus(load("fairseq_lm_tiny", [f"data.text={path}"]))) == text.encode()
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b" \n", "it is empty"),
-        ("one\ntwo\nGröße".encode("latin-1"), "line 3 is not UTF-8"),
-        ("text".encode("utf-16-le"), "line 1 holds a zero byte"),
-    ],
-)
-def test_a_bad_text_is_refused_with_its_line(tmp_path, content, message):
-    (tmp_path / "text").write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        load_corpus(load("fairseq_lm_tiny", [f"data.text={tmp_path}/text"]))
 
 
 def test_a_preset_fills_in_what_the_recipe_leaves_open():
@@ -123,10 +128,34 @@ def test_routing_at_its_default_is_left_to_host_args():
     assert [path for path in load("fairseq_lm_tiny").moe_options if "." in path] == ["routing.bias"]
 
 
-def test_fairseq_does_not_read_the_whole_corpus_for_each_sequence(tmp_path):
-    from fairseq.data.data_utils import load_indexed_dataset
+def test_a_recipe_extends_another_from_its_own_folder(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/wide.yaml").write_text(
+        "extends: megatron_gpt_sparse_tiny\nmodel: {dim: 128}\nhost_args: --a"
+    )
+    (child := tmp_path / "child.yaml").write_text(
+        "attention: null\nextends: base/wide.yaml\nmodel: {layers: 4}\nmoe: {top_k: 1}"
+    )
+    same = "model.dim=128 host_args=--a attention=null model.layers=4 moe.top_k=1"
+    assert load(str(child)) == load("megatron_gpt_sparse_tiny", same.split())
+    (tmp_path / "base/wide.yaml").write_text("extends: megatron_gpt_tiny\nmodel: {dimm: 128}")
+    with pytest.raises(ValueError, match=r"child.yaml: line 2 of .*wide.yaml: model.dimm"):
+        load(str(child))
 
-    find_host("fairseq").write_data(Corpus(text := bytes(range(256)) * 400, b"a"), tmp_path)
-    items = load_indexed_dataset(str(tmp_path / "train"))
-    assert max(items.sizes) < 5000
-    assert [int(token) - 4 for item in items for token in item] == list(text)
+
+def test_help_and_refusals_load_neither_torch_nor_a_host(tmp_path):
+    """That is what makes them quick."""
+    code = """
+import contextlib, sys
+from moe_recipes.cli import main
+with contextlib.suppress(SystemExit):
+    main(["--help"])
+assert not {"numpy", "yaml"} & {*sys.modules}
+open("blank.txt", "w").write(" ")
+for recipe in ("fairseq_lm_tiny", "megatron_gpt_tiny"):
+    for wrong in ("moe.topk=1", "parallel.pipeline=3", "data.text=blank.txt", "data.text=absent"):
+        assert main(["train", recipe, wrong]) == 2
+assert not {"torch", "fairseq", "megatron"} & {*sys.modules}
+"""
+    run_python(code, cwd=tmp_path)
+    assert [file.name for file in tmp_path.iterdir()] == ["blank.txt"]

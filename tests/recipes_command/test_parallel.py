@@ -4,11 +4,12 @@ import re
 
 import pytest
 
+from moe_recipes.cli import main
 from moe_recipes.comparable import shrunken, without_layout_effects
 from moe_recipes.hosts import find_host
 from moe_recipes.loading import load
 from moe_recipes.metrics import read_metrics
-from support.processes import run
+from support.processes import ROOT, run
 
 MEGATRON = pytest.param("megatron_gpt_tiny", marks=pytest.mark.megatron)
 in_both_hosts = pytest.mark.parametrize("recipe", ["fairseq_lm_tiny", MEGATRON])
@@ -18,6 +19,7 @@ SMALL = ["model.dim=16", "moe.hidden_dim=8", "train.device=cpu"]
 def with_fault(folder, code):
     """The environment in which each rank of a job runs `code` when it starts."""
     lines = [
+        (ROOT / "tests/support/site/sitecustomize.py").read_text(),
         "import os",
         "if 'RANK' in os.environ:",
         *(f"    {line}" for line in code.splitlines()),
@@ -35,7 +37,7 @@ def test_a_run_moves_from_four_ranks_to_one_process(tmp_path, recipe):
     steered = ["train.steps=12", "moe.preset=deepseek_v3", "moe.routing.balancing_rate=0.02"]
 
     def train(out, *more):
-        run("moe-layers", "train", recipe, *SMALL, *steered, f"out={tmp_path / out}", *more)
+        assert main(["train", recipe, *SMALL, *steered, f"out={tmp_path / out}", *more]) == 0
         return [line["loss"] for line in read_metrics(tmp_path / out / "metrics.jsonl")[0]]
 
     assert len(train("moved", "parallel.expert=2", "parallel.tensor=2", "train.stop_after=6")) == 6
@@ -80,7 +82,9 @@ def test_verify_passes_on_a_shrunken_cluster_recipe(tmp_path, recipe):
         "model.dropout=0.1",
     ]
     layout = ["parallel.expert=2", "parallel.tensor=2", "train.device=cpu"]
-    output = run("moe-layers", "verify", recipe, *large, "--shrink", *layout, cwd=tmp_path).stdout
+    output = run(
+        "moe-layers", "verify", recipe, *large, "--shrink", "--steps=2", *layout, cwd=tmp_path
+    ).stdout
     for shown in ("switched off: model.dropout", "expert 2, tensor 2", "gradients: experts", "OK"):
         assert shown in output
     assert not list(tmp_path.iterdir())

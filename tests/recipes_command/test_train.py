@@ -9,12 +9,12 @@ from moe_recipes.cli import main
 from moe_recipes.hosts import find_host
 from moe_recipes.loading import load
 from moe_recipes.metrics import read_metrics
+from support.commands import SMALL
 from support.processes import run
 
 pytestmark = pytest.mark.parametrize(
     "recipe", ["fairseq_lm_tiny", pytest.param("megatron_gpt_tiny", marks=pytest.mark.megatron)]
 )
-SMALL = ["model.dim=16", "moe.hidden_dim=8", "train.steps=6", "train.warmup_steps=2"]
 
 
 def metrics(out):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from moe_fairseq.architectures import moe_layers_of
 from moe_fairseq.trainer import MoETrainer
-from support import fairseq_runs
+from support import fairseq_runs, measuring
 
 
 def train(data, flags, out, overflow_at=None, late_rank=None):
@@ -63,3 +63,29 @@ def refusal(data, flags, out):
     except ValueError as error:
         return str(error)
     return "nothing was refused"
+
+
+def measure(command):
+    """Of a step of a command that `--dry-run` printed, in bytes. See `support.measuring`."""
+    found, plain = {}, MoETrainer.train_step
+
+    def step(trainer, samples, **options):
+        model, logged = trainer.get_model(), []
+
+        def run():
+            logged.append(plain(trainer, samples, **options))
+
+        found.update(measuring.step(model, run, moe_layers_of(model)))
+        tensors = [one for weight in model.parameters() for one in (weight, weight.grad)]
+        for weight, kept in trainer.optimizer.optimizer.state.items():
+            tensors += [weight, weight.grad, *kept.values()]
+        found["state"] = measuring.bytes_of(tensors)
+        return logged[0]
+
+    data, flags = command.partition("fairseq-train ")[2].split(" ", 1)
+    flags = flags.replace("'", "") + " --no-save --disable-validation"
+    if dist.is_initialized():
+        flags += f" --distributed-rank {dist.get_rank()}"
+    with mock.patch.object(MoETrainer, "train_step", step):
+        fairseq_runs.train_cli.main(fairseq_runs.configure(data, flags))
+    return found

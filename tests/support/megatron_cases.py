@@ -5,6 +5,7 @@ import dataclasses
 import io
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from moe_megatron import compat, own_options
 from moe_recipes import cli
+from support import measuring
 
 compat.install()
 
@@ -22,7 +24,7 @@ from megatron.core.dist_checkpointing.mapping import apply_factories  # noqa: E4
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from megatron.core.transformer.transformer_config import TransformerConfig  # noqa: E402
 
-from moe_megatron.pretrain import arguments  # noqa: E402
+from moe_megatron.pretrain import arguments, loop  # noqa: E402
 from moe_megatron.pretrain.loop import Run  # noqa: E402
 
 # The worker reuses its groups (see ranks.py), so Megatron must not destroy them.
@@ -273,3 +275,23 @@ def pass_buckets(saved_flags, flags, folder):
     except (ValueError, CheckpointException) as error:
         return str(error)
     return "nothing was refused"
+
+
+def run_printed(command):
+    """A command that `--dry-run` printed, in this process."""
+    for name in own_options.VARIABLES.values():
+        os.environ.pop(name, None)
+    _logged_losses()
+    sys.argv[1:] = shlex.split(command)[3:]
+    loop.main()
+
+
+def measure(flags):
+    """Of a step on this rank, in bytes. See `support.measuring`."""
+    run = start(flags)
+    figures = measuring.step(run.model, run.train_step, [layer.moe for layer in run.moe_layers])
+    optimizers = getattr(run.optimizer, "chained_optimizers", [run.optimizer])
+    tensors = [one for weight in run.model.parameters() for one in (weight, weight.main_grad)]
+    for inner in (optimizer.optimizer for optimizer in optimizers):
+        tensors += [one for weight, kept in inner.state.items() for one in (weight, *kept.values())]
+    return figures | {"state": measuring.bytes_of(tensors)}

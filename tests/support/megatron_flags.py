@@ -2,8 +2,9 @@
 
 import random
 
+import numpy as np
+
 from moe_megatron.recipe import MegatronHost
-from moe_recipes.text import Corpus
 
 SPEC = "--spec moe_megatron layer_spec"
 
@@ -12,7 +13,7 @@ def tiny_flags(folder):
     """Writes the data into `folder`."""
     words = random.Random(0).choices(["mixture", "of", "experts", "routes", "each", "token"], k=900)
     text = " ".join(words).encode()
-    MegatronHost().write_data(Corpus(text, text[:100]), folder)
+    MegatronHost().write_text([np.frombuffer(text, np.uint8)], folder / "train", 256)
     return (
         f"--data-path {folder}/train --vocab-size 128 --seq-length 16 --num-layers 2 "
         "--hidden-size 16 --num-attention-heads 4 --ffn-hidden-size 24 --hidden-dropout 0 "

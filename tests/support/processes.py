@@ -13,7 +13,7 @@ BIN = Path(sys.executable).parent
 
 def run(*command, env=None, cwd=None, check=True, timeout=300):
     """The finished process, with its errors in `stdout`. None unsets a variable."""
-    paths = [ROOT, ROOT / "adapters", ROOT / "recipes", ROOT / "tests"]
+    paths = [ROOT, ROOT / "adapters", ROOT / "recipes", ROOT / "tests", ROOT / "tests/support/site"]
     variables = os.environ | {
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": os.pathsep.join(map(str, paths)),

@@ -42,11 +42,15 @@ class _CuringFinder:
         return spec
 
 
+def active_cures() -> list[str]:
+    skipped = os.environ.get("MOE_LAYERS_SKIP_CURES", "").split(",")
+    return [name for name in CURES if not {name, "all"} & {*skipped}]
+
+
 def install() -> None:
     """Cure the fairseq modules that are imported from now on."""
-    skipped = os.environ.get("MOE_LAYERS_SKIP_CURES", "").split(",")
-    if "all" in skipped or any(hasattr(finder, "cures_fairseq") for finder in sys.meta_path):
+    cures = [CURES[name] for name in active_cures()]
+    if not cures or any(hasattr(finder, "cures_fairseq") for finder in sys.meta_path):
         return
-    cures = [cure for name, cure in CURES.items() if name not in skipped]
     # A new list: the import that called us is iterating over the old one.
     sys.meta_path = [_CuringFinder(cures), *sys.meta_path]

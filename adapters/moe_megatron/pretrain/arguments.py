@@ -65,6 +65,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--spec", nargs=2, metavar=("MODULE", "NAME"), help="use: moe_megatron layer_spec")
     add("--data-path", required=True, help="prefix of a .bin and an .idx file")
+    add("--hold-out", action="store_true", help="leave the last documents for `moe-layers eval`")
+    add("--data-cache-path", help="where the samples' indices go (default: beside the data)")
     add("--vocab-size", type=int, required=True)
     add("--seq-length", type=int, required=True)
     add("--micro-batch-size", type=int, required=True)
@@ -98,6 +100,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--gradients-dir", type=Path, help="store each step's raw gradients here, and no checkpoint"
     )
+    add("--tensorboard-dir", type=Path)
+    add("--stop-file", type=Path, help="save and stop once this file exists")
     add("--use-distributed-optimizer", action="store_true")
     add("--overlap-grad-reduce", action="store_true")
     own_options.add_flags(parser)

@@ -14,6 +14,7 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from torch.utils.data import default_collate
 
 from moe_layers.options import ConfigError
+from moe_megatron.datasets import count_held_out, open_dataset
 
 
 class Batches:
@@ -26,6 +27,8 @@ class Batches:
                 f"--micro-batch-size x data-parallel ranks ({args.micro_batch_size * ranks})"
             )
         self._args, self._ranks = args, ranks
+        documents = open_dataset(args.data_path)
+        held_out = count_held_out(documents) if args.hold_out else 0
         # The tokens are numbers already; the dataset only asks which of them ends a document.
         tokenizer = SimpleNamespace(
             vocab_size=args.vocab_size, eod=-2, unique_identifiers={"size": args.vocab_size}
@@ -34,7 +37,8 @@ class Batches:
             random_seed=args.seed,
             sequence_length=args.seq_length,
             blend=([args.data_path], None),
-            split="1,0,0",
+            split=f"{len(documents) - held_out},{held_out},0" if held_out else "1,0,0",
+            path_to_cache=args.data_cache_path,
             tokenizer=tokenizer,
             reset_position_ids=False,
             reset_attention_mask=False,
@@ -46,6 +50,8 @@ class Batches:
         self._samples = BlendedMegatronDatasetBuilder(
             GPTDataset, sizes, lambda: True, config
         ).build()[0]
+        if not len(self._samples):
+            raise ConfigError(f"{args.data_path} is shorter than one sequence: use more data")
         self._order = functools.lru_cache(2)(self._shuffle)
 
     def _shuffle(self, epoch: int) -> Any:
@@ -53,7 +59,13 @@ class Batches:
 
     def _sample(self, position: int) -> Any:
         epoch, place = divmod(position, len(self._samples))
-        return self._samples[int(self._order(epoch)[place])]
+        sample = self._samples[int(self._order(epoch)[place])]
+        if (largest := int(sample["labels"].max())) >= self._args.vocab_size:
+            # With tensor ranks, Megatron would embed it as zeros without a word.
+            raise ConfigError(
+                f"{self._args.data_path} holds the token {largest}: raise --vocab-size above that"
+            )
+        return sample
 
     def of_step(self, step: int) -> Iterator[dict[str, torch.Tensor]]:
         """This rank's microbatches. Steps count from 1."""

@@ -15,9 +15,11 @@ from moe_megatron.layer import FusedMoELayer
 from moe_megatron.pretrain import arguments, saving, setup
 from moe_megatron.pretrain.data import Batches
 from moe_megatron.pretrain.gradients import gradient_pieces
+from moe_megatron.step_end import routing_record
 from moe_megatron.translate import expert_counts
 from moe_recipes.gradients import save_pieces
-from moe_recipes.metrics import MetricsWriter
+from moe_recipes.step_log import StepLog, open_tensorboard
+from moe_recipes.stopping import stop_requested
 
 
 def _forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Any]:
@@ -104,37 +106,28 @@ class Run:
         )
 
     def _routing(self) -> dict[str, Any]:
-        counts = self._expert_counts
-        if not counts:
+        if not self._expert_counts:
             return {}
-        totals = torch.zeros(self.config.num_layers, 3 + max(counts.values())).double().cuda()
-        for layer in self.moe_layers:
-            totals[layer.layer_number - 1, : 3 + layer.moe.config.num_experts] = layer.take_totals()
-        dist.all_reduce(totals)
-        balance, dropped, choices = totals[list(counts), :3].mean(0).tolist()
-        record = {
-            "balance_loss": balance / (self.args.global_batch_size // self.args.micro_batch_size),
-            "tokens_per_expert": [
-                totals[index, 3 : 3 + count].long().tolist() for index, count in counts.items()
-            ],
-            "dropped": dropped / max(choices, 1),
-        }
-        if self.moe_layers:
-            record["backend"] = self.moe_layers[0].moe.experts.backend(self.config.params_dtype)
-        return record
+        microbatches = self.args.global_batch_size // self.args.micro_batch_size
+        return routing_record(self.moe_layers, self._expert_counts, self.config, microbatches)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = arguments.parse(argv)
     run = Run(args)
     speaks = dist.get_rank() == 0
-    metrics = MetricsWriter(args.metrics_file) if speaks and args.metrics_file else None
+    tensorboard = (
+        open_tensorboard(args.tensorboard_dir) if speaks and args.tensorboard_dir else None
+    )
+    log = StepLog(args.metrics_file, tensorboard)
     last = min(args.train_iters, args.stop_after or args.train_iters)
     while run.step < last:
+        log.begin_step()
         record = run.train_step()
-        if metrics:
-            metrics.write(record)
+        if stop_requested(args.stop_file):
+            last = run.step
         if speaks:
+            log.write(record)
             progress = f"step {run.step}/{args.train_iters} | loss {record['loss']:.4f}"
             print(progress + run.describe_exchange(), flush=True)
         due = run.step == last or run.step % args.save_interval == 0

@@ -85,11 +85,11 @@ def build_gpt(args: argparse.Namespace, config: Any) -> Any:
         position_embedding_type=args.position_embedding_type,
         rotary_base=args.rotary_base,
         rotary_percent=args.rotary_percent,
-    ).cuda()
+    )
 
 
 def build_model(args: argparse.Namespace, config: Any) -> Any:
-    model = build_gpt(args, config)
+    model = build_gpt(args, config).cuda()
     for parameter in model.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     if config.bf16 or config.fp16:

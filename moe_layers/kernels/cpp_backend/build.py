@@ -34,7 +34,7 @@ _X86_FLAGS = {
 _THREAD_FLAGS = ("-fopenmp", "-pthread")
 
 
-def _find_compiler() -> list[str]:
+def find_compiler() -> list[str]:
     if named := os.environ.get("CXX", "").strip():
         command = shlex.split(named)
         if not shutil.which(command[0]):
@@ -103,13 +103,26 @@ def _compile(name: str, compiler: list[str], target: Path) -> None:
     )
 
 
+def try_compiler() -> None:
+    """Whether it can build at all, in a fraction of a real build's time."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [*find_compiler(), *_flags(""), "-xc++", "-", f"-o{scratch}/trial.so"]
+        source = b"#include <vector>\nstd::vector<float> numbers(1);\n"
+        result = subprocess.run(command, input=source, capture_output=True, check=False)
+        if result.returncode or not Path(scratch, "trial.so").exists():
+            raise BackendError(
+                f"{command[0]} cannot build a library: set CXX to a working C++17 compiler.\n"
+                f"{result.stderr[-500:].decode(errors='replace')}".strip()
+            )
+
+
 def _seal(library: Path) -> None:
     """Append a checksum, which the loader ignores. Loading a truncated library would crash."""
     content = library.read_bytes()
     library.write_bytes(content + hashlib.sha256(content).digest())
 
 
-def _is_whole(library: Path) -> bool:
+def is_whole(library: Path) -> bool:
     content = library.read_bytes() if library.exists() else b""
     return hashlib.sha256(content[:-32]).digest() == content[-32:]
 
@@ -118,12 +131,12 @@ def _is_whole(library: Path) -> bool:
 def _load(name: str) -> ctypes.CDLL | str:
     """The library, or the reason why there is none: a failed build is not tried twice."""
     try:
-        compiler = _find_compiler()
+        compiler = find_compiler()
         target = library_path(name, compiler)
-        if not _is_whole(target):
+        if not is_whole(target):
             target.parent.mkdir(parents=True, exist_ok=True)
             with _one_builder(target):
-                if not _is_whole(target):
+                if not is_whole(target):
                     _compile(name, compiler, target)
         return ctypes.CDLL(str(target))
     except BackendError as error:

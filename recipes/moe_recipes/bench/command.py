@@ -11,12 +11,7 @@ from typing import Any
 from moe_layers import MoEConfig, layouts
 from moe_layers.config import BACKENDS
 from moe_layers.options import ConfigError, suggest
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not allowed: use a whole number from 1")
-    return int(text)
+from moe_recipes.commands.values import at_least
 
 
 def add_parser(commands: Any) -> None:
@@ -37,7 +32,9 @@ def add_parser(commands: Any) -> None:
         (attention, of_attention | {"rounds": 5}),
     ):
         for name, default in sizes.items():
-            kind.add_argument(f"--{name}", type=_count, default=default, help=f"default: {default}")
+            kind.add_argument(
+                f"--{name}", type=at_least(1), default=default, help=f"default: {default}"
+            )
         kind.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
         kind.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
         kind.add_argument("--backend", choices=BACKENDS, default="auto")

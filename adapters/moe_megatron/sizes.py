@@ -1,0 +1,34 @@
+"""The weights that a command line would give, without their memory."""
+
+import os
+import re
+from unittest import mock
+
+import torch
+
+from moe_megatron.pretrain import arguments, setup
+from moe_recipes.hosts import Weight
+
+
+def weights_of(flags: list[str]) -> list[Weight]:
+    with mock.patch.dict(os.environ):  # our own options travel by it
+        args = arguments.parse([*flags, "--no-perform-initialization"])
+        config = arguments.transformer_config(args)
+        setup.start_ranks(config)
+        with torch.device("meta"):
+            model = setup.build_gpt(args, config)
+    weights = []
+    for name, weight in model.named_parameters():
+        layer = re.search(r"\.layers\.(\d+)\.", name)
+        # Megatron marks these only while it initialises them.
+        by_tensor = re.search(r"(linear_\w+|word_embeddings|output_layer)\.weight$", name)
+        weights.append(
+            Weight(
+                weight.numel(),
+                int(layer[1]) if layer else None,
+                "expert" if ".moe.experts." in name else "tensor" if by_tensor else None,
+                last_stage=not name.startswith("embedding."),
+                tied="word_embeddings" in name and model.share_embeddings_and_output_weights,
+            )
+        )
+    return weights

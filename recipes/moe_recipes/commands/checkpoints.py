@@ -1,0 +1,95 @@
+"""inspect, convert, upcycle and export."""
+
+import argparse
+import shlex
+from pathlib import Path
+from typing import Any
+
+import moe_layers
+from moe_layers.options import ConfigError
+
+
+def add_commands(commands: Any) -> None:
+    inspect = commands.add_parser("inspect", help="describe a checkpoint; check that it is whole")
+    inspect.add_argument("path", help="a checkpoint of any known format, or a folder of them")
+    inspect.set_defaults(run=_inspect)
+    convert = commands.add_parser(
+        "convert",
+        help="write a checkpoint's weights in another format",
+        epilog="example: moe-layers convert Mixtral-8x7B-v0.1/ mixtral-megatron/",
+    )
+    convert.add_argument(
+        "--to",
+        choices=("safetensors", "fairseq", "megatron", "transformers"),
+        help="default: by the name's ending (.safetensors; .pt is fairseq), or else megatron",
+    )
+    convert.set_defaults(run=_convert)
+    upcycle = commands.add_parser(
+        "upcycle",
+        help="make a dense checkpoint of either host an MoE one",
+        epilog="example: moe-layers upcycle runs/dense moe.pt num_experts=8 top_k=2",
+    )
+    upcycle.add_argument("--every", type=int, default=1, help="every n-th layer gets experts")
+    upcycle.add_argument("--seed", type=int, default=1, help="draws the routers")
+    upcycle.set_defaults(run=_upcycle)
+    for command, needed in (
+        (convert, "for Tutel and DeepSpeed"),
+        (upcycle, "num_experts at least"),
+    ):
+        command.add_argument("source", help="a checkpoint, or a folder of them; it is only read")
+        command.add_argument("target")
+        command.add_argument(
+            "overrides",
+            nargs="*",
+            default=[],
+            metavar="option=value",
+            help=f"the layer's: {needed}",
+        )
+        command.add_argument("--overwrite", action="store_true", help="replace an existing target")
+    export = commands.add_parser(
+        "export",
+        help="write a trained language model as an ONNX file, and check it",
+        epilog="example: moe-layers export runs/demo/fairseq model.onnx",
+    )
+    export.add_argument("source", help="a run's `out`, or a checkpoint of either host")
+    export.add_argument("target", type=Path, help="the ONNX file")
+    export.add_argument("--data", type=Path, help="fairseq: the folder with the model's dict.txt")
+    export.add_argument("--overwrite", action="store_true", help="replace an existing file")
+    export.set_defaults(run=_export)
+
+
+def _export(args: argparse.Namespace) -> int:
+    from moe_recipes.export import export
+
+    return export(args.source, args.target.expanduser(), args.data, args.overwrite)
+
+
+def _inspect(args: argparse.Namespace) -> int:
+    print(moe_layers.inspect_checkpoint(args.path))
+    return 0
+
+
+def _options(args: argparse.Namespace) -> dict[str, str]:
+    if wrong := [word for word in args.overrides if "=" not in word]:
+        raise ConfigError(f"{wrong[0]!r} is not an option: write option=value, as in top_k=2")
+    return dict(word.split("=", 1) for word in args.overrides)
+
+
+def _wrote(target: str, flags: list[str]) -> int:
+    print(f"wrote {target}" + (f"\nits model's flags: {shlex.join(flags)}" if flags else ""))
+    return 0
+
+
+def _convert(args: argparse.Namespace) -> int:
+    flags = moe_layers.convert_checkpoint(
+        args.source, args.target, args.to, options=_options(args), overwrite=args.overwrite
+    )
+    return _wrote(args.target, flags)
+
+
+def _upcycle(args: argparse.Namespace) -> int:
+    flags = moe_layers.upcycle_checkpoint(
+        args.source, args.target, _options(args),
+        every=args.every, seed=args.seed, overwrite=args.overwrite,
+    )  # fmt: skip
+    return _wrote(args.target, flags)

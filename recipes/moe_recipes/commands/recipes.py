@@ -1,0 +1,134 @@
+"""The commands that take a recipe: train, prepare, verify, plan and recipes."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from moe_layers.options import ConfigError
+from moe_recipes.commands.values import at_least
+
+
+def add_commands(commands: Any) -> None:
+    def add(name: str, run: Any, help: str, example: str, **of_recipe: Any) -> Any:
+        command = commands.add_parser(
+            name, help=help, description=help, epilog=f"example: moe-layers {name} {example}"
+        )
+        command.add_argument("recipe", help="a YAML file, or a bundled recipe's name", **of_recipe)
+        command.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+        command.set_defaults(run=run, shrink=False)
+        return command
+
+    recipes = add(
+        "recipes", _recipes, "list the bundled recipes, or show one", "fairseq_lm_tiny > my.yaml",
+        nargs="?",
+    ).add_mutually_exclusive_group()  # fmt: skip
+    recipes.add_argument("--resolved", action="store_true", help="with all that it inherits")
+    recipes.add_argument("--schema", action="store_true", help="print the JSON Schema")
+    recipes.add_argument("--keys", action="store_true", help="print every key with its meaning")
+
+    train = add(
+        "train", _train, "train a recipe, or resume it", "fairseq_lm_tiny data.text=book.txt"
+    )
+    train.add_argument("--node-rank", type=at_least(0), help="this node's number, from 0")
+    train.add_argument("--master", metavar="HOST[:PORT]", help="the address of node 0")
+    instead = train.add_mutually_exclusive_group()
+    instead.add_argument("--dry-run", action="store_true", help="only print the host's command")
+    instead.add_argument(
+        "--slurm", nargs="?", const="", metavar="FILE",
+        help="only write an sbatch script (default: OUT/train.sbatch)",
+    )  # fmt: skip
+    prepare = add(
+        "prepare", _prepare, "only prepare a recipe's data", "fairseq_lm_tiny data.text=books/"
+    )
+    for command in (train, prepare):
+        command.add_argument(
+            "--shrink", action="store_true", help="a tiny copy, on one process and a sample text"
+        )
+
+    verify = add(
+        "verify", _verify, "check that a parallel layout gives the gradients of one process",
+        "megatron_gpt_tiny parallel.expert=2 parallel.tensor=2",
+    )  # fmt: skip
+    verify.add_argument("--shrink", action="store_true", help="use a tiny model on the same layout")
+    verify.add_argument("--steps", type=at_least(1), default=3, help="how many steps to compare")
+
+    plan = add(
+        "plan", _plan, "count a recipe's parameters; estimate each layout's memory and traffic",
+        "megatron_mixtral_8x7b --devices 64",
+    )  # fmt: skip
+    plan.add_argument("--devices", type=at_least(1, 2**17), help="default: the recipe's")
+    plan.add_argument("--json", action="store_true")
+
+
+@contextlib.contextmanager
+def _loaded(args: argparse.Namespace, shrink: bool = False) -> Iterator[Any]:
+    """Whatever is refused within is refused with the recipe's name."""
+    from moe_recipes.loading import load
+
+    overrides = args.overrides
+    if shrink:  # the user's own keys come last, and may alter the small copy
+        from moe_recipes.comparable import for_a_trial
+
+        needed = [word for word in overrides if word.startswith(("host=", "out="))]
+        overrides = [*for_a_trial(load(args.recipe, needed)), *overrides]
+    recipe = load(args.recipe, overrides)
+    try:
+        yield recipe
+    except ConfigError as error:
+        raise ConfigError(f"{args.recipe}: {error}") from None
+
+
+def _recipes(args: argparse.Namespace) -> int:
+    from moe_recipes import loading, reference
+
+    if args.recipe == "show" and args.overrides:
+        args.recipe = args.overrides.pop(0)
+    if args.schema or args.keys:
+        print(reference.json_schema() if args.schema else reference.markdown(), end="")
+    elif args.recipe in (None, "list"):
+        print(reference.listing())
+    elif args.resolved or args.overrides:
+        print(reference.as_yaml(loading.load(args.recipe, args.overrides)), end="")
+    else:
+        print(loading.text_of(args.recipe), end="")
+    return 0
+
+
+def _train(args: argparse.Namespace) -> int:
+    from moe_recipes import train
+    from moe_recipes.cluster import find_node
+    from moe_recipes.paths import expand_home
+
+    if args.slurm and "=" in args.slurm:  # an override, which argparse took for the file
+        args.overrides, args.slurm = [*args.overrides, args.slurm], ""
+    arguments = [args.recipe, *args.overrides, *["--shrink"] * args.shrink]
+    with _loaded(args, args.shrink) as recipe:
+        if args.slurm is not None:
+            if args.master or args.node_rank is not None:
+                raise ConfigError("Slurm chooses --master and --node-rank: leave them out")
+            path = expand_home(args.slurm) if args.slurm else recipe.folder / "train.sbatch"
+            return train.write_sbatch(recipe, path, arguments)
+        node = find_node(recipe, args.node_rank, args.master, strict=not args.dry_run)
+        return train.dry_run(recipe, node, arguments) if args.dry_run else train.train(recipe, node)
+
+
+def _prepare(args: argparse.Namespace) -> int:
+    from moe_recipes.train import prepare_only
+
+    with _loaded(args, args.shrink) as recipe:
+        return prepare_only(recipe)
+
+
+def _verify(args: argparse.Namespace) -> int:
+    from moe_recipes.verify import verify
+
+    with _loaded(args) as recipe:
+        return verify(recipe, args.steps, args.shrink)
+
+
+def _plan(args: argparse.Namespace) -> int:
+    from moe_recipes.plan import plan
+
+    with _loaded(args) as recipe:
+        return plan(recipe, args.devices, args.json)

@@ -1,0 +1,80 @@
+"""The commands that look at a run or at this machine: eval, generate, report and doctor."""
+
+import argparse
+from typing import Any
+
+from moe_layers.options import ConfigError
+from moe_recipes.commands.values import at_least
+
+_OUT = "the `out` of a run"
+
+
+def add_commands(commands: Any) -> None:
+    def add(name: str, run: Any, help: str) -> Any:
+        command = commands.add_parser(name, help=help, description=help)
+        command.set_defaults(run=run)
+        return command
+
+    evaluate = add("eval", _eval, "give a run's held-out perplexity, and for translation BLEU")
+    evaluate.add_argument("out", help=_OUT)
+    evaluate.add_argument("--json", action="store_true")
+
+    generate = add("generate", _generate, "continue a text with a run's model, or translate it")
+    generate.add_argument("out", help=_OUT)
+    generate.add_argument("--prompt", required=True)
+    flag = generate.add_argument_group("language models").add_argument
+    flag("--max-tokens", type=at_least(1), help="default: 200")
+    flag("--temperature", type=at_least(0.0), help="0 takes the likeliest token (default: 0.8)")
+    flag("--top-k", type=at_least(0), help="sample among this many tokens; 0 is all (default: 40)")
+    flag("--seed", type=at_least(0), help="default: 1")
+
+    report = add("report", _report, "draw runs on one HTML page")
+    report.add_argument("outs", nargs="+", metavar="out", help=_OUT)
+    report.add_argument("-o", "--output", help="default: report.html in the first run")
+
+    doctor = add("doctor", _doctor, "check this machine; exit with 0 if the tiny recipes can run")
+    doctor.add_argument("--json", action="store_true")
+    doctor.add_argument("--build", action="store_true", help="compile the kernels now")
+    doctor.add_argument("--host", action="append", help="require this host alone")
+
+
+def _trained(out: str) -> Any:
+    from moe_recipes.resume import recall
+
+    recipe = recall(out)
+    if not any(recipe.checkpoints.glob("*")) or not recipe.prepared.is_dir():
+        raise ConfigError(f"{out} has no checkpoint or no data: run its `moe-layers train`")
+    return recipe
+
+
+def _eval(args: argparse.Namespace) -> int:
+    recipe = _trained(args.out)
+    from moe_recipes.using import evaluate
+
+    return evaluate(recipe, args.json)
+
+
+def _generate(args: argparse.Namespace) -> int:
+    recipe = _trained(args.out)
+    if not args.prompt or any("\ud800" <= letter <= "\udfff" for letter in args.prompt):
+        raise ConfigError("--prompt is empty or not UTF-8: write a few words")
+    from moe_recipes.using import Sampling, generate
+
+    given = {name: value for name in Sampling._fields if (value := vars(args)[name]) is not None}
+    if given and recipe.translates:
+        flag = min(given).replace("_", "-")
+        raise ConfigError(f"--{flag} is for language models, and this one translates: leave it out")
+    return generate(recipe, args.prompt, Sampling(**given))
+
+
+def _report(args: argparse.Namespace) -> int:
+    from moe_recipes.paths import expand_home
+    from moe_recipes.report.page import report
+
+    return report(args.outs, expand_home(args.output) if args.output else None)
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from moe_recipes.doctor import doctor
+
+    return doctor(args.host, args.build, args.json)

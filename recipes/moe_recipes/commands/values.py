@@ -1,0 +1,25 @@
+"""Types of flags' values."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any
+
+
+def at_least(least: float, most: float = 2**62) -> Callable[[str], Any]:
+    """Numbers of the same kind as `least`."""
+
+    def read(text: str) -> float:
+        try:
+            value = type(least)(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            noun = "a whole number" if isinstance(least, int) else "a number"
+            limit = f" to {most}" if most < 2**62 else ""
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not allowed: use {noun} from {least}{limit}"
+            )
+        return value
+
+    return read

@@ -1,0 +1,1 @@
+"""From a user's corpus to the host's own files."""

@@ -1,0 +1,211 @@
+"""A recipe's corpus as streams of tokens, with a part held out."""
+
+import collections
+import contextlib
+import functools
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moe_layers.options import ConfigError, value_at
+from moe_recipes.data import decoding, samples
+from moe_recipes.data.tokenizers import Tokenizer, open_tokenizer
+from moe_recipes.paths import find_files
+from moe_recipes.schema import PATH_LISTS, Recipe
+
+HELD_OUT_SHARE, MOST_HELD_OUT_TOKENS, _MOST_HELD_OUT_PAIRS = 0.05, 1 << 20, 2000
+
+Tokens = np.ndarray[Any, Any]
+Pair = tuple[Sequence[int], Sequence[int]]
+
+
+def regroup(runs: Iterable[Tokens], size: int) -> Iterator[Tokens]:
+    """The same tokens, `size` at a time."""
+    waiting, count = [], 0
+    for run in runs:
+        waiting.append(run)
+        if (count := count + len(run)) >= size:
+            joined, whole = np.concatenate(waiting), count - count % size
+            yield from joined[:whole].reshape(-1, size)
+            waiting, count = [joined[whole:]], count - whole
+    if count:
+        yield np.concatenate(waiting)
+
+
+class Corpus:
+    """Making one only finds the files. Read `train()` to its end before `valid()`."""
+
+    def __init__(self, recipe: Recipe, is_read: bool = True) -> None:
+        """A plan or a dry run does not read it, so its files need not be here."""
+        self._recipe, self.is_read = recipe, is_read
+        self.files = {
+            key: find_files(key, names, recipe.folder)
+            for key in PATH_LISTS
+            if (names := value_at(recipe, key)) and is_read and not recipe.data.binarized
+        }
+        self.progress: decoding.Progress = int
+        self.notes: collections.Counter[str] = collections.Counter()  # what was left out
+        self.repeated = False
+        self._held_out: list[Any] = []
+        self._digest = hashlib.sha256()
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return open_tokenizer(self._recipe.data.tokenizer)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the tokens that have been read."""
+        return self._digest.hexdigest()[:16]
+
+    @property
+    def batch_tokens(self) -> int:
+        train = self._recipe.train
+        return self._recipe.data.sequence_length * train.micro_batch * train.micro_batches
+
+    def glance(self) -> None:
+        """Refuse a corpus that is wrong from its first lines on, before anything is loaded."""
+        for key in self.files:
+            if next(self._documents(key), None) is None:
+                names = value_at(self._recipe, key)
+                raise ConfigError(f"{key}={names}: it is empty: give a file with text in it")
+
+    def train(self) -> Iterator[Any]:
+        """Runs of tokens, or for translation pairs of them."""
+        if self._recipe.translates:
+            pairs = self._pairs("data.source", "data.target")
+            return self._noted(
+                pairs if "data.valid_source" in self.files else self._but_last(pairs)
+            )
+        return self._noted(self._but_the_end(self._tokens("data.text")))
+
+    def valid(self) -> Iterator[Any]:
+        if "data.valid_source" in self.files:
+            return self._noted(self._pairs("data.valid_source", "data.valid_target"))
+        return self._noted(
+            self._tokens("data.valid") if "data.valid" in self.files else self._held_out
+        )
+
+    def _noted(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            self._digest.update(repr(item).encode() if self._recipe.translates else item.tobytes())
+            yield item
+
+    @contextlib.contextmanager
+    def _naming(self, key: str, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            raise ConfigError(f"{key}={path}: {error}") from None
+
+    def _blocks(self, key: str, path: Path) -> Iterator[str]:
+        with self._naming(key, path):
+            yield from decoding.text_blocks(path, self.progress)
+
+    def _lines(self, key: str, path: Path) -> Iterator[str]:
+        with self._naming(key, path):
+            lines = decoding.lines_of(decoding.text_blocks(path, self.progress))
+            as_json = decoding.is_json_lines(path)
+            yield from decoding.json_texts(lines, self._recipe.data.text_key) if as_json else lines
+
+    def _documents(self, key: str) -> Iterator[Iterable[str]]:
+        """A text file is one document, and so is a line of JSON. Blank ones are left out."""
+        if key not in self.files:
+            yield [samples.text()]
+        for path in self.files.get(key, ()):
+            if decoding.is_json_lines(path):
+                yield from ([text] for text in self._lines(key, path) if text.strip())
+                continue
+            blocks, begun = self._blocks(key, path), []
+            for block in blocks:
+                begun.append(block)
+                if block.strip():
+                    yield itertools.chain(begun, blocks)
+
+    def _tokens(self, key: str) -> Iterator[Tokens]:
+        tokenizer, found = self.tokenizer, False
+        dtype = np.min_scalar_type(tokenizer.size - 1)
+        for document in self._documents(key):
+            if found:
+                yield np.array(tokenizer.between_documents, dtype)
+            for run in filter(len, tokenizer.encode_stream(document)):
+                found = True
+                yield np.array(run, dtype)
+        if not found:
+            raise ConfigError(f"{key} gives no tokens: use another text, or another tokenizer")
+
+    def _but_the_end(self, runs: Iterator[Tokens]) -> Iterator[Tokens]:
+        enough = 2 * (self.batch_tokens + 1)
+        waiting: collections.deque[Tokens] = collections.deque()
+        total = held = 0
+        for run in regroup(runs, 1 << 16):
+            waiting.append(run)
+            total, held = total + len(run), held + len(run)
+            while held - len(waiting[0]) >= max(enough, MOST_HELD_OUT_TOKENS):
+                held -= len(waiting[0])
+                yield waiting.popleft()
+        copies = -(-enough // total)  # so that a step finds a whole batch
+        end, self.repeated = np.tile(np.concatenate(waiting), copies), copies > 1
+        if "data.valid" in self.files:
+            yield end
+        else:
+            count = min(int(total * copies * HELD_OUT_SHARE) + 1, MOST_HELD_OUT_TOKENS)
+            self._held_out = [end[-count:]]
+            yield end[:-count]
+
+    def _sentences(self, *keys: str) -> Iterator[tuple[str, str]]:
+        sources, targets = (self.files[key] for key in keys)
+        if len(sources) != len(targets):
+            raise ConfigError(
+                f"{keys[0]} has {len(sources)} files and {keys[1]} has {len(targets)}: "
+                "give one of each language for every part"
+            )
+        blank = ""
+        for paths in zip(sources, targets, strict=True):
+            both = itertools.zip_longest(*map(self._lines, keys, paths))
+            for number, pair in enumerate(both, start=1):
+                source, target = ((line or "").strip() for line in pair)
+                if None in pair and (source or target):
+                    short = pair.index(None)
+                    raise ConfigError(
+                        f"{keys[short]}={paths[short]}: it ends before line {number}, and "
+                        f"{paths[1 - short]} goes on: give both the same sentences, line by line"
+                    )
+                if source and target:
+                    yield source, target
+                elif source or target:
+                    blank = blank or f"the first is line {number} of {paths[bool(source)]}"
+                    self.notes[f"pairs with one blank side ({blank})"] += 1
+
+    def _pairs(self, *keys: str) -> Iterator[Pair]:
+        longest, found = self._recipe.data.sequence_length, False
+        for texts in self._sentences(*keys) if keys[0] in self.files else samples.pairs():
+            source, target = (list(self.tokenizer.encode(text)) for text in texts)
+            if max(len(source), len(target)) < longest:  # a token marks the end
+                found = True
+                yield source, target
+            else:
+                self.notes[f"pairs of {keys[0]} beyond data.sequence_length ({longest})"] += 1
+        if not found:
+            raise ConfigError(
+                f"{keys[0]} has no sentence within data.sequence_length ({longest} tokens): "
+                "give files with text in them, or raise the length"
+            )
+
+    def _but_last(self, pairs: Iterator[Pair]) -> Iterator[Pair]:
+        waiting: collections.deque[Pair] = collections.deque()
+        total = 0
+        for pair in pairs:
+            waiting.append(pair)
+            total += 1
+            if len(waiting) > _MOST_HELD_OUT_PAIRS:
+                yield waiting.popleft()
+        if total < 2:
+            raise ConfigError("data.source has one sentence: give more, so that one is held out")
+        count = min(int(total * HELD_OUT_SHARE) + 1, _MOST_HELD_OUT_PAIRS)
+        self._held_out = list(waiting)[-count:]
+        yield from list(waiting)[:-count]

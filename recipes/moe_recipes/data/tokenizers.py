@@ -1,0 +1,167 @@
+"""Bytes, SentencePiece and Hugging Face tokenizers behind one interface."""
+
+import contextlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from moe_layers.options import ConfigError
+from moe_recipes.paths import expand_home
+
+_PIECE = 1 << 14  # characters
+_LAST_WORD_END = re.compile(r".*[^\W\d_](?= [^\W\d_])", re.DOTALL)
+_USUAL_ENDS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
+
+
+class Tokenizer(ABC):
+    size: int
+    between_documents: list[int]
+    files: dict[str, bytes]  # from which `open_saved` gives the same tokenizer again
+
+    @abstractmethod
+    def encode(self, text: str) -> Sequence[int]: ...
+
+    @abstractmethod
+    def decode(self, tokens: list[int]) -> str: ...
+
+    def piece(self, token: int) -> str:
+        """The token's name in a vocabulary."""
+        return str(token)
+
+    def encode_stream(self, blocks: Iterable[str]) -> Iterator[Sequence[int]]:
+        """The tokens of a text of any length, cut between words so that the cuts change none."""
+        rest, context = "", ""
+        for block in blocks:
+            for start in range(0, len(block), _PIECE):
+                rest += block[start : start + _PIECE]
+                while len(rest) > _PIECE:
+                    word = _LAST_WORD_END.match(rest, 0, _PIECE)
+                    cut = word.end() if word else rest.rfind("\n", 1, _PIECE) + 1 or _PIECE
+                    yield self._encode_after(context, rest[:cut])
+                    rest, context = rest[cut:], "a" if word else ""
+        yield self._encode_after(context, rest)
+
+    def _encode_after(self, context: str, text: str) -> Sequence[int]:
+        """Some tokenizers treat the start of a text specially."""
+        return (
+            self.encode(context + text)[len(self.encode(context)) :]
+            if context
+            else self.encode(text)
+        )
+
+
+class Bytes(Tokenizer):
+    def __init__(self) -> None:
+        self.size, self.files = 256, {}
+        self.between_documents = [0]  # no text file may hold it
+
+    def encode(self, text: str) -> Sequence[int]:
+        return memoryview(text.encode())
+
+    def decode(self, tokens: list[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+    def encode_stream(self, blocks: Iterable[str]) -> Iterator[Sequence[int]]:
+        return map(self.encode, blocks)
+
+
+class SentencePiece(Tokenizer):
+    FILE = "sentencepiece.model"
+
+    def __init__(self, path: Path) -> None:
+        import sentencepiece
+
+        self.files = {self.FILE: path.read_bytes()}
+        self._model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        self.size, end = self._model.get_piece_size(), self._model.eos_id()
+        self.between_documents = [end] if end >= 0 else self._model.encode("\n")
+
+    def encode(self, text: str) -> Sequence[int]:
+        return list(self._model.encode(text))
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._model.decode(tokens))
+
+    def piece(self, token: int) -> str:
+        return str(self._model.id_to_piece(token))
+
+
+class HuggingFace(Tokenizer):
+    FILE, CONFIG = "tokenizer.json", "tokenizer_config.json"
+
+    def __init__(self, path: Path) -> None:
+        import tokenizers
+
+        self._model = tokenizers.Tokenizer.from_file(str(path))
+        self._model.no_truncation()
+        self._model.no_padding()
+        config = path.with_name(self.CONFIG)
+        end = json.loads(config.read_bytes()).get("eos_token") if config.is_file() else None
+        end = end.get("content") if isinstance(end, dict) else end
+        vocabulary = self._model.get_vocab()
+        ends = [name for name in (end, *_USUAL_ENDS) if name in vocabulary][:1]
+        self.size = max(vocabulary.values()) + 1
+        self.between_documents = [vocabulary[name] for name in ends] or list(self.encode("\n"))
+        self.files = {
+            self.FILE: path.read_bytes(),
+            self.CONFIG: json.dumps({"eos_token": ends[0] if ends else None}).encode(),
+        }
+
+    def encode(self, text: str) -> Sequence[int]:
+        return list(self._model.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._model.decode(tokens))
+
+    def piece(self, token: int) -> str:
+        return str(self._model.id_to_token(token))
+
+
+def open_saved(folder: Path) -> Tokenizer | None:
+    """The tokenizer whose files lie in `folder`."""
+    if (folder / HuggingFace.FILE).is_file():
+        return HuggingFace(folder / HuggingFace.FILE)
+    for name in (SentencePiece.FILE, "tokenizer.model", "spiece.model"):
+        if (folder / name).is_file():
+            return SentencePiece(folder / name)
+    return None
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    path = Path(hf_hub_download(name, HuggingFace.FILE))
+    with contextlib.suppress(EntryNotFoundError):
+        hf_hub_download(name, HuggingFace.CONFIG)
+    return path
+
+
+def _open(name: str) -> Tokenizer | None:
+    path = expand_home(name)
+    if path.is_dir():
+        return open_saved(path)
+    if path.is_file():
+        return HuggingFace(path) if path.suffix == ".json" else SentencePiece(path)
+    is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
+    if is_hub_name and path.suffix not in (".json", ".model", ".spm"):
+        return HuggingFace(_download(name))
+    return None
+
+
+def open_tokenizer(name: str | None) -> Tokenizer:
+    if name in (None, "bytes"):
+        return Bytes()
+    cure = "use bytes, a SentencePiece .model, a tokenizer.json, or a Hugging Face model's name"
+    try:
+        tokenizer = _open(str(name))
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:  # each library has its own kinds, and one raises Exception itself
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"data.tokenizer={name} cannot be loaded ({reason}): {cure}") from None
+    if tokenizer is None:
+        raise ConfigError(f"data.tokenizer={name} names no tokenizer's file: {cure}")
+    return tokenizer

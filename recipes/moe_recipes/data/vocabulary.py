@@ -1,0 +1,68 @@
+"""Between text and the numbers of a trained model, which need not be the tokenizer's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from moe_layers.options import ConfigError
+from moe_recipes.data.prepared import describe
+from moe_recipes.data.tokenizers import Bytes, Tokenizer, open_saved
+
+
+class _Symbols(Tokenizer):
+    """For binarised data without a tokenizer: its own symbols, with spaces between them."""
+
+    def __init__(self, symbols: Sequence[str]) -> None:
+        self._symbols, self._numbers = symbols, {symbol: at for at, symbol in enumerate(symbols)}
+        self.size, self.between_documents, self.files = len(symbols), [], {}
+
+    def encode(self, text: str) -> Sequence[int]:
+        for word in (word for word in text.split() if word not in self._numbers):
+            raise ConfigError(
+                f"--prompt: {word!r} is no symbol of the binarised data, such as "
+                f"{self._symbols[-1]!r}: use those, or train with data.tokenizer"
+            )
+        return [self._numbers[word] for word in text.split()]
+
+    def decode(self, tokens: list[int]) -> str:
+        return " ".join(map(self.piece, tokens))
+
+    def piece(self, token: int) -> str:
+        return self._symbols[token]
+
+
+class Vocabulary:
+    """`symbols` is the host's dictionary. Each is a token's number, or its piece of text."""
+
+    def __init__(self, data: Path, symbols: Sequence[str] | None, size: int = 0) -> None:
+        symbols = symbols or [str(token) for token in range(size)]
+        saved = open_saved(data)
+        self._tokenizer = saved or (_Symbols(symbols) if describe(data).binarized else Bytes())
+        numbered = 2 * sum(symbol.isdecimal() for symbol in symbols) > len(symbols)
+        name = (
+            str if numbered and not isinstance(self._tokenizer, _Symbols) else self._tokenizer.piece
+        )
+        places = {symbol: at for at, symbol in enumerate(symbols)}
+        names = map(name, range(self._tokenizer.size))
+        self._to_model = {token: places[one] for token, one in enumerate(names) if one in places}
+        self._from_model = {place: token for token, place in self._to_model.items()}
+        self.end = [self._to_model.get(token) for token in self._tokenizer.between_documents]
+
+    @property
+    def known(self) -> list[int]:
+        """The model's numbers that stand for text."""
+        return sorted(self._from_model)
+
+    def encode(self, text: str) -> list[int]:
+        tokens = list(self._tokenizer.encode(text))
+        for token in (token for token in tokens if token not in self._to_model):
+            raise ConfigError(
+                f"--prompt: the model's dictionary lacks {self._tokenizer.piece(token)!r}: "
+                "use other words"
+            )
+        if not tokens:
+            raise ConfigError("--prompt gives no token: write a few words")
+        return [self._to_model[token] for token in tokens]
+
+    def decode(self, tokens: list[int]) -> str:
+        known = (token for token in tokens if token in self._from_model)
+        return self._tokenizer.decode([self._from_model[token] for token in known])

@@ -1,0 +1,36 @@
+"""The command that adds an extra to this very installation."""
+
+import json
+import shlex
+import sys
+from importlib import metadata
+from urllib.parse import unquote, urlparse
+
+_EXTRAS = {"onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx", "triton": "triton"}
+
+
+def install_command(extra: str) -> str:
+    """It names the place that moe-layers came from, which may be no index."""
+    try:
+        ours = metadata.distribution("moe-layers")
+        origin = json.loads(ours.read_text("direct_url.json") or "{}")
+        with_uv = (ours.read_text("INSTALLER") or "").strip() == "uv"
+    except metadata.PackageNotFoundError:
+        origin, with_uv = {}, False
+    python = sys.executable
+    pip = ["uv", "pip", "install", "-p", python] if with_uv else [python, "-m", "pip", "install"]
+    wanted = [f"moe-layers[{extra}]"]
+    if origin.get("dir_info", {}).get("editable"):
+        wanted = ["-e", f"{unquote(urlparse(origin['url']).path)}[{extra}]"]
+    elif vcs := origin.get("vcs_info"):
+        wanted = [f"{wanted[0]} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
+    elif origin:
+        wanted = [f"{wanted[0]} @ {origin['url']}"]
+    commands = [[*pip, *wanted]]
+    if extra == "fairseq":  # its own pins cannot be resolved
+        commands.append([*pip, "--no-deps", "fairseq==0.12.2"])
+    return " && ".join(map(shlex.join, commands))
+
+
+def cure_for(module: str) -> str:
+    return install_command(_EXTRAS.get(module.partition(".")[0], "recipes"))

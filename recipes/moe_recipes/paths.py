@@ -1,0 +1,58 @@
+"""Paths as users write them."""
+
+import glob
+import os
+from pathlib import Path
+
+from moe_layers.options import ConfigError, suggest
+
+
+def expand_home(name: str) -> Path:
+    """`Path.expanduser` raises on `~nobody`, which is a good file name."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def find_files(key: str, names: str, skipping: Path) -> list[Path]:
+    """`names` has a file, a folder or a glob on each line. Nothing in `skipping` is found."""
+    files = []
+    for name in names.split("\n"):
+        try:
+            files += _files_of(expand_home(name), skipping.resolve())
+        except OSError as error:
+            raise ConfigError(f"{key}={name}: it cannot be read ({error.strerror})") from None
+        except ConfigError as error:
+            raise ConfigError(f"{key}={name}: {error}") from None
+    return files
+
+
+def _files_of(path: Path, skipping: Path) -> list[Path]:
+    if path.is_file():
+        found = [path]
+    elif path.exists() and not path.is_dir():
+        raise ConfigError("it is a pipe or a device, and must be read twice: save it as a file")
+    else:
+        matches = [path] if path.is_dir() else _matching(path)
+        found = [file for match in matches for file in _below(match)]
+        if not any(match.resolve().is_relative_to(skipping) for match in matches):
+            found = [file for file in found if not file.resolve().is_relative_to(skipping)]
+    if not any(file.stat().st_size for file in found):
+        raise ConfigError("it is empty: give a file with text in it")
+    return list(dict.fromkeys(found))
+
+
+def _matching(pattern: Path) -> list[Path]:
+    matches = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207 - it may be absolute
+    if not matches:
+        near = [file.name for file in pattern.parent.glob("*")] if pattern.parent.is_dir() else []
+        cure = suggest(pattern.name, near)
+        cure = cure if cure.endswith("?") else "check the path"
+        raise ConfigError(f"it cannot be read (no such file): {cure}")
+    return [Path(match) for match in matches]
+
+
+def _below(path: Path) -> list[Path]:
+    """In order of name. Hidden files are other programs' bookkeeping."""
+    if not path.is_dir():
+        return [path]
+    inside = sorted(one for one in path.iterdir() if not one.name.startswith("."))
+    return [file for one in inside for file in _below(one)]

@@ -1,0 +1,87 @@
+"""Fills the page's template, which escapes all text."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from moe_layers.checkpoint.files.atomic import replacing
+from moe_layers.options import ConfigError
+from moe_recipes.reference import as_yaml
+from moe_recipes.report import charts
+from moe_recipes.report.history import History, read_history
+from moe_recipes.schema import Recipe
+from moe_recipes.step_log import WINDOW, has_collapsed, starved_experts
+
+_MARK = '<meta name="generator" content="moe-layers">'
+_CURVES = {
+    "loss": ("Loss", "nats per token", "Of each step's batch. A diamond is the held-out loss."),
+    "tokens_per_second": ("Throughput", "tokens per second", "Without saving and validation."),
+    "balance_loss": ("Balance loss", "mean of the layers", "1 is an even load."),
+    "dropped": ("Dropped tokens", "share of choices", "Choices that found their expert full."),
+    "grad_norm": ("Gradient norm", "before clipping", "Over all ranks."),
+}
+
+
+def _layouts(recipe: Recipe) -> list[dict[str, Any]]:
+    """The first head's, for a whole sequence. Layers that are alike share a picture."""
+    if not (settings := recipe.attention):
+        return []
+    model, found = recipe.model, {}
+    length = settings.max_seq_length or recipe.data.sequence_length
+    for stack, depth in (("encoder", model.encoder_layers), ("decoder", model.layers)):
+        for at in (at for at in range(depth) if settings.layers is None or at in settings.layers):
+            layout = settings.layout(at, causal=stack == "decoder")
+            blocks = layout.build(model.heads, -(-length // layout.block))[0]
+            blocks = (blocks.tril() if stack == "decoder" else blocks).numpy()
+            if (key := blocks.tobytes()) not in found:
+                found[key] = {"layers": [], "live": blocks.mean(), "image": charts.layout(blocks)}
+            found[key]["layers"].append(f"{stack} {at}" if recipe.translates else str(at))
+    return list(found.values())
+
+
+def _run(number: int, history: History) -> dict[str, Any]:
+    steps, layers = history.last["step"], []
+    for counts in history.loads:
+        lately = counts[-max(WINDOW * len(counts) // steps, 1) :].sum(0).tolist()
+        layers.append({
+            "image": charts.load(counts, steps),
+            "busiest": max(lately) * len(lately) / max(sum(lately), 1),
+            "starved": starved_experts(lately),
+            "collapsed": has_collapsed(lately),
+        })  # fmt: skip
+    speeds = history.curves.get("tokens_per_second")
+    return history._asdict() | {
+        "colour": charts.colour_of(number),
+        "speed": speeds and statistics.median(speeds[1]),
+        "layers": layers,
+        "layouts": _layouts(history.recipe),
+        "settings": as_yaml(history.recipe),
+    }
+
+
+def report(outs: Sequence[str], target: Path | None) -> int:
+    histories = [read_history(out) for out in outs]
+    target = target or histories[0].recipe.folder / "report.html"
+    if target.is_file() and _MARK.encode() not in target.read_bytes():
+        raise ConfigError(f"{target} exists and is no report: name another --output")
+    if target.is_dir() or not target.parent.is_dir():
+        raise ConfigError(f"{target} cannot be written: name a file in a folder that exists")
+    curves = [
+        {"title": title, "note": note, "image": image}
+        for key, (title, label, note) in _CURVES.items()
+        if (image := charts.curves(histories, key, label))
+    ]
+    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
+        runs=[_run(*numbered) for numbered in enumerate(histories)], curves=curves
+    )
+    try:
+        with replacing(target) as draft:
+            draft.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise ConfigError(f"{target} cannot be written ({error.strerror}): use --output") from None
+    print(f"wrote {target}")
+    return 0
