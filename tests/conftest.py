@@ -21,13 +21,23 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("support")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--part", metavar="I/N", help="of the selected tests, every N-th from the I-th"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "megatron_host" in Path(item.path).parts:
             item.add_marker(pytest.mark.megatron)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    yield
+    if part := config.getoption("--part"):
+        first, step = map(int, part.split("/"))
+        items[:] = items[first::step]
 
 
 @pytest.fixture(autouse=True)

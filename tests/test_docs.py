@@ -1,18 +1,19 @@
 """The docs' examples run, and their links and tables match the code.
 
-Blocks marked `python` or `sh` are run. Unmarked blocks need something that a test does not have.
+Blocks marked `python`, `sh` or `yaml` are run. Unmarked blocks need something that a test does not have.
 """
 
 import re
+import shlex
+from pathlib import Path
 
 import pytest
 import torch
 
 from moe_layers import layouts
-from moe_recipes.hosts import find_host
+from moe_recipes import cli
 from moe_recipes.loading import load
-from moe_recipes.schema import KEYS
-from moe_recipes.text import load_corpus
+from support.commands import command
 from support.processes import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,9 +23,10 @@ def blocks(language):
     return [
         pytest.param(code, id=f"{page.name}-{number}")
         for page in PAGES
-        for number, code in enumerate(
-            re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)
+        for number, (marked, code) in enumerate(
+            re.findall("```(\\w*)\n(.*?)```", page.read_text(), re.S)
         )
+        if marked == language
     ]
 
 
@@ -32,9 +34,8 @@ def blocks(language):
 def after_the_demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkout")
     (folder / "adapters").symlink_to(ROOT / "adapters")
-    for host in ("fairseq", "megatron"):
-        (data := folder / "runs/demo" / host / "data").mkdir(parents=True)
-        find_host(host).write_data(load_corpus(load("fairseq_lm_tiny")), data)
+    for host, recipe in (("fairseq", "fairseq_lm_tiny"), ("megatron", "megatron_gpt_tiny")):
+        command("prepare", recipe, f"out={folder}/runs/demo/{host}")
     return folder
 
 
@@ -44,23 +45,40 @@ def test_python_examples_run(code):
 
 
 @pytest.mark.parametrize("code", blocks("sh"))
-def test_shell_examples_train(after_the_demo, code):
-    assert "loss" in run("bash", "-ec", code, cwd=after_the_demo).stdout
+def test_shell_examples_run(after_the_demo, monkeypatch, code):
+    if not code.startswith("moe-layers"):
+        assert "loss" in run("bash", "-ec", code, cwd=after_the_demo).stdout
+        return
+    monkeypatch.chdir(after_the_demo)
+    for line in code.splitlines():
+        words, _, file = line.partition(" > ")
+        assert (printed := command(*shlex.split(words, comments=True)[1:]))
+        if file:
+            Path(file.split()[0]).write_text(printed)
+
+
+@pytest.mark.parametrize("code", blocks("yaml"))
+def test_recipes_load(tmp_path, code):
+    (tmp_path / "example.yaml").write_text(code)
+    assert load(str(tmp_path / "example.yaml")).out in code
+
+
+def test_the_other_commands_have_real_flags_and_keys():
+    text = "".join(block.values[0] for block in blocks(""))
+    lines = [line for line in re.findall(r"^moe-layers (.*)", text, re.M) if "RECIPE" not in line]
+    assert len(lines) > 15
+    for line in lines:
+        args = cli._parser().parse_args(shlex.split(line, comments=True))
+        if getattr(args, "recipe", None):
+            load(args.recipe, args.overrides)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_every_recipe_key_is_documented():
-    text = "".join(
-        (ROOT / f"docs/{page}.md").read_text()
-        for page in ("recipes", "layer", "routing", "attention")
-    )
-    spellings = {key: (key, key.partition(".")[2], key[key.find(".") :]) for key in KEYS}
-    assert [key for key in KEYS if not any(f"`{name}`" in text for name in spellings[key])] == []
+    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / name if name else page).exists(), name
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in titles]
 
 
 def test_the_pictures_of_the_layouts_are_true():

@@ -23,7 +23,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = 465
+SECONDS, GRACE_SECONDS = 465, 4
+PARTS = {"test_experts_exact": 3, "test_exact": 3, "test_every_tile": 2}
 COMMAND = [sys.executable, "-m", "moe_recipes"]
 DESCRIBE = (
     "import sys, torch, triton; print(sys.version, torch.__version__, triton.__version__, "
@@ -46,17 +47,20 @@ class Stage(NamedTuple):
 
 
 def gpu_tests():
-    """A process for each file, since compiling kernels takes most of the time."""
+    """Several processes for each file, since compiling kernels takes most of the time."""
     for file in sorted((ROOT / "tests").glob("*/test_*.py")):
         if re.search(r"mark\.gpu|on_every_backend", file.read_text()):
             command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short", file]
-            yield Step(f"tests of {file.relative_to(ROOT / 'tests')}", command, ("pytest",))
+            parts = PARTS.get(file.stem, 1)
+            for part in range(parts):
+                name = f"tests of {file.relative_to(ROOT / 'tests')}, {part + 1} of {parts}"
+                yield Step(name, [*command, f"--part={part}/{parts}"], ("pytest",))
 
 
 def recipes(scratch):
     for recipe, host in (("fairseq_lm_tiny", "fairseq"), ("megatron_gpt_tiny", "megatron")):
         keys = ["train.precision=bf16", "train.device=cuda", f"out={scratch / host}"]
-        yield Step(recipe, [*COMMAND, "train", recipe, *keys], (host, "yaml", "tqdm"))
+        yield Step(recipe, [*COMMAND, "train", recipe, *keys], (host, "numpy", "yaml", "tqdm"))
 
 
 def bench(name, flags, rounds=5):
@@ -114,6 +118,9 @@ def run_step(step, deadline, variables, scratch):
             status = "failed" if process.wait(max(deadline - start, 0)) else "passed"
         except subprocess.TimeoutExpired:
             status = "out of time"
+            os.killpg(process.pid, signal.SIGINT)  # pytest then prints the failures so far
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -121,6 +128,8 @@ def run_step(step, deadline, variables, scratch):
         output.seek(0)
         result = {"status": status, "seconds": round(time.monotonic() - start, 1)}
         result["output"] = output.read()[-20_000:]
+    if status == "passed" and re.search(r"^\d+ skipped\b", result["output"], re.M):
+        result["status"] = "skipped"  # pytest names those that passed first
     return result | ({"figures": json.loads(figures.read_text())} if figures.exists() else {})
 
 

@@ -57,3 +57,16 @@ def test_the_real_stages_are_valid_commands_within_8_minutes(tmp_path):
         "bench"
     ]
     assert any("test_experts_exact" in step.name for step in steps)
+
+
+def test_tests_that_run_out_of_time_or_are_all_skipped_say_so(tmp_path):
+    (tmp_path / "test_slow.py").write_text(
+        "import time, pytest\ndef test_wrong(): assert 'the cause' == ''\n"
+        "def test_slow(): time.sleep(99)\ndef test_absent(): pytest.skip()"
+    )
+    tests = [sys.executable, "-m", "pytest", "-q", "--rootdir", tmp_path, tmp_path / "test_slow.py"]
+    stages = [Stage(1, [Step("slow", tests), Step("absent", [*tests, "-k", "absent"])])]
+    gpu_check.check(lambda _: stages, tmp_path / "results.json", seconds=6)
+    slow, absent = json.loads((tmp_path / "results.json").read_text())["steps"].values()
+    assert (slow["status"], absent["status"]) == ("out of time", "skipped")
+    assert "AssertionError: assert 'the cause'" in slow["output"]

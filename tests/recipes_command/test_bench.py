@@ -7,6 +7,7 @@ import torch
 
 from moe_layers import MoEConfig
 from moe_recipes.bench import attention, layer, race
+from support.commands import refusal
 from support.processes import run
 
 CPU = torch.device("cpu")
@@ -39,3 +40,25 @@ def test_a_peer_that_computes_something_else_is_not_timed(monkeypatch):
     with pytest.raises(ValueError, match="moe-layers is off by"):
         wrong = race.Contender(lambda: [torch.ones(3, 3)], 1)
         race.race({race.OURS: lambda: wrong}, [torch.eye(3)], CPU, 1)
+
+
+@pytest.mark.parametrize(
+    ("result", "rows", "factor"),
+    [(0, slice(7, 8), torch.nan), (0, slice(None), 1.05), (2, slice(-1, None), 0)],
+)
+def test_ours_must_agree_in_every_row_of_every_result(result, rows, factor):
+    expected = list(torch.randn(3, 500, 64, dtype=torch.bfloat16))
+    race.check_agreement(race.OURS, found := [one.clone() for one in expected], expected)
+    found[result][rows] *= factor
+    with pytest.raises(ValueError, match="moe-layers is off by"):
+        race.check_agreement(race.OURS, found, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_that_is_zero_raises_no_alarm(dtype):
+    report = attention.measure(attention.big_bird(16), (2, 1, 16), dtype, CPU, rounds=1, peers=())
+    assert race.OURS in report["results"]
+
+
+def test_a_shape_beyond_all_memory_is_refused():
+    assert "does not fit" in refusal("bench", "layer", "--tokens", 10**15, "--device=cpu")

@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -101,6 +102,10 @@ def run(args: argparse.Namespace) -> int:
             )
     except (BackendError, torch.OutOfMemoryError, ValueError) as error:
         raise ConfigError(str(error)) from None
+    except RuntimeError as error:
+        if not re.search("allocate memory|overflow", str(error)):
+            raise
+        raise ConfigError("that shape does not fit in memory: use smaller sizes") from None
     print(race.table(report))
     if args.json:
         args.json.write_text(json.dumps(report, indent=2) + "\n")

@@ -76,7 +76,9 @@ def measure(
         **({"ours, one expert crowded": with_a_crowd} if crowded else {}),
         **{name: functools.partial(lambda n: entered(*PEERS[n](layer)), name) for name in peers},
     }
-    report = race(builders, ours(copy_of_ours("torch")).step(), device, rounds)
+    reference = copy_of_ours("torch")
+    reference.router.config = config  # our own router, so that no tie is settled otherwise
+    report = race(builders, ours(reference).step(), device, rounds)
     sizes = (tokens, config.model_dim, config.hidden_dim, config.num_experts, config.top_k)
     passes = "forward + backward" if backward else "forward"
     title = f"layer {', '.join(map(str, sizes))}; {passes}; {str(dtype)[6:]}"

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import math
 import platform
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -30,7 +32,7 @@ class Contender(NamedTuple):
 def differentiating(
     function: Callable[..., Any], inputs: list[Tensor], grad: Tensor | None
 ) -> Step:
-    """Its output and the first input's gradient; without `grad`, a forward pass alone."""
+    """Its output and all gradients; without `grad`, a forward pass alone."""
 
     def step() -> list[Tensor]:
         with torch.set_grad_enabled(grad is not None):
@@ -39,24 +41,39 @@ def differentiating(
             return [output]
         seeds = [grad, *map(torch.ones_like, losses)]
         gradients = torch.autograd.grad([output, *losses], inputs, seeds, allow_unused=True)
-        return [output.detach(), gradients[0]]
+        return [output.detach(), *(one for one in gradients if one is not None)]
 
     return step
 
 
-def disagreement(found: list[Tensor], expected: list[Tensor]) -> float:
-    """The relative error that nine rows in ten stay within: at a tie, a token may go elsewhere."""
-    worst = 0.0
-    for one, other in zip(found, expected, strict=True):
-        one, other = (rows.float().reshape(-1, other.shape[-1]) for rows in (one, other))
-        errors = (one - other).norm(dim=1) / other.norm(dim=1).mean()
-        worst = max(worst, float(errors.nan_to_num(torch.inf).quantile(0.9)))
-    return worst
+def _row_errors(found: Tensor, expected: Tensor, output: Tensor) -> Tensor:
+    """Relative to the row, or to the usual row if that is larger."""
+    found, expected = (rows.float().reshape(-1, expected.shape[-1]) for rows in (found, expected))
+    sizes, of_output = expected.norm(dim=1), output.float().norm(dim=-1).mean()
+    # A gradient that is zero in theory holds only rounding noise.
+    usual = sizes.mean() if sizes.max() > 0.02 * of_output else of_output
+    return ((found - expected).norm(dim=1) / sizes.clamp(min=usual)).nan_to_num(torch.inf)
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    """Some peers route in the half dtype too."""
-    return 1e-4 if dtype == torch.float32 else 0.1
+def check_agreement(name: str, found: list[Tensor], expected: list[Tensor]) -> None:
+    """Ours must agree in every row of every result.
+
+    A peer has other parameters, and may route in half precision and so send some tokens elsewhere:
+    nine rows in ten of its output and of its input's gradient must agree, and all be finite.
+    """
+    exact = expected[0].dtype == torch.float32
+    if name == OURS:
+        pairs, share, allowed = zip(found, expected, strict=True), 1.0, 1e-4 if exact else 0.04
+    else:
+        pairs, share, allowed = zip(found[:2], expected, strict=False), 0.9, 1e-4 if exact else 0.1
+    for number, (one, other) in enumerate(pairs):
+        errors = _row_errors(one, other, expected[0]).sort().values
+        error = errors[math.ceil(share * len(errors)) - 1] if one.isfinite().all() else math.inf
+        if error > allowed:
+            what = f"gradient {number}" if number else "its output"
+            raise ConfigError(
+                f"{name} is off by {error:.1e} in {what}, so timing it would mean nothing"
+            )
 
 
 def _synchronize(device: torch.device) -> None:
@@ -108,11 +125,11 @@ def race(
     """A peer that fails, or that disagrees, is left out and named. If ours does, all stops."""
     contenders, left_out = {}, {}
     for name, build in builders.items():
+        print(f"checking {name}", file=sys.stderr, flush=True)
         try:
             found = (contender := build()).step()
-            error = disagreement(found, expected) if contender.comparable else 0
-            if error > tolerance(expected[0].dtype):
-                raise ConfigError(f"{name} is off by {error:.1e}, so timing it would mean nothing")
+            if contender.comparable:
+                check_agreement(name, found, expected)
             contenders[name] = contender
         except Exception as error:
             if name in (OURS, BOUND):
@@ -125,9 +142,11 @@ def race(
         for name, one in contenders.items()
     }
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for number in range(rounds):
+        print(f"round {number + 1} of {rounds}", end="\r", file=sys.stderr, flush=True)
         for name, one in contenders.items():
             times[name].append(1e3 * _seconds(one.step, repeats[name], device))
+    print(file=sys.stderr)
     results = {
         name: {
             "ms": (median := statistics.median(times[name])),
