@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,13 @@ import torch  # noqa: E402
 # Triton reads this when a kernel is defined.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+from moe_layers.kernels.cache import cache_folder  # noqa: E402
+
+# Built kernels outlive a test run, but no run may meet the corpora that an earlier one prepared.
+if cache_folder().name != "tests":
+    os.environ["MOE_LAYERS_CACHE"] = str(cache_folder() / "tests")
+    shutil.rmtree(cache_folder() / "prepared", ignore_errors=True)
 
 pytest.register_assert_rewrite("support")
 

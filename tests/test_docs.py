@@ -1,6 +1,6 @@
 """The docs' examples run, and their links and tables match the code.
 
-Blocks marked `python`, `sh` or `yaml` are run. Unmarked blocks need something that a test does not have.
+Blocks marked `python`, `sh` or `yaml` are run. Unmarked ones need what a test does not have.
 """
 
 import re
@@ -52,7 +52,8 @@ def test_shell_examples_run(after_the_demo, monkeypatch, code):
     monkeypatch.chdir(after_the_demo)
     for line in code.splitlines():
         words, _, file = line.partition(" > ")
-        assert (printed := command(*shlex.split(words, comments=True)[1:]))
+        printed = command(*shlex.split(words, comments=True)[1:])
+        assert printed
         if file:
             Path(file.split()[0]).write_text(printed)
 
@@ -76,7 +77,8 @@ def test_the_other_commands_have_real_flags_and_keys():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (target := page.parent / name if name else page).exists(), name
+        target = page.parent / name if name else page
+        assert target.exists(), name
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in titles]
 

@@ -194,15 +194,22 @@ def choose_backend(config: MoEConfig, device: torch.device, dtype: torch.dtype) 
         gradients = backend.backward(work, pre, grad, Wanted(True, True, config.bias, True))
         return [y, *(gradient for gradient in gradients if gradient is not None)]
 
-    variant = (config.activation, config.bias, config.dropout > 0)
+    variant = (config.activation, config.bias, config.dropout > 0, _trial_widths(config, device))
     return select.choose(config.backend, "experts", device, dtype, variant, trial)
+
+
+def _trial_widths(config: MoEConfig, device: torch.device) -> tuple[int, ...]:
+    """A GPU's tiles follow the widths, so these leave the same remainder as the layer's own."""
+    if device.type != "cuda":
+        return 144, 160
+    return tuple(min(size, 1024 + size % 256) for size in (config.model_dim, config.hidden_dim))
 
 
 def _trial_problem(
     config: MoEConfig, device: torch.device, dtype: torch.dtype
 ) -> tuple[Work, Tensor]:
     """Several tiles each way with ragged edges, an idle expert, and choices without an expert."""
-    tokens, width, hidden, count = 300, 144, 160, 4
+    tokens, count, (width, hidden) = 300, 4, _trial_widths(config, device)
     projected = 2 * hidden if config.gated else hidden
     source: dict[str, Any] = {"generator": torch.Generator().manual_seed(0), "device": "cpu"}
 

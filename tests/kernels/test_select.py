@@ -87,3 +87,19 @@ def test_first_use_under_torch_compile():
         torch.autograd.grad(y.sum(), [*layer.parameters()]) for y in (found, expected.hidden)
     ]
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("sizes", [(2048, 768), (4096, 14336), (1536, 1408), (600, 280)])
+def test_the_self_check_on_a_gpu_meets_the_layers_own_tiles(sizes):
+    from moe_layers.kernels.experts import _trial_widths
+    from moe_layers.kernels.triton_backend.expert_tiles import _HOPPER, candidates
+
+    def tiles(width, hidden):
+        aligned = not (width % 16 or hidden % 16)
+        return [
+            candidates(kernel, 90, torch.bfloat16, columns, 150, aligned)[0]
+            for kernel in _HOPPER
+            for columns in (width, hidden, 2 * hidden)
+        ]
+
+    assert tiles(*_trial_widths(MoEConfig(*sizes, 8), torch.device("cuda"))) == tiles(*sizes)

@@ -68,8 +68,8 @@ TILES = {
     (tiles.BLOCK_M, tiles.BLOCK_N, tiles.BLOCK_K): tiles
     for architecture in (0, 80, 90)
     for kernel in expert_tiles._SMALL
-    for rows in (1, 999)
-    for tiles in expert_tiles.candidates(kernel, architecture, torch.half, 1024, rows)
+    for rows, aligned in ((1, True), (999, True), (999, False))
+    for tiles in expert_tiles.candidates(kernel, architecture, torch.half, 1024, rows, aligned)
 }
 
 

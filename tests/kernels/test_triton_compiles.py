@@ -52,10 +52,9 @@ def test_every_kernel_compiles_fits_and_uses_no_atomics(compiled, architecture):
             assert "atom." not in report["instructions"], report
 
 
-def test_aligned_widths_spill_no_registers(compiled, architecture):
-    for case in ("bf16", "fp16", "fp32", "tf32", "decoding", "router"):
-        reports = defaults(compiled[architecture][case])
-        assert [report for report in reports if report["spilled"]] == []
+def test_no_default_spills_a_register(compiled, architecture):
+    for case, reports in compiled[architecture].items():
+        assert [report for report in defaults(reports) if report["spilled"]] == [], case
 
 
 def test_half_products_use_tensor_cores_and_pipelined_loads(compiled, architecture):
@@ -78,7 +77,7 @@ def test_row_offsets_are_64_bit(compiled, architecture):
         assert not {4096, 768, 2 * 768} & set(report["narrow_products"]), report
 
 
-def test_the_attention_uses_tensor_cores_and_spills_nothing(compiled, architecture):
+def test_the_attention_uses_tensor_cores_and_pipelined_loads(compiled, architecture):
     for case in ("attention bf16", "attention fp16"):
         reports = compiled[architecture][case]
         assert [report["kernel"] for report in defaults(reports)] == [
@@ -86,7 +85,4 @@ def test_the_attention_uses_tensor_cores_and_spills_nothing(compiled, architectu
             *["attend_backward"] * 2,
         ]
         for report in reports:
-            assert TENSOR_CORES[architecture] in report["instructions"], report
-    assert [
-        report for report in defaults(compiled[architecture]["attention bf16"]) if report["spilled"]
-    ] == []
+            assert {TENSOR_CORES[architecture], "cp.async"} <= {*report["instructions"]}, report

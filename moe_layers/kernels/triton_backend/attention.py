@@ -35,7 +35,11 @@ def _candidates(work: Work, padded_dim: int, backward: bool) -> list[Tiles]:
     roomy = 256 if card in (90, 100) else 128  # the others hold their operands in registers
     visited = 64 if row_bytes <= roomy and not backward else 32 if row_bytes <= 256 else 16
     warps = 8 if work.q.element_size() == 4 or row_bytes > (roomy if backward else 256) else 4
-    first = Tiles(owned, visited, warps, 3 if row_bytes <= 128 else 2)
+    if work.bias is not None or work.keys is not None:  # each needs a tile of its own
+        visited, warps = max(visited // 2, 16), 8 if backward and row_bytes > 128 else warps
+    if work.q.element_size() == 4:
+        owned, visited = min(owned, 32), 16
+    first = Tiles(owned, visited, warps, 3 if row_bytes <= 128 else 2 if row_bytes <= 512 else 1)
     others = [
         first._replace(VISITED=64 if visited < 64 else 32),
         first._replace(num_stages=first.num_stages + 1),

@@ -42,13 +42,23 @@ _HOPPER = {
 }
 _TABLES = {80: _AMPERE, 90: _HOPPER, 100: _HOPPER}
 _FP32 = Tiles(64, 64, 16, 8, 3)
+# Rows that are not aligned are loaded number by number, with a register for each address.
+_UNALIGNED = Tiles(64, 64, 16, 8, 2)
 # When decoding, the time goes into reading weights, so there are many small programs.
 _FEW_ROWS, _FOR_FEW_ROWS = 16, Tiles(16, 64, 128, 4, 3)
 
 
 def candidates(
-    kernel: str, architecture: int, dtype: torch.dtype, columns: int, rows_per_expert: int
+    kernel: str,
+    architecture: int,
+    dtype: torch.dtype,
+    columns: int,
+    rows_per_expert: int,
+    aligned: bool = True,
 ) -> list[Tiles]:
+    """`aligned` says that 16 divides both of the layer's widths."""
+    if not aligned:
+        return [_UNALIGNED._replace(BLOCK_N=32) if kernel == "pull_back" else _UNALIGNED]
     if dtype == torch.float32:
         return [_FP32]
     if rows_per_expert <= _FEW_ROWS and kernel in ("project_in", "project_out"):

@@ -67,7 +67,8 @@ def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted) -> Gradients
 def _tuned(kernel: str, work: Work, columns: int, run: Callable[[Tiles], Any], *more: Any) -> Any:
     """`more` tells this problem from the kernel's others with as many columns."""
     dtype, count = work.x.dtype, len(work.w_in)
-    suitable = candidates(kernel, launch.architecture(), dtype, columns, len(work.scores) // count)
+    rows, aligned = len(work.scores) // count, not any(size % 16 for size in work.w_out.shape[1:])
+    suitable = candidates(kernel, launch.architecture(), dtype, columns, rows, aligned)
     return run_tuned((kernel, dtype, count, work.gated, columns, *more), suitable, run)
 
 

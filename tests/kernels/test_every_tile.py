@@ -1,0 +1,42 @@
+"""Each tile that a card may be given, in bf16 and at aligned widths, against the fp64 oracle.
+
+The interpreter runs an H100's defaults; a card runs all of its own candidates.
+"""
+
+import pytest
+import torch
+
+from moe_layers import MoEConfig, SparseAttention, layouts
+from moe_layers.kernels.triton_backend import attention, experts, launch
+from moe_layers.kernels.triton_backend.tuning import MOST_CANDIDATES
+from support.attention_oracle import expected_results, found_results, projections
+from support.oracle import assert_close, layer_results, make_layer, per_expert, reference_results
+
+TOLERANCE = 2 * torch.finfo(torch.bfloat16).eps
+ON_CARDS = [pytest.param(("cuda", at), marks=pytest.mark.gpu) for at in range(MOST_CANDIDATES)]
+
+
+@pytest.fixture(params=[*[("cpu", 0)] * launch.INTERPRETED, *ON_CARDS], ids=str)
+def device(request, monkeypatch):
+    device, choice = request.param
+    for module in (attention, experts):
+        monkeypatch.setattr(module, "run_tuned", lambda _, all, run: run(all[choice % len(all)]))
+    if device == "cpu":
+        monkeypatch.setattr(launch, "architecture", lambda: 90)
+    return device
+
+
+def test_the_layer(device):
+    config = MoEConfig(512, 256, 3, backend="triton")
+    layer = make_layer(config, device=device, dtype=torch.bfloat16)
+    x, grad = torch.randn(2, 230, 512).to(device, torch.bfloat16)
+    expected = reference_results(per_expert, layer, x, grad)
+    assert_close(layer_results(layer, x, grad), expected, TOLERANCE)
+
+
+def test_the_attention(device):
+    layout = layouts.SlidingWindow(block=128)
+    sparse = SparseAttention(layout, 1, 384, backend="triton", device=device)
+    tensors, grad = projections(1, 1, 300, 128, device=device, dtype=torch.bfloat16)
+    expected = expected_results(sparse, tensors, grad)
+    assert_close(found_results(sparse, tensors, grad), expected, TOLERANCE)
