@@ -5,6 +5,7 @@ import difflib
 import functools
 import math
 import numbers
+import re
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -208,5 +209,10 @@ def as_text(value: Any) -> str:
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a sentence that refuses an unknown name."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(name, names, n=1)
-    return f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(names)}"
+    nearest = [one for one in names if one.endswith(f".{name}")]
+    nearest = nearest or difflib.get_close_matches(name, names, n=1)
+    if nearest:
+        return f"did you mean {' or '.join(nearest)}?"
+    if len(names) > 30:  # their sections will do
+        names = sorted({re.sub(r"\..*", ".*", one) for one in names})
+    return f"use one of {', '.join(names)}"

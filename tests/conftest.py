@@ -21,12 +21,14 @@ if not torch.cuda.is_available():
 
 from moe_layers.kernels.cache import cache_folder  # noqa: E402
 
-# Built kernels outlive a test run, but no run may meet the corpora that an earlier one prepared.
-if cache_folder().name != "tests":
-    os.environ["MOE_LAYERS_CACHE"] = str(cache_folder() / "tests")
-    shutil.rmtree(cache_folder() / "prepared", ignore_errors=True)
-
 pytest.register_assert_rewrite("support")
+
+
+def pytest_configure():
+    """Built kernels outlive a test run, but none may meet the corpora of an earlier one."""
+    if cache_folder().name != "tests":
+        os.environ["MOE_LAYERS_CACHE"] = str(cache_folder() / "tests")
+        shutil.rmtree(cache_folder() / "prepared", ignore_errors=True)
 
 
 def pytest_addoption(parser):

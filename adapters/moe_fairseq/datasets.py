@@ -1,11 +1,14 @@
 """Tokens in fairseq's binarised files. The dictionary's symbols are the tokens' numbers."""
 
-from collections.abc import Iterable, Iterator
+import contextlib
+import shutil
+import struct
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
-import torch
 from fairseq.data import Dictionary, data_utils, indexed_dataset
 
 from moe_recipes.data.corpus import Pair, Tokens, regroup
@@ -13,6 +16,7 @@ from moe_recipes.data.corpus import Pair, Tokens, regroup
 # fairseq reads a whole item for every sequence that it cuts from it. A sequence that starts with
 # an item loses the token before it, which a prime length makes rare.
 _ITEM_TOKENS = 4099
+_INDEX_BLOCK = 1 << 16
 _LANGUAGES = ("src", "tgt")
 
 
@@ -23,26 +27,51 @@ def numbers(size: int) -> Any:
     return dictionary
 
 
+@contextlib.contextmanager
+def _writing(prefix: str, vocab_size: int) -> Iterator[Callable[[Any], None]]:
+    """Gives a function that adds an item. fairseq's builder would hold the index in memory."""
+    dtype = indexed_dataset.best_fitting_int_dtype(vocab_size)
+    with (
+        Path(f"{prefix}.bin").open("wb") as tokens,
+        TemporaryFile(dir=Path(prefix).parent) as sizes,
+    ):
+
+        def add(item: Any) -> None:
+            tokens.write(np.asarray(item, dtype).tobytes())
+            sizes.write(struct.pack("<i", len(item)))
+
+        yield add
+        with indexed_dataset.MMapIndexedDataset.Index.writer(f"{prefix}.idx", dtype):
+            pass  # the header; there follow the count, each size, and each item's first byte
+        with Path(f"{prefix}.idx").open("ab") as index:
+            index.write(struct.pack("<Q", sizes.tell() // 4))
+            sizes.seek(0)
+            shutil.copyfileobj(sizes, index)
+            sizes.seek(0)
+            start = 0
+            while block := sizes.read(_INDEX_BLOCK):
+                lengths = np.frombuffer(block, "<i4").astype("<i8") * np.dtype(dtype).itemsize
+                index.write((start + lengths.cumsum() - lengths).tobytes())
+                start += int(lengths.sum())
+
+
 def write_text(runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
     dictionary = numbers(vocab_size)
     dictionary.save(str(prefix.with_name("dict.txt")))
-    builder = indexed_dataset.make_builder(f"{prefix}.bin", "mmap", vocab_size)
-    for item in regroup(runs, _ITEM_TOKENS):
-        builder.add_item(torch.from_numpy(item.astype(np.int64) + dictionary.nspecial))
-    builder.finalize(f"{prefix}.idx")
+    with _writing(str(prefix), vocab_size) as add:
+        for item in regroup(runs, _ITEM_TOKENS):
+            add(item.astype(np.int64) + dictionary.nspecial)
 
 
 def write_pairs(pairs: Iterable[Pair], prefix: Path, vocab_size: int) -> None:
     dictionary = numbers(vocab_size)
-    names = [f"{prefix}.{'-'.join(_LANGUAGES)}.{language}" for language in _LANGUAGES]
-    builders = [indexed_dataset.make_builder(f"{name}.bin", "mmap", vocab_size) for name in names]
-    for pair in pairs:
-        for builder, tokens in zip(builders, pair, strict=True):
-            shifted = [token + dictionary.nspecial for token in tokens]
-            builder.add_item(torch.tensor([*shifted, dictionary.eos()]))
-    for builder, name, language in zip(builders, names, _LANGUAGES, strict=True):
-        builder.finalize(f"{name}.idx")
+    for language in _LANGUAGES:
         dictionary.save(str(prefix.with_name(f"dict.{language}.txt")))
+    source, target = (f"{prefix}.{'-'.join(_LANGUAGES)}.{language}" for language in _LANGUAGES)
+    with _writing(source, vocab_size) as add_source, _writing(target, vocab_size) as add_target:
+        for pair in pairs:
+            for add, tokens in zip((add_source, add_target), pair, strict=True):
+                add([*(token + dictionary.nspecial for token in tokens), dictionary.eos()])
 
 
 def read_text(prefix: Path) -> Iterator[Tokens]:

@@ -1,6 +1,7 @@
 """The `moe-layers` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # no locale is set
     parser = _parser()
     args, more = parser.parse_known_args(arguments)
     if "overrides" in args and not any(word.startswith("-") for word in more):

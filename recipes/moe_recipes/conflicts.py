@@ -76,6 +76,8 @@ def _check_model(recipe: Recipe) -> None:
 def _check_layout(recipe: Recipe) -> None:
     parallel = recipe.parallel
     for layer in dict.fromkeys(recipe.moe_layers):
+        if not parallel.expert_tensor:
+            require_divisor("parallel.tensor", parallel.tensor, "moe.hidden_dim", layer.hidden_dim)
         try:
             stage = parallel.data_size * parallel.tensor
             # Where `data` is not given, it follows whichever layout is chosen instead.
@@ -114,5 +116,7 @@ def _check_data(recipe: Recipe) -> None:
     for pair in ({"source", "target"}, {"valid_source", "valid_target"}):
         for name in pair - given if pair & given else ():
             raise ConfigError(f"data.{name} is missing: translation needs both languages")
+    if "valid" in given and recipe.data.valid == recipe.data.binarized:
+        raise ConfigError("data.valid is data.binarized, so it would be trained on: set it to null")
     for name in sorted(given & {"text", *of_pairs}) if "binarized" in given else ():
         raise ConfigError(f"data.{name} and data.binarized are both given: set one to null")

@@ -29,6 +29,7 @@ class _Entry(NamedTuple):
     key: str  # dotted
     value: Any  # text, None, or a list of text
     line: int
+    blank: bool = False  # nothing was written, not even null
 
 
 def bundled() -> dict[str, Path]:
@@ -81,19 +82,26 @@ def _entries(node: yaml.Node, key: str = "", depth: int = 0) -> Iterator[_Entry]
     if depth > _MAX_DEPTH:
         raise ConfigError(f"line {line}: {_TOO_DEEP}")
     if isinstance(node, yaml.ScalarNode):
-        yield _Entry(key, None if node.tag.endswith(":null") else node.value, line)
+        yield _Entry(
+            key,
+            None if node.tag.endswith(":null") else node.value,
+            line,
+            not node.value and node.tag.endswith(":null"),
+        )
     elif isinstance(node, yaml.SequenceNode):
         if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
             raise ConfigError(f"line {line}: {key} is a nested list: use a flat list of words")
         yield _Entry(key, [item.value for item in node.value], line)
     elif not node.value:
-        yield _Entry(key, None, line)
+        yield _Entry(key, None, line, True)
     else:
         seen = set()
         for name, value in node.value:
             line = name.start_mark.line + 1
             if not isinstance(name, yaml.ScalarNode):
                 raise ConfigError(f"line {line}: a key must be a plain word")
+            if name.tag.endswith(":merge"):
+                raise ConfigError(f"line {line}: << is not supported: use `extends`")
             inner = f"{key}.{name.value}" if key else name.value
             yield from _entries(value, inner, depth + 1)
             if inner in seen:
@@ -137,7 +145,7 @@ class _Values:
     def set(self, key: str, value: Any, place: str) -> None:
         if value is None:  # for a section, that undoes all its keys
             for inner in [path for path in self.by_key if path.startswith(key + ".")]:
-                del self.by_key[inner]
+                del self.by_key[inner], self.places[inner]
         self.by_key[key], self.places[key] = value, place
 
     def read(self, path: Path, children: tuple[Path, ...] = ()) -> None:
@@ -154,8 +162,10 @@ class _Values:
             except ConfigError as error:
                 raise ConfigError(f"extends {parent.value}: {error}") from None
         # A section that is null comes first, so that it cannot undo this file's own keys.
-        for key, value, line in sorted(entries.values(), key=lambda one: one.value is not None):
-            self.set(key, value, f"line {line}" + (f" of {path}" if children else ""))
+        for one in sorted(entries.values(), key=lambda one: one.value is not None):
+            # What is left when all lines of a section are made comments must not undo it.
+            if not (one.blank and one.key in {*schema.KEYS, *schema.SECTIONS, "host_args"}):
+                self.set(one.key, one.value, f"line {one.line}" + f" of {path}" * bool(children))
 
     def override(self, assignment: str) -> None:
         key, equals, text = assignment.partition("=")

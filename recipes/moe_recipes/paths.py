@@ -31,13 +31,14 @@ def _files_of(path: Path, skipping: Path) -> list[Path]:
     elif path.exists() and not path.is_dir():
         raise ConfigError("it is a pipe or a device, and must be read twice: save it as a file")
     else:
+        seen: set[Path] = set()
         matches = [path] if path.is_dir() else _matching(path)
-        found = [file for match in matches for file in _below(match)]
+        found = [file for match in matches for file in _below(match, seen)]
         if not any(match.resolve().is_relative_to(skipping) for match in matches):
             found = [file for file in found if not file.resolve().is_relative_to(skipping)]
     if not any(file.stat().st_size for file in found):
         raise ConfigError("it is empty: give a file with text in it")
-    return list(dict.fromkeys(found))
+    return found
 
 
 def _matching(pattern: Path) -> list[Path]:
@@ -50,9 +51,12 @@ def _matching(pattern: Path) -> list[Path]:
     return [Path(match) for match in matches]
 
 
-def _below(path: Path) -> list[Path]:
-    """In order of name. Hidden files are other programs' bookkeeping."""
+def _below(path: Path, seen: set[Path]) -> list[Path]:
+    """In order of name, and once, whatever links lead to it. Hidden files are bookkeeping."""
+    if (real := Path(os.path.realpath(path))) in seen:
+        return []
+    seen.add(real)
     if not path.is_dir():
         return [path]
     inside = sorted(one for one in path.iterdir() if not one.name.startswith("."))
-    return [file for one in inside for file in _below(one)]
+    return [file for one in inside for file in _below(one, seen)]

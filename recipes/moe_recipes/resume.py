@@ -59,7 +59,8 @@ def refuse_changes(recipe: Recipe, fingerprint: str | None = None) -> None:
         # A key may be newer than the run. The checkpoint's own stamp covers the layers' keys.
         absent = value if key.startswith(("moe.", "attention.")) else KEYS[key].default
         if (before := saved.get(key, absent)) != value and key.removeprefix("moe.") not in allowed:
-            changes.append(f"  {key} is {value!r} now and was {before!r}")
+            name = "the data" if key == _DATA else key
+            changes.append(f"  {name} is {value!r} now and was {before!r}")
             if key == _DATA:
                 changes.append("  (that is of the tokens: the corpus or data.tokenizer differs)")
     if changes:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+import re
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any
 
 from moe_layers import Capacity, MoEConfig, presets
+from moe_layers.attention.patterns import MODES
 from moe_layers.attention.settings import AttentionSettings
 from moe_layers.config import EXPERTS_PER_LAYER, experts_of_layers
 from moe_layers.options import (
@@ -286,7 +288,8 @@ def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:
         check_together(recipe)
     except ConfigError as error:
         text = str(error).replace("MoEConfig.", "moe.").replace("Capacity.", "moe.capacity.")
-        raise ConfigError(text) from None
+        layouts = "|".join(kind.__name__ for kind in MODES.values())
+        raise ConfigError(re.sub(rf"^({layouts})\.", "attention.", text)) from None
     return recipe
 
 

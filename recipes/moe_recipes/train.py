@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import shlex
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ from moe_recipes.hosts import Host, find_host, word_for
 from moe_recipes.launch import choose_device, count_gpus, run_with_progress
 from moe_recipes.metrics import keep_steps_up_to, read_ends
 from moe_recipes.paths import expand_home
+from moe_recipes.quiet import quiet
 from moe_recipes.schema import Recipe
 
 
@@ -44,7 +46,13 @@ def _checked(recipe: Recipe) -> tuple[Host, Corpus]:
 
 
 def _prepare(host: Host, corpus: Corpus, recipe: Recipe) -> None:
-    made = prepare(host, corpus, recipe, functools.partial(resume.refuse_changes, recipe))
+    # Leaving by an exception removes the half-written data.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with quiet():
+            made = prepare(host, corpus, recipe, functools.partial(resume.refuse_changes, recipe))
+    finally:
+        signal.signal(signal.SIGTERM, before)
     resume.remember(recipe, made.fingerprint)
 
 
@@ -65,6 +73,8 @@ def dry_run(recipe: Recipe, node: Node, arguments: Sequence[str]) -> int:
     if not describe(recipe.prepared).fingerprint:
         first = shlex.join(["moe-layers", "prepare", *arguments])
         print(f"nothing was written. Its data comes from: {first}", file=sys.stderr)
+    if recipe.stop_file.exists():
+        print(f"remove {recipe.stop_file} first, or it stops after a step", file=sys.stderr)
     return 0
 
 
@@ -100,8 +110,12 @@ def train(recipe: Recipe, node: Node) -> int:
             if leads:
                 keep_steps_up_to(recipe.metrics, done)
             command = host.command(recipe, device, host.vocab_size(recipe, corpus))
-            if status := run_with_progress(command, recipe, done, node):
-                return status
+            try:
+                if status := run_with_progress(command, recipe, done, node):
+                    return status
+            finally:
+                if leads:
+                    recipe.stop_file.unlink(missing_ok=True)
     if leads:
         print(_summary(recipe))
     return 0

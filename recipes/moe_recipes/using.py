@@ -14,7 +14,7 @@ from torch import Tensor
 
 from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Tokens, regroup
-from moe_recipes.data.prepared import describe
+from moe_recipes.data.prepared import describe, require_same_data
 from moe_recipes.data.vocabulary import Vocabulary
 from moe_recipes.hosts import Host, LanguageModel, Scored, find_host
 from moe_recipes.metrics import replace_text
@@ -81,6 +81,7 @@ def _bleu(translations: Sequence[tuple[list[int], list[int]]], vocabulary: Vocab
 
 def evaluate(recipe: Recipe, as_json: bool) -> int:
     host, checkpoint = find_host(recipe.host), locate(recipe.folder).checkpoint
+    require_same_data(host, recipe)
     step, more = host.saved_step(recipe), {}
     with quiet():
         if recipe.translates:
@@ -142,9 +143,20 @@ def _continue(
     return tokens
 
 
+@contextlib.contextmanager
+def _blaming_moved_data(host: Host, recipe: Recipe) -> Iterator[None]:
+    """Generating needs the data only in a host that keeps its dictionary there."""
+    try:
+        yield
+    except ConfigError as error:
+        if not str(error).startswith("--prompt"):
+            require_same_data(host, recipe)
+        raise
+
+
 def generate(recipe: Recipe, prompt: str, sampling: Sampling) -> int:
     host = find_host(recipe.host)
-    with quiet():
+    with quiet(), _blaming_moved_data(host, recipe):
         if recipe.translates:
             translator = host.open_translator(locate(recipe.folder).checkpoint, recipe.prepared)
             source = Vocabulary(recipe.prepared, translator.source_symbols).encode(prompt.strip())

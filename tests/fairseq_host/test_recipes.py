@@ -9,10 +9,12 @@ import sentencepiece
 import torch
 import transformers
 from fairseq import options
+from fairseq.data import indexed_dataset
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq_cli import preprocess
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from moe_fairseq import datasets
 from moe_recipes.data import samples
 from moe_recipes.metrics import read_metrics
 from support import fairseq_cases, fairseq_runs, measuring
@@ -97,6 +99,20 @@ def test_the_tiny_translation_recipe_is_scored_by_fairseq_generate(tmp_path):
     assert "for language models" in refusal("generate", tmp_path, "--prompt=a", "--seed=1")
 
 
+@pytest.mark.parametrize("vocab_size", [260, 70_000])
+def test_the_files_are_those_of_fairseqs_own_builder(tmp_path, vocab_size):
+    pairs = [([at % 200] * (at % 7), [vocab_size - 5]) for at in range(17_000)]
+    datasets.write_pairs(pairs, tmp_path / "ours", vocab_size)
+    for side, language in enumerate(("src", "tgt")):
+        builder = indexed_dataset.make_builder(f"{tmp_path}/own.bin", "mmap", vocab_size)
+        for pair in pairs:
+            builder.add_item(torch.tensor([*(token + 4 for token in pair[side]), 2]))
+        builder.finalize(f"{tmp_path}/own.idx")
+        for end in ("bin", "idx"):
+            ours = tmp_path / f"ours.src-tgt.{language}.{end}"
+            assert ours.read_bytes() == (tmp_path / f"own.{end}").read_bytes()
+
+
 def test_fairseqs_own_data_is_used_where_it_lies(tmp_path):
     (text := tmp_path / "text").write_text("\n".join(fairseq_runs.sentences(200, 0)))
     flags = f"--only-source --trainpref {text} --validpref {text} --destdir {tmp_path}/bin"
@@ -107,8 +123,14 @@ def test_fairseqs_own_data_is_used_where_it_lies(tmp_path):
     assert json.loads(command("eval", tmp_path / "run", "--json"))["perplexity"] < 24
     assert command("generate", tmp_path / "run", "--prompt", "a b").startswith("a b ")
     assert "'z' is no symbol" in refusal("generate", tmp_path / "run", "--prompt", "z")
-    with (tmp_path / "bin/train.bin").open("r+b") as file:
+    (tmp_path / "bin").rename(tmp_path / "moved")
+    assert "has gone" in refusal("eval", tmp_path / "run")
+    assert "has gone" in refusal("generate", tmp_path / "run", "--prompt", "a")
+    command("prepare", *(settings := [*settings, f"data.binarized={tmp_path}/moved"]))
+    assert json.loads(command("eval", tmp_path / "run", "--json"))["perplexity"] < 24
+    with (tmp_path / "moved/train.bin").open("r+b") as file:
         file.write(b"\x09\x00\x09\x00\x09\x00")
+    assert "has changed" in refusal("eval", tmp_path / "run")
     assert "the corpus or data.tokenizer differs" in refusal("train", *settings, "train.steps=9")
 
 

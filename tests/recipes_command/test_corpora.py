@@ -103,6 +103,25 @@ def test_a_bad_corpus_is_refused_with_its_line_and_leaves_nothing(tmp_path, name
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_held_out_files_are_not_trained_on_and_links_are_followed_once(tmp_path):
+    for name in ("train.en", "train.de", "valid.en", "valid.de"):
+        (tmp_path / name).write_text(f"{name}\n")
+    (tmp_path / "loop").symlink_to(".")
+    train, _ = splits(f"data.text={tmp_path}", f"data.valid={tmp_path}/loop/valid.*")
+    assert {*np.concatenate(train).tobytes().decode().replace("\0", "").split()} == {
+        *("train.en", "train.de")
+    }
+    assert len(Corpus(load("fairseq_lm_tiny", [f"data.text={tmp_path}"])).files["data.text"]) == 4
+    sides = [
+        f"data.{key}{side}={tmp_path}/{name}.{language}"
+        for key, name in (("", "*"), ("valid_", "valid"))
+        for side, language in (("source", "en"), ("target", "de"))
+    ]
+    assert pairs(*sides) == [("train.en", "train.de"), ("valid.en", "valid.de")]
+    with pytest.raises(ValueError, match="leaves nothing to train on"):
+        splits(f"data.text={tmp_path}", f"data.valid={tmp_path}")
+
+
 def test_parallel_text_stays_lined_up(tmp_path, capsys):
     (source := tmp_path / "en").write_text(
         f"one\n\ntwo\x85too\n\n{'x' * 200}\nthree\n\n\n", "utf-16"

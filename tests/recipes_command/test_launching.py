@@ -77,6 +77,7 @@ def test_a_signal_to_the_whole_group_saves_and_stops(tmp_path, recipe, number):
     last = steps_of(tmp_path)[-1]
     assert (status, f"saved and stopped at step {last}:" in said) == (128 + number, True), said
     assert saved_step(tmp_path) == last
+    assert not (tmp_path / "stop").exists()
 
 
 def test_the_sbatch_script_trains_on_two_nodes_and_saves_before_the_time_limit(

@@ -60,6 +60,12 @@ def test_overrides_reach_every_level():
         ("train.init_from=nowhere", "does not exist"),
         ("extends=other", "write it in a recipe file"),
         ("modle=null", "did you mean model?"),
+        ("lr=3", "did you mean train.lr?"),
+        ("zzz=3", "data.*, extends, host, "),
+        ("parallel.tensor=5", "parallel.tensor=5 is not allowed: use a divisor of moe.hidden_dim"),
+        ("attention={mode: bigbird, block: 20}", "line: attention.block=20 is not allowed"),
+        ("data={binarized: a, valid: a}", "it would be trained on"),
+        ("train={<<: {lr: 1}}", "<< is not supported"),
         ("data.text=missing.txt", "data.text=missing.txt: it cannot be read"),
     ],
 )
@@ -141,6 +147,12 @@ def test_a_recipe_extends_another_from_its_own_folder(tmp_path):
     (tmp_path / "base/wide.yaml").write_text("extends: megatron_gpt_tiny\nmodel: {dimm: 128}")
     with pytest.raises(ValueError, match=r"child.yaml: line 2 of .*wide.yaml: model.dimm"):
         load(str(child))
+
+
+@pytest.mark.parametrize("blank", ["moe:\n  # top_k: 1", "moe: {}", "train:\n  lr:", "attention:"])
+def test_what_is_left_blank_is_inherited(tmp_path, blank):
+    (child := tmp_path / "child.yaml").write_text(f"extends: megatron_gpt_sparse_tiny\n{blank}\n")
+    assert load(str(child)) == load("megatron_gpt_sparse_tiny")
 
 
 def test_help_and_refusals_load_neither_torch_nor_a_host(tmp_path):

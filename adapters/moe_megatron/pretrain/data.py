@@ -63,7 +63,8 @@ class Batches:
         if (largest := int(sample["labels"].max())) >= self._args.vocab_size:
             # With tensor ranks, Megatron would embed it as zeros without a word.
             raise ConfigError(
-                f"{self._args.data_path} holds the token {largest}: raise --vocab-size above that"
+                f"{self._args.data_path} holds the token {largest}: "
+                "raise --vocab-size (in a recipe, model.vocab_size) above that"
             )
         return sample
 

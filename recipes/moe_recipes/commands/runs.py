@@ -43,7 +43,9 @@ def _trained(out: str) -> Any:
 
     recipe = recall(out)
     if not any(recipe.checkpoints.glob("*")) or not recipe.prepared.is_dir():
-        raise ConfigError(f"{out} has no checkpoint or no data: run its `moe-layers train`")
+        raise ConfigError(
+            f"{out} has no checkpoint or no data: wait for its first save, or train it"
+        )
     return recipe
 
 

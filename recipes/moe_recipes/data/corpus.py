@@ -18,6 +18,12 @@ from moe_recipes.paths import find_files
 from moe_recipes.schema import PATH_LISTS, Recipe
 
 HELD_OUT_SHARE, MOST_HELD_OUT_TOKENS, _MOST_HELD_OUT_PAIRS = 0.05, 1 << 20, 2000
+_HELD_OUT_KEYS = {
+    "data.text": "data.valid",
+    "data.source": "data.valid_source",
+    "data.target": "data.valid_target",
+}
+_GLANCE_CHARACTERS = 1 << 18
 
 Tokens = np.ndarray[Any, Any]
 Pair = tuple[Sequence[int], Sequence[int]]
@@ -52,6 +58,22 @@ class Corpus:
         self.repeated = False
         self._held_out: list[Any] = []
         self._digest = hashlib.sha256()
+        for key, held_out in _HELD_OUT_KEYS.items():
+            if key in self.files and held_out in self.files:
+                self._keep_apart(key, held_out)
+
+    def _keep_apart(self, key: str, held_out: str) -> None:
+        """A folder often holds both its training and its validation text."""
+        barred = {path.resolve() for path in self.files[held_out]}
+        kept = [path for path in self.files[key] if path.resolve() not in barred]
+        if not kept:
+            raise ConfigError(
+                f"{held_out} holds all of {key}, which leaves nothing to train on: "
+                "give other files, or null to hold out the corpus's end"
+            )
+        if count := len(self.files[key]) - len(kept):
+            self.notes[f"files of {key} that are in {held_out}"] = count
+        self.files[key] = kept
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -70,7 +92,11 @@ class Corpus:
     def glance(self) -> None:
         """Refuse a corpus that is wrong from its first lines on, before anything is loaded."""
         for key in self.files:
-            if next(self._documents(key), None) is None:
+            lengths = map(len, itertools.chain.from_iterable(self._documents(key)))
+            seen = 0
+            while seen < _GLANCE_CHARACTERS and (length := next(lengths, None)) is not None:
+                seen += length
+            if not seen:
                 names = value_at(self._recipe, key)
                 raise ConfigError(f"{key}={names}: it is empty: give a file with text in it")
 

@@ -1,6 +1,7 @@
 """`OUT/data`: the corpus in the host's format, made once for each content."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import shutil
@@ -130,8 +131,30 @@ def _write(host: Host, corpus: Corpus, recipe: Recipe, key: str, draft: Path) ->
     )
 
 
+def _binarized_fingerprint(host: Host, recipe: Recipe) -> str:
+    return _digest(_checksums(host.binarized_files(recipe), True))[:16]
+
+
+def require_same_data(host: Host, recipe: Recipe) -> None:
+    """Binarised data lies outside the run, where it may have moved or changed since."""
+    if not (made := describe(recipe.prepared)).binarized:
+        return
+    data = dataclasses.replace(recipe.data, binarized=made.binarized, valid=made.valid)
+    try:
+        found = _binarized_fingerprint(host, dataclasses.replace(recipe, data=data))
+    except ConfigError:
+        found = None
+    if found != made.fingerprint:
+        paths = " and ".join(filter(None, [made.binarized, made.valid]))
+        raise ConfigError(
+            f"the data of {recipe.out}, {paths}, "
+            f"has {'changed' if found else 'gone'}: put it back, or run `moe-layers prepare` with "
+            "the run's recipe and data.binarized at its new place"
+        )
+
+
 def _refer(host: Host, corpus: Corpus, recipe: Recipe, draft: Path) -> Prepared:
-    fingerprint = _digest(_checksums(host.binarized_files(recipe), True))[:16]
+    fingerprint = _binarized_fingerprint(host, recipe)
     _save_tokenizer(corpus, draft)
     paths = (recipe.data.binarized, recipe.data.valid)
     binarized, valid = (path and str(expand_home(path).absolute()) for path in paths)
