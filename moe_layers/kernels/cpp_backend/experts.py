@@ -5,7 +5,8 @@ from torch import Tensor
 
 from moe_layers.kernels import dropout
 from moe_layers.kernels.cpp_backend.build import has_bf16_library
-from moe_layers.kernels.cpp_backend.call import DTYPES, call, fresh, require, scratch
+from moe_layers.kernels.cpp_backend.call import DTYPES, call, require
+from moe_layers.kernels.cpp_backend.memory import fresh, recycled
 from moe_layers.kernels.experts import Gradients, Wanted, Work
 
 # The order of `Function` in activations.h.
@@ -27,7 +28,7 @@ def _run(function: str, work: Work, pre: Tensor | None, *rest: Tensor | None) ->
     """The arguments up to `rest` are the fields of `Problem`."""
     count, width, hidden = work.w_out.shape
     dtype = _operand_dtype(work)
-    activations = scratch("activations", len(work.scores), hidden, dtype)
+    activations = recycled(work.x, len(work.scores), hidden, dtype=dtype)
     call(
         "experts" if dtype == torch.float32 else "experts_bf16", function,
         torch.get_num_threads(), DTYPES.index(work.x.dtype), _FUNCTIONS.index(work.function),
@@ -41,23 +42,23 @@ def _run(function: str, work: Work, pre: Tensor | None, *rest: Tensor | None) ->
 
 def forward(work: Work, keep: bool) -> tuple[Tensor, Tensor]:
     y = fresh(work.x)
-    pre = fresh(work.x, len(work.scores) if keep else 0, work.w_in.shape[1])
+    pre = recycled(work.x, len(work.scores) if keep else 0, work.w_in.shape[1])
     _run("experts_forward", work, pre if keep else None, y)
     return y, pre
 
 
 def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted) -> Gradients:
     def room(like: Tensor | None, needed: bool) -> Tensor | None:
-        return fresh(like) if needed and like is not None else None
+        return recycled(like) if needed and like is not None else None
 
     gradients = Gradients(
-        room(work.x, wanted.x),
+        fresh(work.x) if wanted.x else None,
         torch.zeros_like(work.scores),
         room(work.w_in, wanted.w_in),
         room(work.b_in, wanted.b_in),
         room(work.w_out, wanted.w_out),
     )
     dtype = _operand_dtype(work)
-    grad_pre = scratch("grad_pre", len(pre), pre.shape[1], dtype)
+    grad_pre = recycled(pre, dtype=dtype)
     _run("experts_backward", work, pre, grad.to(dtype), grad_pre, *gradients)
     return gradients

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_layers.kernels.cpp_backend import memory
 from moe_layers.options import ConfigError
 
 OURS, BOUND = "moe-layers", "bound"
@@ -101,6 +102,7 @@ def _peak_mib(step: Step, device: torch.device) -> float | None:
         return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
     with contextlib.suppress(AttributeError, IndexError, OSError):
+        memory.release()
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         idle = kibibytes("VmRSS")

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "activations.h"
-#include "product.h"
+#include "panels.h"
 
 namespace {
 
@@ -83,7 +83,8 @@ struct Memory {
   Sums<kChunk> dots[2];
   Rows<kChunk> factors[2];
   Sums<kMaxDim> totals[2];
-  Line panel[kMaxDim];
+  Panel panel;
+  Prefetches none;
   std::vector<int32_t> visited;
 };
 
@@ -131,11 +132,10 @@ class Worker {
   void take_dots(int slot, const Sequence& from) {
     const float* const* rows = m.owned[slot].rows();
     for (i64 n = 0; n * kPanel < size; ++n) {
-      for (i64 part = 0, first = n * kPanel; part < kPanelVectors; ++part, first += kLanes) {
-        pack_transposed(&m.panel->part[part], kPanelVectors, p.dim, size - first,
-                        [&](i64 lane) { return from.at(positions[first + lane]); });
-      }
-      multiply(rows, count, 0, p.dim, m.panel, m.dots[slot].panels[n], false);
+      const Along vectors{p.dim, [&](int v) { return size - n * kPanel - v * kLanes; },
+                          [&](int v, i64 lane) { return from.at(positions[n * kPanel + v * kLanes + lane]); }};
+      vectors.pack(m.panel, 0, p.dim);
+      multiply(rows, count, 0, p.dim, m.panel, vectors.width(), m.dots[slot].panels[n], false, m.none);
     }
   }
 
@@ -143,8 +143,9 @@ class Worker {
   void add_weighted(int slot, const Sequence& from) {
     const float* const* rows = m.factors[slot].rows();
     for (i64 n = 0, column = 0; column < p.dim; ++n, column += kPanel) {
-      pack_rows(m.panel, size, p.dim - column, [&](i64 i) { return from.at(positions[i]) + column; });
-      multiply(rows, count, 0, size, m.panel, m.totals[slot].panels[n], true, p.dim - column);
+      const Across vectors{size, p.dim - column, [&](i64 i) { return from.at(positions[i]) + column; }};
+      vectors.pack(m.panel, 0, size);
+      multiply(rows, count, 0, size, m.panel, vectors.width(), m.totals[slot].panels[n], true, m.none);
     }
   }
 

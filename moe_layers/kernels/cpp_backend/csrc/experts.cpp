@@ -5,7 +5,7 @@
 // Every element of a result belongs to one task, which sums it in a fixed order. So there are no
 // atomics, nothing of size R x D, and the bits do not depend on the number of threads.
 #include "activations.h"
-#include "product.h"
+#include "panels.h"
 
 namespace {
 
@@ -30,6 +30,11 @@ struct Problem {
   i64 projected() const { return gated ? 2 * hidden : hidden; }
   Array token_of(const void* matrix, i64 row) const { return operand(matrix) + tokens[row] * width; }
   Array typed(const void* data) const { return {data, kPerWord == 1 ? dtype : kOperand}; }
+
+  // Some units of a row of an [R, P] matrix, with those that they gate.
+  INLINE void expect_projection(Array matrix, i64 row, i64 unit, i64 units, Prefetches& soon) const {
+    for (i64 at = unit; at < projected(); at += hidden) soon.add(matrix + (row * projected() + at), units);
+  }
 
   INLINE Vec dropout(i64 row, i64 column) const {
     if (!keys) return splat(1);
@@ -65,55 +70,76 @@ void add_blocks(std::vector<Block>& blocks, i64 expert, i64 first, i64 end) {
   }
 }
 
-// Calls task(block, first column) for each block of rows and each `step` columns of H.
-template <class Task>
-void for_each_hidden_tile(const Problem& p, i64 step, const Task& task) {
+// Calls task(block, first column, its weights, the next task's) for each block of rows and each
+// `step` columns of H.
+template <class WeightsOf, class Task>
+void for_each_hidden_tile(const Problem& p, i64 step, const WeightsOf& weights_of, const Task& task) {
   std::vector<Block> blocks;
   for (i64 e = 0; e < p.num_experts; ++e) add_blocks(blocks, e, p.offsets[e], p.offsets[e + 1]);
-  const i64 panels = ceil_div(p.hidden, step);
-  parallel_for(p.threads, blocks.size() * panels,
-               [&](i64 index) { task(blocks[index / panels], index % panels * step); });
+  const i64 panels = ceil_div(p.hidden, step), count = blocks.size() * panels;
+  const auto weights = [&](i64 index) { return weights_of(blocks[index / panels].expert, index % panels * step); };
+  parallel_runs(p.threads, count, [&](i64 index) {
+    task(blocks[index / panels], index % panels * step, weights(index), weights(std::min(index + 1, count - 1)));
+  });
+}
+
+// The panel from `column` on, of one expert's [depth, width] matrix.
+auto across(Array matrices, i64 expert, i64 depth, i64 width, i64 column) {
+  const Array corner = matrices + (expert * depth * width + column);
+  return Across{depth, width - column, [=](i64 d) { return corner + d * width; }};
 }
 
 // pre = x[token] @ w_in.T + b_in, then the activation. With a gate, a panel's first half holds
 // gate columns and its second half the columns that they gate.
 void project_in(const Problem& p) {
   const int vectors = p.gated ? kPanelVectors / 2 : kPanelVectors;
-  for_each_hidden_tile(p, vectors * kLanes, [&](const Block& block, i64 column) {
-    const auto unit_of = [&](int v) { return column + v % vectors * kLanes; };
-    const auto projection_of = [&](int v) { return v / vectors * p.hidden + unit_of(v); };
-    const i64 top = block.expert * p.projected();
-    const Line* out = product_transposed(
-        p.decodes(), block.count, p.width, [&](i64 r) { return p.token_of(p.x, block.first + r); },
-        [&](int v) { return p.hidden - unit_of(v); },
-        [&](int v, i64 l) { return p.typed(p.w_in) + (top + projection_of(v) + l) * p.width; });
+  const auto unit_of = [&](i64 column, int v) { return column + (v & (vectors - 1)) * kLanes; };
+  const auto projection_of = [&](i64 expert, i64 column, int v) {
+    return expert * p.projected() + (v >= vectors) * p.hidden + unit_of(column, v);
+  };
+  const auto weights_of = [&](i64 expert, i64 column) {
+    return Along{p.width, [&, column](int v) { return p.hidden - unit_of(column, v); },
+                 [&, expert, column](int v, i64 lane) {
+                   return p.typed(p.w_in) + (projection_of(expert, column, v) + lane) * p.width;
+                 }};
+  };
+  for_each_hidden_tile(p, vectors * kLanes, weights_of, [&](Block block, i64 column, const auto& weights, const auto& next) {
     Line bias = {};
     for (int v = 0; p.b_in && v < kPanelVectors; ++v) {
-      bias.part[v] = p.typed(p.b_in).load(top + projection_of(v), p.hidden - unit_of(v));
+      bias.part[v] = p.typed(p.b_in).load(projection_of(block.expert, column, v), weights.lanes(v));
     }
-    for (i64 r = 0, row = block.first; r < block.count; ++r, ++row) {
-      for (int v = 0; v < vectors && unit_of(v) < p.hidden; ++v) {
-        const i64 unit = unit_of(v), left = p.hidden - unit;
-        const Vec gate = out[r].part[v] + bias.part[v];
+    const i64 units = std::min<i64>(vectors * kLanes, p.hidden - column);
+    const auto token = [&](i64 r) { return p.token_of(p.x, block.first + r); };
+    const auto touch = [&](i64 r, Prefetches& soon) {
+      if (p.pre) p.expect_projection(p.typed(p.pre), block.first + r, column, units, soon);
+      soon.add(operand(p.activations) + ((block.first + r) * p.hidden + column), units);
+    };
+    const auto activate = [&](i64 r, const Line& line) {
+      const i64 row = block.first + r;
+      for (int v = 0; v * kLanes < units; ++v) {
+        const i64 unit = column + v * kLanes, left = p.hidden - unit;
+        const Vec gate = line.part[v] + bias.part[v];
         Vec value = evaluate(p.function, gate).value;
         if (p.pre) p.typed(p.pre).store(row * p.projected() + unit, gate, left);
         if (p.gated) {
-          const Vec up = out[r].part[v + vectors] + bias.part[v + vectors];
+          const Vec up = line.part[v + vectors] + bias.part[v + vectors];
           if (p.pre) p.typed(p.pre).store(row * p.projected() + p.hidden + unit, up, left);
           value *= up;
         }
         value *= p.dropout(row, unit) * p.scores[row];
         operand(p.activations).store(row * p.hidden + unit, value, left);
       }
-    }
+    };
+    if (p.decodes()) return unpacked_product(block.count, token, weights, activate);
+    product(block.count, token, weights, next, touch, activate);
   });
 }
 
-// out[token] = sum over the token's rows of rows[row] @ the expert's [depth, D] matrix, which
-// times(expert, first column, count, row) multiplies by. A task owns one panel of columns for a
-// range of tokens, and goes through the experts in order.
-template <class Times>
-void project_and_combine(const Problem& p, const void* rows, i64 depth, void* out, const Times& times) {
+// out[token] = sum over the token's rows of rows[row] @ the expert's [depth, D] matrix, of which
+// weights_of(expert, first column) is a panel. A task owns one panel of columns for a range of
+// tokens, and goes through the experts in order.
+template <bool MayDecode, class WeightsOf>
+void project_and_combine(const Problem& p, const void* rows, i64 depth, void* out, const WeightsOf& weights_of) {
   const i64 panels = ceil_div(p.width, kPanel);
   const i64 ranges = std::min(ceil_div(4 * p.threads, panels), ceil_div(p.num_tokens, kBlockRows));
   parallel_for(p.threads, panels * ranges, [&](i64 index) {
@@ -128,13 +154,22 @@ void project_and_combine(const Problem& p, const void* rows, i64 depth, void* ou
     thread_local Scratch<Line> memory;
     Line* sums = memory.take(end - begin);
     std::fill_n(sums, end - begin, Line{});
-    for (const Block& block : blocks) {
-      const Line* part = times(block.expert, column, block.count,
-                               [&](i64 r) { return operand(rows) + (block.first + r) * depth; });
-      for (i64 r = 0; r < block.count; ++r) {
-        Line& sum = sums[p.tokens[block.first + r] - begin];
-        for (int v = 0; v < kPanelVectors; ++v) sum.part[v] += part[r].part[v];
+    for (size_t at = 0; at < blocks.size(); ++at) {
+      const Block &block = blocks[at], &next = blocks[std::min(at + 1, blocks.size() - 1)];
+      const auto row = [&](i64 r) { return operand(rows) + (block.first + r) * depth; };
+      const auto sum_of = [&](i64 r) { return sums + (p.tokens[block.first + r] - begin); };
+      const auto add = [&](i64 r, const Line& line) {
+        Line* sum = sum_of(r);
+        for (int v = 0; v < kPanelVectors; ++v) sum->part[v] += line.part[v];
+      };
+      if constexpr (MayDecode) {
+        if (p.decodes()) {
+          unpacked_product(block.count, row, weights_of(block.expert, column), add);
+          continue;
+        }
       }
+      product(block.count, row, weights_of(block.expert, column), weights_of(next.expert, column),
+              [&](i64 r, Prefetches& soon) { soon.add(sum_of(r), kPanel); }, add);
     }
     for (i64 token = begin; token < end; ++token) {
       store_line(p.typed(out) + (token * p.width + column), sums[token - begin], p.width - column);
@@ -147,16 +182,17 @@ void project_and_combine(const Problem& p, const void* rows, i64 depth, void* ou
 void pull_back(const Backward& p) {
   const i64 panels = ceil_div(p.hidden, kPanel), used_rows = p.offsets[p.num_experts];
   std::vector<float> score_parts(used_rows * panels);
-  for_each_hidden_tile(p, kPanel, [&](const Block& block, i64 column) {
-    const Line* pulled = product(
-        block.count, p.width, [&](i64 r) { return p.token_of(p.grad, block.first + r); },
-        [&](Line* panel, i64 first, i64 depth) {
-          pack_rows(panel, depth, p.hidden - column, [&](i64 d) {
-            return p.typed(p.w_out) + ((block.expert * p.width + first + d) * p.hidden + column);
-          });
-        },
-        p.hidden - column);
-    for (i64 r = 0, row = block.first; r < block.count; ++r, ++row) {
+  const auto weights_of = [&](i64 expert, i64 column) {
+    return across(p.typed(p.w_out), expert, p.width, p.hidden, column);
+  };
+  for_each_hidden_tile(p, kPanel, weights_of, [&](Block block, i64 column, const auto& weights, const auto& next) {
+    const auto touch = [&](i64 r, Prefetches& soon) {
+      p.expect_projection(p.typed(p.pre), block.first + r, column, weights.width(), soon);
+      p.expect_projection(operand(p.grad_pre), block.first + r, column, weights.width(), soon);
+      soon.add(operand(p.activations) + ((block.first + r) * p.hidden + column), weights.width());
+    };
+    const auto differentiate = [&](i64 r, const Line& pulled) {
+      const i64 row = block.first + r;
       const Array pre = p.typed(p.pre) + row * p.projected();
       const Array grad_pre = operand(p.grad_pre) + row * p.projected();
       Vec score_part = {};
@@ -165,14 +201,15 @@ void pull_back(const Backward& p) {
         const Point gate = evaluate(p.function, pre.load(unit, left));
         const Vec up = p.gated ? pre.load(p.hidden + unit, left) : splat(1);
         const Vec kept = p.dropout(row, unit), value = gate.value * up * kept;
-        const Vec grad_value = pulled[r].part[v] * kept * p.scores[row];
-        score_part += pulled[r].part[v] * value;
+        const Vec grad_value = pulled.part[v] * kept * p.scores[row];
+        score_part += pulled.part[v] * value;
         operand(p.activations).store(row * p.hidden + unit, value * p.scores[row], left);
         grad_pre.store(unit, grad_value * up * gate.slope, left);
         if (p.gated) grad_pre.store(p.hidden + unit, grad_value * gate.value, left);
       }
       score_parts[column / kPanel * used_rows + row] = sum_lanes(score_part);
-    }
+    };
+    product(block.count, [&](i64 r) { return p.token_of(p.grad, block.first + r); }, weights, next, touch, differentiate);
   });
   for (i64 panel = 0; panel < panels; ++panel) {
     for (i64 row = 0; row < used_rows; ++row) p.grad_scores[row] += score_parts[panel * used_rows + row];
@@ -187,15 +224,17 @@ void sum_outer_products(const Problem& p, void* out, i64 height, i64 width, cons
   constexpr i64 kStride = kDepth / kLanes + 1;  // an odd stride spreads rows over the cache's sets
   const i64 down = ceil_div(height, kHeight), across = ceil_div(width, kPanels * kPanel);
   const i64 step = ceil_div(ceil_div(height, down), kLanes) * kLanes;
-  parallel_for(p.threads, p.num_experts * down * across, [&](i64 index) {
+  parallel_runs(p.threads, p.num_experts * down * across, [&](i64 index) {
     const i64 expert = index / (down * across), top = index / across % down * step;
     const i64 count = std::min(step, height - top), first_column = index % across * kPanels * kPanel;
     const i64 panels = std::min(kPanels, ceil_div(width - first_column, kPanel));
     const i64 begin = p.offsets[expert], end = p.offsets[expert + 1];
     thread_local Scratch<Vec> transposed_memory;
-    thread_local Scratch<Line> panel_memory, sum_memory;
+    thread_local Scratch<Panel> panel_memory;
+    thread_local Scratch<Line> sum_memory;
     Vec* transposed = transposed_memory.take(kHeight * kStride);
-    Line *panel = panel_memory.take(kDepth), *sums = sum_memory.take(kPanels * kHeight);
+    Panel& panel = *panel_memory.take(1);
+    Line* sums = sum_memory.take(kPanels * kHeight);
     const float* rows[kHeight];
     for (i64 i = 0; i < count; ++i) rows[i] = reinterpret_cast<const float*>(transposed + i * kStride);
     // An idle expert makes one pass of depth 0, which stores exact zeros.
@@ -203,20 +242,25 @@ void sum_outer_products(const Problem& p, void* out, i64 height, i64 width, cons
     for (i64 pass = 0; pass < passes; ++pass) {
       const i64 first = begin + (end - begin) * pass / passes;
       const i64 depth = begin + (end - begin) * (pass + 1) / passes - first;
-      const i64 words = ceil_div(depth, kPerWord);
+      const Piece piece{0, ceil_div(depth, kPerWord), pass == 0, pass == passes - 1};
       const auto left_row = [&](i64 d) { return left(first + d) + top; };
-      for (i64 word = 0; word < words; word += kLanes) {
-        transpose_into(transposed + word / kLanes, kStride, count, words - word, [&](i64 lane, i64 i) {
-          return words_across(left_row, word + lane, depth, i, count - i);
-        });
+      for (i64 word = 0; word < piece.depth; word += kLanes) {
+        transpose_into([&](i64 i) -> Vec& { return transposed[i * kStride + word / kLanes]; }, count,
+                       piece.depth - word,
+                       [&](i64 lane, i64 i) { return words_across(left_row, word + lane, depth, i, count - i); });
       }
+      const auto right_from = [&](i64 column) {
+        return Across{depth, width - column, [&, column](i64 d) { return right(first + d) + column; }};
+      };
       for (i64 n = 0, column = first_column; n < panels; ++n, column += kPanel) {
-        Line* sum = sums + (passes > 1 ? n * kHeight : 0);
-        pack_rows(panel, depth, width - column, [&](i64 d) { return right(first + d) + column; });
-        multiply(rows, count, 0, words, panel, sum, pass > 0, width - column);
-        for (i64 i = 0; pass == passes - 1 && i < count; ++i) {
-          store_line(p.typed(out) + ((expert * height + top + i) * width + column), sum[i], width - column);
-        }
+        const auto now = right_from(column), next = right_from(column + kPanel);
+        const auto target = [&](i64 i) { return p.typed(out) + ((expert * height + top + i) * width + column); };
+        now.pack(panel, 0, depth);
+        multiply_piece(
+            rows, count, piece, panel, now.width(), sums + (passes > 1 ? n * kHeight : 0),
+            [&](Share share, Prefetches& soon) { next.expect(0, n + 1 < panels ? depth : 0, share, soon); },
+            [&](i64 i, Prefetches& soon) { soon.add(target(i), now.width()); },
+            [&](i64 i, const Line& line) { store_line(target(i), line, now.width()); });
       }
     }
   });
@@ -241,10 +285,10 @@ void sum_bias_gradients(const Backward& p) {
 
 void forward(const Forward& p) {
   project_in(p);
-  project_and_combine(p, p.activations, p.hidden, p.y, [&](i64 expert, i64 column, i64 count, const auto& row) {
-    return product_transposed(
-        p.decodes(), count, p.hidden, row, [&](int v) { return p.width - column - v * kLanes; },
-        [&](int v, i64 l) { return p.typed(p.w_out) + (expert * p.width + column + v * kLanes + l) * p.hidden; });
+  project_and_combine<true>(p, p.activations, p.hidden, p.y, [&](i64 expert, i64 column) {
+    const Array corner = p.typed(p.w_out) + (expert * p.width + column) * p.hidden;
+    return Along{p.hidden, [&, column](int v) { return p.width - column - v * kLanes; },
+                 [&, corner](int v, i64 lane) { return corner + (v * kLanes + lane) * p.hidden; }};
   });
 }
 
@@ -263,12 +307,8 @@ void backward(const Backward& p) {
   }
   if (p.grad_b_in) sum_bias_gradients(p);
   if (p.grad_x) {
-    project_and_combine(p, p.grad_pre, projected, p.grad_x, [&](i64 expert, i64 column, i64 count, const auto& row) {
-      return product(count, projected, row, [&](Line* panel, i64 first, i64 depth) {
-        pack_rows(panel, depth, p.width - column, [&](i64 d) {
-          return p.typed(p.w_in) + ((expert * projected + first + d) * p.width + column);
-        });
-      }, p.width - column);
+    project_and_combine<false>(p, p.grad_pre, projected, p.grad_x, [&](i64 expert, i64 column) {
+      return across(p.typed(p.w_in), expert, projected, p.width, column);
     });
   }
 }

@@ -8,6 +8,7 @@
 #include <immintrin.h>
 #endif
 
+#include "prefetch.h"
 #include "simd.h"
 #include "threads.h"
 
@@ -16,7 +17,7 @@ constexpr int kPanel = kLanes * kPanelVectors;
 // A packed panel of this depth stays in the L2 cache.
 constexpr i64 kMaxDepth = 512;
 
-// One row of a panel or of a result.
+// One row of a result.
 struct Line {
   Vec part[kPanelVectors];
 };
@@ -60,23 +61,28 @@ INLINE Vec words_across(const Row& row, i64 word, i64 depth, i64 column, i64 cou
   return (Vec)((Bits)first >> 16 | (Bits)second);
 }
 
-// The columns of a panel that one pass over the rows computes.
-struct __attribute__((may_alias)) Tile {
-  Vec part[kTileVectors];
+// Each tile of columns lies in one piece, and is what one pass over a strip of rows multiplies by.
+struct Panel {
+  using Tile = Vec[kTileVectors];
+  Tile tiles[kPanelVectors / kTileVectors][kMaxDepth + 1];  // odd, to spread over the cache's sets
+  Vec& at(i64 word, int v) { return tiles[v / kTileVectors][word][v % kTileVectors]; }
 };
 
 template <int Rows>
-INLINE void multiply_strip(const float* const* rows, i64 first, i64 depth, const Tile* tile, Line* out,
-                           int left, bool accumulate) {
+INLINE void multiply_tile(const float* const* rows, i64 first, i64 depth, const Panel::Tile* tile, Line* out,
+                          int left, bool accumulate, Prefetches& soon) {
   const float* strip[Rows];
   Vec sums[Rows][kTileVectors] = {};
   for (int r = 0; r < Rows; ++r) strip[r] = rows[r] + first;
-  for (i64 d = 0; d < depth; ++d) {
+  for (i64 d = 0; d < depth;) {
+    soon.request_two();
+    for (const i64 pause = std::min(d + 16, depth); d < pause; ++d) {
 #pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) {
-      const float factor = strip[r][d];
+      for (int r = 0; r < Rows; ++r) {
+        const float factor = strip[r][d];
 #pragma GCC unroll 4
-      for (int v = 0; v < kTileVectors; ++v) sums[r][v] = multiply_add(sums[r][v], factor, tile[d].part[v]);
+        for (int v = 0; v < kTileVectors; ++v) sums[r][v] = multiply_add(sums[r][v], factor, tile[d][v]);
+      }
     }
   }
 #pragma GCC unroll 8
@@ -89,121 +95,67 @@ INLINE void multiply_strip(const float* const* rows, i64 first, i64 depth, const
   }
 }
 
-// out[r] (+)= sum over d < depth of rows[r][first + d] * panel[d], in words. The last rows take
-// lower strips, so that an expert's tail costs only its own rows. Past `columns`, `out` is anything.
-inline void multiply(const float* const* rows, i64 count, i64 first, i64 depth, const Line* panel,
-                     Line* out, bool accumulate, i64 columns = kPanel) {
-  thread_local Scratch<Tile> tile_memory;
-  for (int left = 0; left < kPanelVectors && left * kLanes < columns; left += kTileVectors) {
-    const Tile* tile = reinterpret_cast<const Tile*>(panel);
-    if constexpr (kTileVectors < kPanelVectors) {  // in one piece, it stays in the L1 cache
-      Tile* copy = tile_memory.take(depth);
-      for (i64 d = 0; d < depth; ++d) {
-        for (int v = 0; v < kTileVectors; ++v) copy[d].part[v] = panel[d].part[left + v];
-      }
-      tile = copy;
+// out[r] (+)= sum over d < depth of rows[r][first + d] * panel[d], in words. Lower strips take the
+// last rows, so that an expert's tail costs only its own rows. Past `columns`, `out` is anything.
+template <int Rows = kStripRows>
+__attribute__((noinline)) void multiply(const float* const* rows, i64 count, i64 first, i64 depth,
+                                        const Panel& panel, i64 columns, Line* out, bool accumulate,
+                                        Prefetches& soon) {
+  for (; count >= Rows; count -= Rows, rows += Rows, out += Rows) {
+    for (int left = 0; left < kPanelVectors && left * kLanes < columns; left += kTileVectors) {
+      multiply_tile<Rows>(rows, first, depth, panel.tiles[left / kTileVectors], out, left, accumulate, soon);
     }
-    i64 top = 0;
-    for (; top + kStripRows <= count; top += kStripRows) {
-      multiply_strip<kStripRows>(rows + top, first, depth, tile, out + top, left, accumulate);
-    }
-    for (; top + 4 <= count; top += 4) multiply_strip<4>(rows + top, first, depth, tile, out + top, left, accumulate);
-    for (; top + 2 <= count; top += 2) multiply_strip<2>(rows + top, first, depth, tile, out + top, left, accumulate);
-    if (top < count) multiply_strip<1>(rows + top, first, depth, tile, out + top, left, accumulate);
+  }
+  if constexpr (Rows > 1) {
+    if (count) multiply<std::max(Rows - 2, 1)>(rows, count, first, depth, panel, columns, out, accumulate, soon);
   }
 }
 
-// panel = the first `columns` elements of each row(d), then zeros.
-template <class Row>
-void pack_rows(Line* panel, i64 depth, i64 columns, const Row& row) {
-  for (i64 word = 0; word * kPerWord < depth; ++word) {
-    for (int v = 0; v < kPanelVectors; ++v) {
-      panel[word].part[v] = words_across(row, word, depth, v * kLanes, columns - v * kLanes);
-    }
+// One piece of a product's depth, strip by strip. `sums` carries the results from piece to piece.
+// The last piece gives them to finish(r, line) while they are in the L1 cache, and has fetched what
+// touch(r, soon) said that would need. Meanwhile ahead(share, soon) names what the next piece packs.
+struct Piece {
+  i64 first, depth;
+  bool is_first, is_last;
+};
+
+template <class Ahead, class Touch, class Finish>
+void multiply_piece(const float* const* rows, i64 count, const Piece& piece, const Panel& panel, i64 columns,
+                    Line* sums, const Ahead& ahead, const Touch& touch, const Finish& finish) {
+  Prefetches soon;
+  for (i64 top = 0; top < count; top += kStripRows) {
+    const i64 bottom = std::min(top + kStripRows, count);
+    Line* out = piece.is_first && piece.is_last ? sums : sums + top;
+    soon.clear();
+    for (i64 r = top; piece.is_last && r < bottom; ++r) touch(r, soon);
+    ahead(Share{top, bottom, count}, soon);
+    // The processor follows a row by itself, once it has begun.
+    for (i64 r = bottom; r < std::min(bottom + kStripRows, count); ++r) soon.add(rows[r] + piece.first, std::min<i64>(piece.depth, 128));
+    multiply(rows + top, bottom - top, piece.first, piece.depth, panel, columns, out, !piece.is_first, soon);
+    for (i64 r = top; piece.is_last && r < bottom; ++r) finish(r, out[r - top]);
   }
 }
 
-// Lane l of out[i * step] = load(l, i)[0], for i < length, where load(l, i) is a vector from i on.
-// Lanes from `count` on are zero. `out` has room for `length` rounded up to kLanes.
-template <class Load>
-INLINE void transpose_into(Vec* out, i64 step, i64 length, i64 count, const Load& load) {
-  for (i64 first = 0; first < length; first += kLanes) {
-    Vec square[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) square[lane] = lane < count ? load(lane, first) : Vec{};
-    transpose(square);
-    for (int i = 0; i < kLanes; ++i) out[(first + i) * step] = square[i];
-  }
-}
-
-// The same for `count` rows whose `depth` elements run along the depth.
-template <class Row>
-void pack_transposed(Vec* out, i64 step, i64 depth, i64 count, const Row& row) {
-  const i64 words = depth / kPerWord;
-  transpose_into(out, step, words, count,
-                 [&](i64 lane, i64 first) { return words_along(row(lane)).load(first, words - first); });
-}
-
-// row(0 .. count) times the panel that pack(panel, first, depth) supplies piece by piece.
-// The result lasts until this thread's next call.
-template <class Row, class Pack>
-const Line* product(i64 count, i64 depth, const Row& row, const Pack& pack, i64 columns = kPanel) {
-  thread_local Scratch<Line> panel_memory, out_memory;
+// row(0 .. count) times `weights`, one of the kinds in panels.h. `next` is what follows them.
+template <class Row, class Weights, class Touch, class Finish>
+void product(i64 count, const Row& row, const Weights& weights, const Weights& next, const Touch& touch,
+             const Finish& finish) {
+  constexpr i64 kStep = kMaxDepth * kPerWord;
+  thread_local Scratch<Panel> panel_memory;
+  thread_local Scratch<Line> sum_memory;
   thread_local Scratch<const float*> row_memory;
-  Line* panel = panel_memory.take(kMaxDepth);
-  Line* out = out_memory.take(whole_strips(count));
+  Panel& panel = *panel_memory.take(1);
   const float** rows = row_memory.take(count);
   for (i64 r = 0; r < count; ++r) rows[r] = static_cast<const float*>(Array(row(r)).data);
-  for (i64 first = 0; first < depth; first += kMaxDepth * kPerWord) {
-    const i64 piece = std::min(kMaxDepth * kPerWord, depth - first);
-    pack(panel, first, piece);
-    multiply(rows, count, first / kPerWord, piece / kPerWord, panel, out, first > 0, columns);
+  for (i64 first = 0; first < weights.depth; first += kStep) {
+    const i64 depth = std::min(kStep, weights.depth - first);
+    const Piece piece{first / kPerWord, depth / kPerWord, first == 0, first + depth == weights.depth};
+    const Weights& coming = piece.is_last ? next : weights;
+    const i64 start = piece.is_last ? 0 : first + depth;
+    weights.pack(panel, first, depth);
+    multiply_piece(
+        rows, count, piece, panel, weights.width(), sum_memory.take(count),
+        [&](Share share, Prefetches& soon) { coming.expect(start, std::min(kStep, coming.depth - start), share, soon); },
+        touch, finish);
   }
-  return out;
-}
-
-// Lane l is the dot product of `row` with weight(l), for l < count.
-template <Dtype WeightType, class Weight>
-INLINE Vec dot_products(Array row, i64 depth, i64 count, const Weight& weight) {
-  const void* starts[kLanes];
-  for (int lane = 0; lane < kLanes; ++lane) starts[lane] = weight(std::min<i64>(lane, count - 1)).data;
-  Vec sums[kLanes] = {};
-  const auto add = [&](i64 first, i64 left) __attribute__((always_inline)) {
-    const Vec values = Array(row.data, kOperand).load(first, left);
-#pragma GCC unroll 16
-    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += values * Array(starts[lane], WeightType).load(first, left);
-  };
-  const i64 whole = depth / kLanes * kLanes;
-  for (i64 first = 0; first < whole; first += kLanes) add(first, kLanes);
-  if (whole < depth) add(whole, depth - whole);
-  transpose(sums);
-  for (int lane = 1; lane < kLanes; ++lane) sums[0] += sums[lane];
-  return sums[0];
-}
-
-// The same as `product`, where lane l of the panel's vector v is the row weight(v, l) of a matrix,
-// for l < lanes(v). With `few` rows, packing would cost more than multiplying, so the weights are
-// read where they lie; that sums in another order.
-template <class Row, class Lanes, class Weight>
-const Line* product_transposed(bool few, i64 count, i64 depth, const Row& row, const Lanes& lanes,
-                               const Weight& weight) {
-  if (!few) {
-    return product(count, depth, row, [&](Line* panel, i64 first, i64 piece) {
-      for (int v = 0; v < kPanelVectors; ++v) {
-        pack_transposed(&panel->part[v], kPanelVectors, piece, lanes(v), [&](i64 l) { return weight(v, l) + first; });
-      }
-    });
-  }
-  thread_local Scratch<Line> out_memory;
-  Line* out = out_memory.take(count);
-  const Dtype dtype = weight(0, 0).dtype;
-  for (int v = 0; v < kPanelVectors; ++v) {
-    const auto of_lane = [&](i64 l) { return weight(v, l); };
-    for (i64 r = 0; r < count; ++r) {
-      out[r].part[v] = lanes(v) <= 0        ? Vec{}
-                       : dtype == kFloat32  ? dot_products<kFloat32>(row(r), depth, lanes(v), of_lane)
-                       : dtype == kBFloat16 ? dot_products<kBFloat16>(row(r), depth, lanes(v), of_lane)
-                                            : dot_products<kFloat16>(row(r), depth, lanes(v), of_lane);
-    }
-  }
-  return out;
 }

@@ -32,6 +32,17 @@ void parallel_for(i64 threads, i64 count, const Task& task) {
   if (out_of_memory) throw std::bad_alloc();
 }
 
+// The same, where a thread takes runs of neighbouring tasks, which shorten towards the end. So it
+// can mostly fetch ahead for index + 1, and two threads seldom fault in the same page.
+template <class Task>
+void parallel_runs(i64 threads, i64 count, const Task& task) {
+  std::vector<i64> starts{0};
+  while (starts.back() < count) starts.push_back(starts.back() + ceil_div(count - starts.back(), 4 * threads));
+  parallel_for(threads, starts.size() - 1, [&](i64 run) {
+    for (i64 index = starts[run]; index < starts[run + 1]; ++index) task(index);
+  });
+}
+
 // Declare it `thread_local`: it grows to the largest request, and stays in that thread's cache.
 template <class T>
 class Scratch {
