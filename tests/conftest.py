@@ -26,7 +26,7 @@ pytest.register_assert_rewrite("support")
 
 def pytest_configure():
     """Built kernels outlive a test run, but none may meet the corpora of an earlier one."""
-    if cache_folder().name != "tests":
+    if "MOE_LAYERS_CACHE" not in os.environ:
         os.environ["MOE_LAYERS_CACHE"] = str(cache_folder() / "tests")
         shutil.rmtree(cache_folder() / "prepared", ignore_errors=True)
 
