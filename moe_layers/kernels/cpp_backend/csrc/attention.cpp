@@ -84,7 +84,7 @@ struct Memory {
   Rows<kChunk> factors[2];
   Sums<kMaxDim> totals[2];
   Panel panel;
-  Prefetches none;
+  Prefetches soon;
   std::vector<int32_t> visited;
 };
 
@@ -128,6 +128,12 @@ class Worker {
     for (i64 n = 0; n * kPanel < p.dim; ++n) std::fill_n(m.totals[slot].panels[n], kMaxRows, Line{});
   }
 
+  // The next product fetches these entries of the list.
+  void expect(const Sequence& from, i64 first, i64 count) {
+    m.soon.clear();
+    for (i64 at = first; at < std::min(first + count, visited); ++at) m.soon.add(from.at(m.visited[at]), p.dim);
+  }
+
   // dots[slot] = owned[slot] . the chunk's vectors
   void take_dots(int slot, const Sequence& from) {
     const float* const* rows = m.owned[slot].rows();
@@ -135,7 +141,8 @@ class Worker {
       const Along vectors{p.dim, [&](int v) { return size - n * kPanel - v * kLanes; },
                           [&](int v, i64 lane) { return from.at(positions[n * kPanel + v * kLanes + lane]); }};
       vectors.pack(m.panel, 0, p.dim);
-      multiply(rows, count, 0, p.dim, m.panel, vectors.width(), m.dots[slot].panels[n], false, m.none);
+      expect(from, done + kChunk + n * kPanel, kPanel);
+      multiply(rows, count, 0, p.dim, m.panel, vectors.width(), m.dots[slot].panels[n], false, m.soon);
     }
   }
 
@@ -145,7 +152,7 @@ class Worker {
     for (i64 n = 0, column = 0; column < p.dim; ++n, column += kPanel) {
       const Across vectors{size, p.dim - column, [&](i64 i) { return from.at(positions[i]) + column; }};
       vectors.pack(m.panel, 0, size);
-      multiply(rows, count, 0, size, m.panel, vectors.width(), m.totals[slot].panels[n], true, m.none);
+      multiply(rows, count, 0, size, m.panel, vectors.width(), m.totals[slot].panels[n], true, m.soon);
     }
   }
 
