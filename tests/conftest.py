@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -25,10 +26,14 @@ pytest.register_assert_rewrite("support")
 
 
 def pytest_configure():
-    """Built kernels outlive a test run, but none may meet the corpora of an earlier one."""
+    # Built kernels outlive a test run, but none may meet the corpora of an earlier one.
     if "MOE_LAYERS_CACHE" not in os.environ:
         os.environ["MOE_LAYERS_CACHE"] = str(cache_folder() / "tests")
         shutil.rmtree(cache_folder() / "prepared", ignore_errors=True)
+    if "TRITON_INTERPRET" in os.environ and find_spec("triton"):
+        from support import interpreter
+
+        interpreter.speed_up()
 
 
 def pytest_addoption(parser):

@@ -28,7 +28,14 @@ print("ran on", out.stats.backend)
 LOAD = "from moe_layers.kernels.cpp_backend.build import load_library; load_library('experts')"
 
 
-def test_processes_that_start_together_build_once(tmp_path):
+@pytest.fixture
+def quick_compiler(tmp_path, monkeypatch):
+    (compiler := tmp_path / "quick").write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+
+
+def test_processes_that_start_together_build_once(tmp_path, quick_compiler):
     def load(_):
         return run_python(LOAD, env={"MOE_LAYERS_CACHE": tmp_path / "a cache"}).stdout
 
@@ -40,7 +47,7 @@ def test_processes_that_start_together_build_once(tmp_path):
     assert "building the C++" in load(0), "a damaged library is built again"
 
 
-def test_a_killed_build_does_not_block_the_next(tmp_path):
+def test_a_killed_build_does_not_block_the_next(tmp_path, quick_compiler):
     env = os.environ | {"MOE_LAYERS_CACHE": str(tmp_path)}
     with subprocess.Popen(
         [sys.executable, "-c", LOAD], env=env, cwd=ROOT, start_new_session=True
@@ -72,7 +79,10 @@ def test_a_failing_compiler_is_quoted(tmp_path):
     assert "ran on torch" in output
 
 
-@pytest.mark.parametrize("capability", ["default", "avx2"])
+NARROWER = ["default", *["avx2"] * (torch.backends.cpu.get_cpu_capability() == "AVX512")]
+
+
+@pytest.mark.parametrize("capability", NARROWER)
 def test_narrower_vectors_and_plain_threads_give_the_same_results(tmp_path, capability):
     compiler = tmp_path / "cxx"
     compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec g++ "$@"\n')

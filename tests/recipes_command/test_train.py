@@ -56,7 +56,7 @@ def test_stopping_and_resuming_changes_nothing(tmp_path, capsys, recipe):
     assert "moe.top_k is 1 now and was 2" in capsys.readouterr().err
     text.write_text("Another text.")
     assert train("whole", "train.steps=9") == 2
-    assert "data.text is" in capsys.readouterr().err
+    assert "the data is" in capsys.readouterr().err
     assert metrics(tmp_path / "in parts") == metrics(tmp_path / "whole")
 
 

@@ -13,17 +13,23 @@ from moe_fairseq.trainer import MoETrainer
 from support import fairseq_runs, measuring
 
 
+def _configure(data, flags):
+    """Once for all ranks, as fairseq's launcher does: it takes longer than these runs."""
+    if not dist.is_initialized():
+        return fairseq_runs.configure(data, flags)
+    flags += f" --distributed-world-size {dist.get_world_size()}"
+    shared = [None if dist.get_rank() else fairseq_runs.configure(data, flags)]
+    dist.broadcast_object_list(shared)
+    shared[0].distributed_training.distributed_rank = dist.get_rank()
+    return shared[0]
+
+
 def train(data, flags, out, overflow_at=None, late_rank=None):
     """`fairseq-train`'s main, on one process or on each rank. Returns what this rank saw."""
     from fairseq import checkpoint_utils
     from fairseq_cli import train as train_cli
 
     out = Path(out)
-    if dist.is_initialized():
-        flags += (
-            f" --distributed-world-size {dist.get_world_size()} --distributed-rank "
-            f"{dist.get_rank()}"
-        )
     flags += (
         f" --save-dir {out} --moe-metrics-file {out}/metrics.jsonl "
         f"--moe-gradients-dir {out}/gradients"
@@ -48,7 +54,7 @@ def train(data, flags, out, overflow_at=None, late_rank=None):
         mock.patch.object(MoETrainer, "clip_grad_norm", clipping),
         mock.patch.object(train_cli, "validate", validating),
     ):
-        train_cli.main(fairseq_runs.configure(data, flags))
+        train_cli.main(_configure(data, flags))
     with contextlib.suppress(ValueError):
         dist.barrier()
     seen["weights"] = {

@@ -1,5 +1,6 @@
 """Tiny data sets, and fairseq's own entry points run in this process."""
 
+import copy
 import json
 import random
 from pathlib import Path
@@ -9,6 +10,7 @@ from fairseq import checkpoint_utils, options, tasks
 from fairseq.data import Dictionary, indexed_dataset
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq_cli import train as train_cli
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 USER_DIR = Path(moe_fairseq.__file__).parent
 COMMON = (
@@ -30,6 +32,16 @@ TRANSLATION = (
     f"{DENSE_TRANSLATION} --arch moe_transformer --criterion moe_label_smoothed_cross_entropy "
     "--label-smoothing 0.1 --moe-freq 2 --moe-expert-count 4"
 )
+
+
+def _parse_once(parser, *text, parse=OverridesParser.parse_rule, known={}):  # noqa: B006
+    """Each run gives Hydra 400 overrides, nearly all the same as the last run's."""
+    if text not in known:
+        known[text] = parse(parser, *text)
+    return copy.copy(known[text])
+
+
+OverridesParser.parse_rule = _parse_once
 
 
 def sentences(count, seed):

@@ -45,6 +45,7 @@ elif KIND == "fairseq":
         f"{fairseq_runs.LM} --moe-expert-parallel-size 2 --ddp-backend legacy_ddp --dropout 0.1 "
         "--save-interval-updates 1 --keep-interval-updates 2 --disable-validation"
     )
+    fairseq_runs.configure(FOLDER, FLAGS)  # the first time is the slowest
 
     def train(root, stop, around):
         saving = fairseq_runs.checkpoint_utils
