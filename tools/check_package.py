@@ -65,7 +65,7 @@ class Installation:
 def check(place, source):
     place.run(f"{place.install} {TORCH}")
     before = {*place.run(f"{place.install.replace('install', 'freeze')} -q").splitlines()}
-    place.run(f"{place.install} 'moe-layers @ {source}'")
+    place.run(f"{place.install} {source}")
     added = {*place.run(f"{place.install.replace('install', 'freeze')} -q").splitlines()} - before
     assert [line.split()[0] for line in added] == ["moe-layers"], added
     place.run(f"python -c {shlex.quote(CORE)}")
@@ -79,6 +79,8 @@ def check(place, source):
     place.follow_the_cure("moe-layers train fairseq_lm_tiny")  # the recipes' own needs
     place.follow_the_cure("moe-layers train fairseq_lm_tiny")
     place.follow_the_cure("moe-layers train megatron_gpt_tiny")
+    if place.install == "pip install":  # as the README says
+        source = source.replace("git+file:///", "git+file://localhost/")
     readme = (ROOT / "README.md").read_text()
     for line in re.findall(r"^pip install (.*)", readme, re.M):
         words = line.replace('".[', '"moe-layers[').replace(']"', f'] @ {source}"')

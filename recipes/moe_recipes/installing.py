@@ -23,7 +23,9 @@ def install_command(extra: str) -> str:
     if origin.get("dir_info", {}).get("editable"):
         wanted = ["-e", f"{unquote(urlparse(origin['url']).path)}[{extra}]"]
     elif vcs := origin.get("vcs_info"):
-        wanted = [f"{wanted[0]} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
+        # After a name, an older pip refuses a repository's URL that has no host.
+        url = origin["url"] if with_uv else origin["url"].replace("file:///", "file://localhost/")
+        wanted = [f"{wanted[0]} @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
     elif origin:
         wanted = [f"{wanted[0]} @ {origin['url']}"]
     commands = [[*pip, *wanted]]
