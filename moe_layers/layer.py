@@ -95,7 +95,9 @@ class MoE(nn.Module):
         aux_loss = weighted_sum(losses, self.config.losses)
         stats = MoEStats(route, losses, self.experts.backend(dtype), traffic)
         balance, z = losses["balance"], losses["z"] if "z" in losses else aux_loss.new_zeros(())
-        return MoEOutput(hidden.view(x.shape), aux_loss, stats, balance, z, route)
+        # On a view, a caller's `+=` would drop the hooks that FSDP puts on our output.
+        shaped = Tensor.view if exporting() else torch.ops.aten._unsafe_view.default
+        return MoEOutput(shaped(hidden, x.shape), aux_loss, stats, balance, z, route)
 
     def _routed(self, x: Tensor, route: Route, dtype: torch.dtype, traffic: Traffic) -> Tensor:
         if self.groups.shares_tokens and not self._tokens_checked:

@@ -1,5 +1,7 @@
 """The C++ back end uses its large buffers again, but never one that is still referred to."""
 
+import sys
+
 import pytest
 import torch
 
@@ -28,10 +30,34 @@ def test_memory_serves_again_only_when_nothing_refers_to_it(keep):
     assert memory.recycled(LIKE, SIZE - 9).data_ptr() == address
 
 
-def test_idle_memory_is_bounded():
-    for size in range(1, 60):
-        memory.recycled(LIKE, size * SIZE)
-        assert 0 < sum(map(len, memory._idle)) <= memory.MOST_IDLE_BYTES
+def test_what_is_kept_is_bounded():
+    tensors = [memory.recycled(LIKE, size * SIZE) for size in range(1, 20)]
+    assert 0 < sum(map(len, memory._leases)) <= memory.MOST_KEPT_BYTES
+    assert tensors[0].fill_(1).sum() == SIZE, "a forgotten block lasts while it is used"
+
+
+def test_freeing_runs_no_python_code_that_could_swallow_an_interrupt():
+    tensor, events = memory.recycled(LIKE, SIZE), []
+    sys.setprofile(lambda _, event, __: events.append(event))
+    del tensor
+    sys.setprofile(None)
+    assert "call" not in events
+
+
+def test_freed_weights_are_refused():
+    layer = make_layer(MoEConfig(8, 8, 4, backend="cpp"))
+    loss = layer(torch.randn(9, 8)).hidden.sum()
+    layer.experts.w_out.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage freed"):
+        loss.backward()
+
+
+def test_a_hook_on_the_output_survives_a_sum_in_place():
+    x, seen = torch.randn(3, 3, 8), []
+    y = make_layer(MoEConfig(8, 8, 4))(x).hidden
+    y.register_hook(seen.append)
+    y.add_(x).sum().backward()
+    assert len(seen) == 1
 
 
 def test_gradients_outlive_later_steps_and_owe_nothing_to_earlier_ones():
@@ -48,6 +74,6 @@ def test_gradients_outlive_later_steps_and_owe_nothing_to_earlier_ones():
 def test_autograd_takes_a_gradient_without_a_copy():
     layer = make_layer(MoEConfig(256, 256, 8, backend="cpp"))
     layer(torch.randn(9, 256)).hidden.sum().backward()
-    assert not memory._idle
+    assert [lease() is None for lease in memory._leases.values()] == [False] * 2
     layer.zero_grad()
-    assert len(memory._idle) == 2
+    assert [lease() is None for lease in memory._leases.values()] == [True] * 2

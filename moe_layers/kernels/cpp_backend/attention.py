@@ -6,7 +6,7 @@ from torch import Tensor
 from moe_layers.attention.schedule import Schedule
 from moe_layers.kernels import dropout
 from moe_layers.kernels.attention import Upstream, Work
-from moe_layers.kernels.cpp_backend.call import DTYPES, call, require
+from moe_layers.kernels.cpp_backend.call import DTYPES, address, call, require
 
 
 def prepare(device: torch.device) -> None:
@@ -15,7 +15,7 @@ def prepare(device: torch.device) -> None:
 
 def _strided(tensor: Tensor | None) -> tuple[int, ...]:
     """The fields of `Strided`."""
-    return (0,) * 5 if tensor is None else (tensor.data_ptr(), *tensor.stride())
+    return (0,) * 5 if tensor is None else (address(tensor), *tensor.stride())
 
 
 def _run(function: str, work: Work, plan: Schedule, *rest: Tensor | None) -> None:

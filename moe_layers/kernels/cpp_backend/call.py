@@ -19,11 +19,20 @@ def require(library: str, device: torch.device) -> None:
     load_library(library)
 
 
+def address(tensor: Tensor) -> int:
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError(
+            f"a tensor of shape {[*tensor.shape]} has had its storage freed: "
+            "gather sharded or offloaded weights before the layer's forward and backward passes"
+        )
+    return tensor.data_ptr()
+
+
 def _field(value: Tensor | float | None) -> float:
     if isinstance(value, Tensor):
         if not (value.is_cpu and value.is_contiguous()):
             raise BackendError("the C++ kernels take contiguous CPU tensors alone")
-        return value.data_ptr()
+        return address(value)
     return 0 if value is None else value
 
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MOST_IDLE_BYTES = 256 << 20
+MOST_KEPT_BYTES = 256 << 20
 _HUGE_PAGE = 2 << 20
-# Oldest first. A block comes back on any thread and at any moment, so there can be no lock:
-# whoever removes a block from this list owns it.
-_idle: list[mmap.mmap] = []
+# The blocks last used, oldest first. One is idle once its lease has died, and belongs to the thread
+# that removes that lease from here. No finalizer runs then, because it would swallow a Ctrl-C.
+_leases: dict[mmap.mmap, weakref.ref[memoryview]] = {}
 
 
 @functools.cache
@@ -44,25 +44,38 @@ def recycled(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Ten
     """
     shape, dtype = shape or tuple(like.shape), dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize
-    if not _HUGE_PAGE <= size <= MOST_IDLE_BYTES or (block := _take(size)) is None:
+    if not _HUGE_PAGE <= size <= MOST_KEPT_BYTES or (lease := _lease(size)) is None:
         return _with_huge_pages(like.new_empty(shape, dtype=dtype))
-    lease = memoryview(block)
-    weakref.finalize(lease, _give_back, block).atexit = False
     storage = torch.frombuffer(lease, dtype=torch.uint8, count=size).untyped_storage()
     return like.new_empty(0, dtype=dtype).set_(storage, 0, shape)  # type: ignore[call-overload]
 
 
 def release() -> None:
     """Give all idle memory back to the system."""
-    _idle.clear()
+    _leases.clear()
 
 
-def _take(size: int) -> mmap.mmap | None:
-    for block in sorted(_idle, key=len):
-        if size <= len(block) <= 1.25 * size + _HUGE_PAGE:
-            with contextlib.suppress(ValueError):
-                _idle.remove(block)
-                return block
+def _lease(size: int) -> memoryview | None:
+    if (block := _idle_block(size) or _new_block(size)) is None:
+        return None
+    lease = memoryview(block)
+    _leases[block] = weakref.ref(lease)
+    # One that is forgotten while in use goes back to the system after that.
+    while sum(map(len, known := [*_leases])) > MOST_KEPT_BYTES:
+        _leases.pop(known[0], None)
+    return lease
+
+
+def _idle_block(size: int) -> mmap.mmap | None:
+    for block in sorted([*_leases], key=len):
+        last = _leases.get(block)
+        idle = last and last() is None and size <= len(block) <= 1.25 * size + _HUGE_PAGE
+        if idle and _leases.pop(block, None) is last:
+            return block
+    return None
+
+
+def _new_block(size: int) -> mmap.mmap | None:
     try:
         block = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except OSError:
@@ -71,10 +84,3 @@ def _take(size: int) -> mmap.mmap | None:
     with contextlib.suppress(AttributeError, OSError):
         block.madvise(mmap.MADV_HUGEPAGE)
     return block
-
-
-def _give_back(block: mmap.mmap) -> None:
-    _idle.append(block)
-    with contextlib.suppress(IndexError):
-        while sum(map(len, _idle)) > MOST_IDLE_BYTES:
-            del _idle[0]
