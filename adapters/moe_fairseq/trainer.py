@@ -183,10 +183,10 @@ class MoETrainer(Trainer):
     def _reduce_and_log_stats(
         self, logging_outputs: list[dict[str, Any]], sample_size: Any, grad_norm: Any = None
     ) -> Any:
-        totals = logs.add_up(logging_outputs)
-        # Validation has no norm, and a criterion of the user's own may count no tokens.
-        if self._step_log and grad_norm is not None and totals.get("ntokens") and "loss" in totals:
-            self._step_log.write(self._step_record(totals, grad_norm))
+        if self._step_log and grad_norm is not None:  # validation has no norm
+            totals = logs.add_up(logging_outputs)
+            if totals.get("ntokens") and "loss" in totals:  # a user's criterion may lack them
+                self._step_log.write(self._step_record(totals, grad_norm))
         return super()._reduce_and_log_stats(logging_outputs, sample_size, grad_norm)
 
     def _step_record(self, totals: dict[str, Any], grad_norm: Any) -> dict[str, Any]:

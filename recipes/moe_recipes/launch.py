@@ -14,10 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from moe_layers.options import ConfigError
 from moe_recipes.cluster import Node, on_every_rank
+from moe_recipes.data.prepared import progress_bar
 from moe_recipes.failures import culprit
 from moe_recipes.metrics import read_lines, read_metrics
 from moe_recipes.schema import Recipe
@@ -101,10 +100,9 @@ def run_with_progress(command: list[str], recipe: Recipe, done: int, node: Node)
     log_start = log_read = log.stat().st_size
     metrics_read = 0 if node.rank else recipe.metrics.stat().st_size
     signals: list[int] = []
-    bar = tqdm(
-        total=recipe.train.last_step, initial=done, unit="step", desc=recipe.host,
-        mininterval=0.1 if sys.stderr.isatty() else 5, disable=node.rank > 0,
-    )  # fmt: skip
+    bar = progress_bar(
+        recipe.host, recipe.train.last_step, initial=done, unit="step", disable=node.rank > 0
+    )
     with bar, _running(command, recipe, log, signals) as process:
         status, shown = None, set()
         while status is None:

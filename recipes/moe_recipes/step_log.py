@@ -15,6 +15,11 @@ WINDOW = 20  # steps
 _STARVED = 0.1  # of an even share
 
 
+def busiest_share(load: Sequence[float]) -> float:
+    """As a multiple of an even share."""
+    return max(load) * len(load) / max(sum(load), 1)
+
+
 def starved_experts(load: Sequence[float]) -> int:
     return sum(count * len(load) < _STARVED * sum(load) for count in load)
 
@@ -65,7 +70,7 @@ class StepLog:
         values = {key: value for key, value in record.items() if isinstance(value, int | float)}
         step = values.pop("step")
         for layer, load in zip(self._layers, record.get("tokens_per_expert", ()), strict=False):
-            values[f"busiest_expert/layer_{layer}"] = max(load) * len(load) / max(sum(load), 1)
+            values[f"busiest_expert/layer_{layer}"] = busiest_share(load)
             values[f"starved_experts/layer_{layer}"] = starved_experts(load)
         for name, value in values.items():
             self._tensorboard.add_scalar(name if "/" in name else f"moe/{name}", value, step)

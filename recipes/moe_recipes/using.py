@@ -148,23 +148,24 @@ def _blaming_moved_data(host: Host, recipe: Recipe) -> Iterator[None]:
     """Generating needs the data only in a host that keeps its dictionary there."""
     try:
         yield
-    except ConfigError as error:
-        if not str(error).startswith("--prompt"):
-            require_same_data(host, recipe)
+    except ConfigError:
+        require_same_data(host, recipe)
         raise
 
 
 def generate(recipe: Recipe, prompt: str, sampling: Sampling) -> int:
     host = find_host(recipe.host)
-    with quiet(), _blaming_moved_data(host, recipe):
+    with quiet():
         if recipe.translates:
-            translator = host.open_translator(locate(recipe.folder).checkpoint, recipe.prepared)
+            with _blaming_moved_data(host, recipe):
+                translator = host.open_translator(locate(recipe.folder).checkpoint, recipe.prepared)
             source = Vocabulary(recipe.prepared, translator.source_symbols).encode(prompt.strip())
             text = Vocabulary(recipe.prepared, translator.symbols).decode(
                 translator.translate(source)
             )
         else:
-            model = _open(host, recipe)
+            with _blaming_moved_data(host, recipe):
+                model = _open(host, recipe)
             model = model._replace(max_length=min(model.max_length, recipe.data.sequence_length))
             vocabulary = Vocabulary(recipe.prepared, model.symbols, model.vocab_size)
             tokens = _continue(model, vocabulary.encode(prompt), vocabulary, sampling)

@@ -13,7 +13,7 @@ from moe_recipes.reference import as_yaml
 from moe_recipes.report import charts
 from moe_recipes.report.history import History, read_history
 from moe_recipes.schema import Recipe
-from moe_recipes.step_log import WINDOW, has_collapsed, starved_experts
+from moe_recipes.step_log import WINDOW, busiest_share, has_collapsed, starved_experts
 
 _MARK = '<meta name="generator" content="moe-layers">'
 _CURVES = {
@@ -48,7 +48,7 @@ def _run(number: int, history: History) -> dict[str, Any]:
         lately = counts[-max(WINDOW * len(counts) // steps, 1) :].sum(0).tolist()
         layers.append({
             "image": charts.load(counts, steps),
-            "busiest": max(lately) * len(lately) / max(sum(lately), 1),
+            "busiest": busiest_share(lately),
             "starved": starved_experts(lately),
             "collapsed": has_collapsed(lately),
         })  # fmt: skip
