@@ -144,6 +144,8 @@ def tuned_tiles(variables):
 
 def check(make_stages, target, seconds=SECONDS):
     """The file is rewritten after each stage. Returns whether nothing failed or ran out of time."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a script's background job
+        signal.signal(signal.SIGINT, lambda *_: None)  # which the steps do not inherit
     start, results = time.monotonic(), {}
     with tempfile.TemporaryDirectory() as folder:
         variables = environment(scratch := Path(folder))

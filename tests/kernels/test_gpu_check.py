@@ -1,12 +1,22 @@
 """The logic of the one command for a GPU."""
 
 import json
+import signal
 import sys
 import time
+
+import pytest
 
 from moe_recipes import cli
 from tools import gpu_check
 from tools.gpu_check import Stage, Step
+
+
+@pytest.fixture
+def in_the_background():
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def python(name, code, **options):
@@ -59,7 +69,7 @@ def test_the_real_stages_are_valid_commands_within_8_minutes(tmp_path):
     assert any("test_experts_exact" in step.name for step in steps)
 
 
-def test_tests_that_run_out_of_time_or_are_all_skipped_say_so(tmp_path):
+def test_tests_that_run_out_of_time_or_are_all_skipped_say_so(tmp_path, in_the_background):
     (tmp_path / "test_slow.py").write_text(
         "import time, pytest\ndef test_wrong(): assert 'the cause' == ''\n"
         "def test_slow(): time.sleep(99)\ndef test_absent(): pytest.skip()"
