@@ -23,7 +23,7 @@ test-latest:
 
 # Compiles every candidate of the tile tables, where `test` compiles the defaults.
 test-kernels: setup
-	EVERY_TILE=1 $(BIN)/python -m pytest --timeout 3000 tests/kernels/test_triton_compiles.py
+	EVERY_TILE=1 $(BIN)/python -m pytest --timeout 3000 tests/moe_layers/kernels/test_triton_compiles.py
 
 # Installs a wheel and a git URL, with pip and with uv, and uses each outside the checkout.
 test-package: setup

@@ -18,11 +18,12 @@ from torch import nn
 
 import moe_layers
 from moe_layers import Groups, MoE, MoEConfig
-from moe_layers.checkpoint import converting, inspecting, loading, saving
+from moe_layers.checkpoint import loading, saving
 from moe_layers.checkpoint.files import safetensors
-from moe_layers.checkpoint.formats import fairseq
 from moe_layers.checkpoint.lazy import Lazy, derived
 from moe_layers.checkpoint.weights import Weights
+from moe_layers.convert import converting, inspecting
+from moe_layers.convert.formats import fairseq
 
 EXPERTS = 8
 

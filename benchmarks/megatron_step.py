@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 from moe_megatron import compat
-from moe_megatron.recipe import MegatronHost
+from moe_megatron.recipe.host import MegatronHost
 from moe_recipes.data.corpus import Corpus
-from moe_recipes.loading import load
+from moe_recipes.recipe.loading import load
 
 MODEL = (
     "--vocab-size 256 --seq-length 256 --micro-batch-size 8 --global-batch-size 8 --num-layers 2 "

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 
+from moe_layers.monitoring.metrics import read_metrics
 from moe_recipes.hosts import find_host
-from moe_recipes.loading import load
-from moe_recipes.metrics import read_metrics
-from moe_recipes.saved import locate
+from moe_recipes.infer.checkpoints import locate
+from moe_recipes.recipe.loading import load
 
 RECIPE = "fairseq_lm_tiny"
 # Each token passes 256 GELU units in every layer.

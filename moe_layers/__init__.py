@@ -8,16 +8,16 @@ from moe_layers.config import Capacity, Exchange, Losses, MoEConfig, Noise, Rout
 
 if TYPE_CHECKING:
     from moe_layers.attention.module import SparseAttention
-    from moe_layers.checkpoint.converting import convert_checkpoint, upcycle_checkpoint
-    from moe_layers.checkpoint.inspecting import inspect_checkpoint
     from moe_layers.checkpoint.loading import load_checkpoint
     from moe_layers.checkpoint.saving import save_checkpoint
-    from moe_layers.checkpoint.upcycling import upcycle
+    from moe_layers.convert.converting import convert_checkpoint, upcycle_checkpoint
+    from moe_layers.convert.inspecting import inspect_checkpoint
+    from moe_layers.convert.upcycling import upcycle
     from moe_layers.experts.init import Init
     from moe_layers.layer import MoE, MoEOutput
-    from moe_layers.parallel.gradients import clip_grad_norm_, sync_gradients
     from moe_layers.parallel.groups import Groups
     from moe_layers.routing.balancing import update_balance
+    from moe_layers.training.gradients import clip_grad_norm_, sync_gradients
 
 __all__ = [
     "Capacity",
@@ -48,15 +48,15 @@ __all__ = [
 _HOMES = {
     "SparseAttention": "moe_layers.attention.module",
     "Groups": "moe_layers.parallel.groups",
-    "clip_grad_norm_": "moe_layers.parallel.gradients",
-    "sync_gradients": "moe_layers.parallel.gradients",
+    "clip_grad_norm_": "moe_layers.training.gradients",
+    "sync_gradients": "moe_layers.training.gradients",
     "update_balance": "moe_layers.routing.balancing",
     "save_checkpoint": "moe_layers.checkpoint.saving",
     "load_checkpoint": "moe_layers.checkpoint.loading",
-    "convert_checkpoint": "moe_layers.checkpoint.converting",
-    "upcycle_checkpoint": "moe_layers.checkpoint.converting",
-    "inspect_checkpoint": "moe_layers.checkpoint.inspecting",
-    "upcycle": "moe_layers.checkpoint.upcycling",
+    "convert_checkpoint": "moe_layers.convert.converting",
+    "upcycle_checkpoint": "moe_layers.convert.converting",
+    "inspect_checkpoint": "moe_layers.convert.inspecting",
+    "upcycle": "moe_layers.convert.upcycling",
     "Init": "moe_layers.experts.init",
     "MoE": "moe_layers.layer",
     "MoEOutput": "moe_layers.layer",

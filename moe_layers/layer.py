@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from moe_layers.checkpoint import stamp
+from moe_layers import stamp
+from moe_layers.compat.ddp import protect_experts_from_ddp
 from moe_layers.config import MoEConfig
 from moe_layers.experts.init import Init, initialize
 from moe_layers.experts.module import Experts
 from moe_layers.experts.shared import SharedExpert
-from moe_layers.exporting import exporting
+from moe_layers.kernels.exporting import exporting
+from moe_layers.kernels.precision import autocast_dtype, compute_dtype
 from moe_layers.kernels.select import FLOATS
 from moe_layers.options import ConfigError
-from moe_layers.parallel.ddp import protect_experts_from_ddp
-from moe_layers.parallel.exchange import check_exchange, exchange
+from moe_layers.parallel.dispatch.exchange import check_exchange, exchange
+from moe_layers.parallel.dispatch.traffic import Traffic
 from moe_layers.parallel.groups import Groups, size_of
 from moe_layers.parallel.shared_tokens import SumGradients, SumOutputs, check_same_tokens
 from moe_layers.parallel.sizes import check_layout
-from moe_layers.parallel.traffic import Traffic
-from moe_layers.precision import autocast_dtype, compute_dtype
 from moe_layers.routing.losses import router_losses, weighted_sum
 from moe_layers.routing.route import Route, without_padding
 from moe_layers.routing.router import Router

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moe_layers.parallel.traffic import Traffic
+from moe_layers.parallel.dispatch.traffic import Traffic
 from moe_layers.routing.route import Route, count_per_expert
 
 

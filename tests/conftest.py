@@ -45,7 +45,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "megatron_host" in Path(item.path).parts:
+        if "moe_megatron" in Path(item.path).parts:
             item.add_marker(pytest.mark.megatron)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

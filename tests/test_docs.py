@@ -12,7 +12,7 @@ import torch
 
 from moe_layers import layouts
 from moe_recipes import cli
-from moe_recipes.loading import load
+from moe_recipes.recipe.loading import load
 from support.commands import command
 from support.processes import ROOT, run
 

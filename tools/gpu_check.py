@@ -48,7 +48,7 @@ class Stage(NamedTuple):
 
 def gpu_tests():
     """Several processes for each file, since compiling kernels takes most of the time."""
-    for file in sorted((ROOT / "tests").glob("*/test_*.py")):
+    for file in sorted((ROOT / "tests").rglob("test_*.py")):
         if re.search(r"mark\.gpu|on_every_backend", file.read_text()):
             command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short", file]
             parts = PARTS.get(file.stem, 1)

@@ -4,7 +4,8 @@ from moe_fairseq import compat
 
 compat.install()  # for a checkout that was never installed, and so has no .pth file
 
-from moe_fairseq import architectures, choose_trainer  # noqa: E402, F401
-from moe_fairseq.criteria import GateLossConfig, WithGateLoss  # noqa: E402
+from moe_fairseq.model import architectures  # noqa: E402, F401
+from moe_fairseq.training import choose_trainer  # noqa: E402, F401
+from moe_fairseq.training.criteria import GateLossConfig, WithGateLoss  # noqa: E402
 
 __all__ = ["GateLossConfig", "WithGateLoss"]

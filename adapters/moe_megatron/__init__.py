@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from moe_megatron.spec import layer_spec
+    from moe_megatron.model.spec import layer_spec
 
 __all__ = ["layer_spec"]
 
@@ -12,7 +12,7 @@ def __getattr__(name: str) -> Any:
     # Loaded late, so that `python -m moe_megatron` can cure Megatron before importing it.
     if name != "layer_spec":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from moe_megatron.spec import layer_spec
+    from moe_megatron.model.spec import layer_spec
 
     globals()[name] = layer_spec  # Megatron looks in vars(module)
     return layer_spec

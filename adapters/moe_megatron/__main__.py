@@ -7,7 +7,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from moe_megatron import compat, own_options
+from moe_megatron import compat
+from moe_megatron.config import options as own_options
 
 
 def main() -> None:

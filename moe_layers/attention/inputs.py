@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from moe_layers.kernels.precision import compute_dtype
 from moe_layers.kernels.select import FLOATS
-from moe_layers.precision import compute_dtype
 
 MAX_HEAD_DIM = 256
 

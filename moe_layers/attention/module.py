@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from moe_layers.attention.inputs import check_inputs
 from moe_layers.attention.patterns import Layout
-from moe_layers.attention.snapshot import on_host
-from moe_layers.checkpoint.stamp import FORMAT_VERSION
 from moe_layers.config import BACKENDS
-from moe_layers.exporting import exporting
 from moe_layers.kernels import dropout as dropout_keys
-from moe_layers.kernels.attention import attend, choose_backend
+from moe_layers.kernels.exporting import exporting
+from moe_layers.kernels.ops.attention import attend, choose_backend
+from moe_layers.kernels.plans.snapshot import on_host
+from moe_layers.kernels.precision import compute_dtype
 from moe_layers.options import ConfigError, option, validate
 from moe_layers.parallel.groups import Groups, rank_in, size_of
-from moe_layers.precision import compute_dtype
+from moe_layers.stamp import FORMAT_VERSION
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moe_layers.checkpoint import finding, stamp, whole
+from moe_layers import stamp
+from moe_layers.checkpoint import folder as own
+from moe_layers.checkpoint import whole
 from moe_layers.checkpoint.files import raw
-from moe_layers.checkpoint.formats import own
 from moe_layers.checkpoint.lazy import Lazy
 from moe_layers.checkpoint.saving import generators, names_of_parameters, on_every_rank, unwrapped
 from moe_layers.checkpoint.weights import Pile, listed
+from moe_layers.convert import finding
 from moe_layers.layer import MoE
 from moe_layers.options import ConfigError
 from moe_layers.parallel.shard import Shard

@@ -14,9 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moe_layers.checkpoint import stamp, whole
+from moe_layers import stamp
+from moe_layers.checkpoint import folder as own
+from moe_layers.checkpoint import whole
 from moe_layers.checkpoint.files import atomic, safetensors
-from moe_layers.checkpoint.formats import own
 from moe_layers.checkpoint.lazy import Lazy, full_box
 from moe_layers.layer import MoE
 from moe_layers.options import ConfigError

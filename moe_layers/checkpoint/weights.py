@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from moe_layers.checkpoint import stamp
+from moe_layers import stamp
 from moe_layers.checkpoint.lazy import Lazy
 from moe_layers.config import MoEConfig
 from moe_layers.options import ConfigError

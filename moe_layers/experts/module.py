@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_layers.config import MoEConfig
-from moe_layers.exporting import exporting
-from moe_layers.kernels import dropout, portable
-from moe_layers.kernels.experts import choose_backend, feed_forward
+from moe_layers.kernels import dropout
+from moe_layers.kernels.exporting import exporting
+from moe_layers.kernels.ops.experts import choose_backend, feed_forward
+from moe_layers.kernels.plans.experts import sort_choices
+from moe_layers.kernels.torch_backend import portable
 from moe_layers.parallel.groups import Groups, rank_in, size_of
 from moe_layers.parallel.shard import Shard
-from moe_layers.routing.plan import sort_choices
 
 
 class _Bias(nn.Module):

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from moe_layers.config import MoEConfig, Routing, Shared
 from moe_layers.experts.module import Experts
+from moe_layers.kernels.precision import at_least_fp32, no_autocast
 from moe_layers.parallel.groups import Groups
-from moe_layers.precision import at_least_fp32, no_autocast
 from moe_layers.routing.logits import linear
 
 

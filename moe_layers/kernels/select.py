@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from moe_layers.precision import no_autocast
+from moe_layers.kernels.precision import no_autocast
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _FASTEST = {"cuda": "triton", "cpu": "cpp"}

@@ -7,8 +7,9 @@ import warnings
 import torch
 
 from moe_layers.config import MoEConfig
-from moe_layers.kernels import attention, experts, router, select
+from moe_layers.kernels import select
 from moe_layers.kernels.cpp_backend import build as cpp
+from moe_layers.kernels.ops import attention, experts, router
 from moe_layers.kernels.select import BackendError
 
 OPS = {

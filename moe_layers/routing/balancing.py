@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_layers.config import MoEConfig
-from moe_layers.exporting import exporting
+from moe_layers.kernels.exporting import exporting
 from moe_layers.options import ConfigError
 from moe_layers.parallel.groups import Groups, size_of
 from moe_layers.parallel.shared_tokens import summed

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_layers.config import Capacity
-from moe_layers.exporting import exporting
+from moe_layers.kernels.exporting import exporting
 from moe_layers.routing.noise import Dice
 
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_layers.exporting import exporting
-from moe_layers.precision import at_least_fp32, no_autocast
+from moe_layers.kernels.exporting import exporting
+from moe_layers.kernels.precision import at_least_fp32, no_autocast
 from moe_layers.routing.route import without_padding
 
 _FIRST_SCALE, _LARGEST_SCALE = 2.0, 100.0

@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_layers.kernels.precision import at_least_fp32
 from moe_layers.parallel.groups import Groups
-from moe_layers.precision import at_least_fp32
 
 
 class Dice:

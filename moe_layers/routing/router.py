@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from moe_layers.config import MoEConfig
-from moe_layers.exporting import exporting
-from moe_layers.kernels import router as fused
+from moe_layers.kernels.exporting import exporting
+from moe_layers.kernels.ops import router as fused
+from moe_layers.kernels.precision import no_autocast
 from moe_layers.parallel.groups import Groups
-from moe_layers.precision import no_autocast
 from moe_layers.routing import choices, noise, scores
 from moe_layers.routing.balancing import Balancing
 from moe_layers.routing.capacity import Limit

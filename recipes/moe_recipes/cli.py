@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status: int = args.run(args)
         sys.stdout.flush()
     except ModuleNotFoundError as error:
-        from moe_recipes.installing import cure_for
+        from moe_layers.monitoring.installing import cure_for
 
         print(
             f"error: this needs the module {error.name}. Install it with:\n"

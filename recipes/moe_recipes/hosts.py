@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moe_layers.attention.settings import FLAGS
+from moe_layers.monitoring.installing import install_command
 from moe_layers.options import ConfigError, as_text, flatten, suggest
-from moe_recipes.installing import install_command
-from moe_recipes.schema import Recipe
+from moe_recipes.recipe.schema import Recipe
 
 if TYPE_CHECKING:
     from moe_recipes.data.corpus import Corpus, Pair, Tokens

@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from moe_fairseq.architectures import moe_layers_of
-from moe_fairseq.trainer import MoETrainer
+from moe_fairseq.model.architectures import moe_layers_of
+from moe_fairseq.training.trainer import MoETrainer
 from support import fairseq_runs, measuring
 
 

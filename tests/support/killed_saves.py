@@ -19,7 +19,7 @@ import torch._dynamo
 import torch.distributed as dist
 
 from moe_layers import MoE, MoEConfig, save_checkpoint
-from moe_layers.checkpoint import converting, finding
+from moe_layers.convert import converting, finding
 
 KIND, FOLDER, KILLS = sys.argv[1], Path(sys.argv[2]), 20
 FILE_CALLS = {"write", "write_record", "sendfile", "fsync", "mkdir", "rename", "replace"}

@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
-from moe_megatron import compat, own_options
+from moe_megatron import compat
+from moe_megatron.config import options as own_options
 from moe_recipes import cli
 from support import measuring
 
@@ -171,7 +172,7 @@ def config_fields():
 
 def refusal_of_each(flags, names):
     """Gives each field a value other than its default, behind the back of Megatron's own checks."""
-    from moe_megatron.translate import layer_config
+    from moe_megatron.config.translate import layer_config
 
     messages = {}
     for name in names:

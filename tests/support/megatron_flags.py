@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from moe_megatron.recipe import MegatronHost
+from moe_megatron.recipe.host import MegatronHost
 
 SPEC = "--spec moe_megatron layer_spec"
 

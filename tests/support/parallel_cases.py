@@ -20,7 +20,7 @@ from moe_layers import (
     sync_gradients,
     update_balance,
 )
-from moe_layers.parallel import averaging
+from moe_layers.training import averaging
 from support.oracle import make_layer
 
 groups_of = functools.cache(Groups.create)

@@ -14,7 +14,7 @@ from megatron.core.activations import squared_relu
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from moe_layers.options import ConfigError
-from moe_megatron import own_options
+from moe_megatron.config import options as own_options
 
 # Where Megatron's flag is not simply the field's name.
 _FLAG_NAMES = {"num_moe_experts": "--num-experts", "add_bias_linear": "--disable-bias-linear"}

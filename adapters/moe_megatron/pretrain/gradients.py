@@ -8,7 +8,7 @@ from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import apply_factories
 
-from moe_recipes.gradients import Piece
+from moe_layers.monitoring.gradient_dump import Piece
 
 
 def _gather_scattered(model: Any) -> None:

@@ -11,15 +11,15 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from moe_megatron.layer import FusedMoELayer
+from moe_layers.monitoring.gradient_dump import save_pieces
+from moe_layers.monitoring.step_log import StepLog, open_tensorboard
+from moe_layers.monitoring.stop_file import stop_requested
+from moe_megatron.config.translate import expert_counts
+from moe_megatron.model.layer import FusedMoELayer
 from moe_megatron.pretrain import arguments, saving, setup
 from moe_megatron.pretrain.data import Batches
 from moe_megatron.pretrain.gradients import gradient_pieces
-from moe_megatron.step_end import routing_record
-from moe_megatron.translate import expert_counts
-from moe_recipes.gradients import save_pieces
-from moe_recipes.step_log import StepLog, open_tensorboard
-from moe_recipes.stopping import stop_requested
+from moe_megatron.training.step_end import routing_record
 
 
 def _forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Any]:

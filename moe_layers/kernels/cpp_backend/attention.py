@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from moe_layers.attention.schedule import Schedule
 from moe_layers.kernels import dropout
-from moe_layers.kernels.attention import Upstream, Work
 from moe_layers.kernels.cpp_backend.call import DTYPES, address, call, require
+from moe_layers.kernels.ops.attention import Upstream, Work
+from moe_layers.kernels.plans.schedule import Schedule
 
 
 def prepare(device: torch.device) -> None:

@@ -7,7 +7,7 @@ from moe_layers.kernels import dropout
 from moe_layers.kernels.cpp_backend.build import has_bf16_library
 from moe_layers.kernels.cpp_backend.call import DTYPES, call, require
 from moe_layers.kernels.cpp_backend.memory import fresh, recycled
-from moe_layers.kernels.experts import Gradients, Wanted, Work
+from moe_layers.kernels.ops.experts import Gradients, Wanted, Work
 
 # The order of `Function` in activations.h.
 _FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "squared_relu")

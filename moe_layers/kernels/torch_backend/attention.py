@@ -9,10 +9,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from moe_layers.attention.schedule import Schedule, Task, sizes_of
 from moe_layers.kernels import dropout
-from moe_layers.kernels.attention import Upstream, Work
-from moe_layers.precision import at_least_fp32
+from moe_layers.kernels.ops.attention import Upstream, Work
+from moe_layers.kernels.plans.schedule import Schedule, Task, sizes_of
+from moe_layers.kernels.precision import at_least_fp32
 
 _ELEMENTS_AT_ONCE = 1 << 21
 

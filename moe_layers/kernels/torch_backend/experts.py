@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layers.kernels import dropout
-from moe_layers.kernels.experts import Gradients, Wanted, Work
+from moe_layers.kernels.ops.experts import Gradients, Wanted, Work
 from moe_layers.kernels.torch_backend.grouped import outer_sums, rows_times_weights
 
 _aten = torch.ops.aten

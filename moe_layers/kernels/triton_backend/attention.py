@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from triton import next_power_of_2
 
-from moe_layers.attention.schedule import Schedule
 from moe_layers.kernels import dropout
-from moe_layers.kernels.attention import Upstream, Work
+from moe_layers.kernels.ops.attention import Upstream, Work
+from moe_layers.kernels.plans.schedule import Schedule
 from moe_layers.kernels.triton_backend import attention_kernels as kernels
 from moe_layers.kernels.triton_backend import launch
 from moe_layers.kernels.triton_backend.launch import dot_precision, on_device_of, require

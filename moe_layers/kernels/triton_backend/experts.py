@@ -11,7 +11,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from moe_layers.kernels import dropout
-from moe_layers.kernels.experts import Gradients, Wanted, Work
+from moe_layers.kernels.ops.experts import Gradients, Wanted, Work
 from moe_layers.kernels.triton_backend import expert_kernels as kernels
 from moe_layers.kernels.triton_backend import launch
 from moe_layers.kernels.triton_backend.expert_tiles import Tiles, candidates

@@ -59,7 +59,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _export(args: argparse.Namespace) -> int:
-    from moe_recipes.export import export
+    from moe_recipes.infer.export import export
 
     return export(args.source, args.target.expanduser(), args.data, args.overwrite)
 

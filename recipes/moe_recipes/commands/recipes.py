@@ -64,11 +64,11 @@ def add_commands(commands: Any) -> None:
 @contextlib.contextmanager
 def _loaded(args: argparse.Namespace, shrink: bool = False) -> Iterator[Any]:
     """Whatever is refused within is refused with the recipe's name."""
-    from moe_recipes.loading import load
+    from moe_recipes.recipe.loading import load
 
     overrides = args.overrides
     if shrink:  # the user's own keys come last, and may alter the small copy
-        from moe_recipes.comparable import for_a_trial
+        from moe_recipes.check.adjusting import for_a_trial
 
         needed = [word for word in overrides if word.startswith(("host=", "out="))]
         overrides = [*for_a_trial(load(args.recipe, needed)), *overrides]
@@ -80,7 +80,8 @@ def _loaded(args: argparse.Namespace, shrink: bool = False) -> Iterator[Any]:
 
 
 def _recipes(args: argparse.Namespace) -> int:
-    from moe_recipes import loading, reference
+    from moe_recipes.commands import reference
+    from moe_recipes.recipe import loading
 
     if args.recipe == "show" and args.overrides:
         args.recipe = args.overrides.pop(0)
@@ -96,9 +97,9 @@ def _recipes(args: argparse.Namespace) -> int:
 
 
 def _train(args: argparse.Namespace) -> int:
-    from moe_recipes import train
-    from moe_recipes.cluster import find_node
-    from moe_recipes.paths import expand_home
+    from moe_recipes.recipe.paths import expand_home
+    from moe_recipes.run import train
+    from moe_recipes.run.cluster import find_node
 
     if args.slurm and "=" in args.slurm:  # an override, which argparse took for the file
         args.overrides, args.slurm = [*args.overrides, args.slurm], ""
@@ -114,21 +115,21 @@ def _train(args: argparse.Namespace) -> int:
 
 
 def _prepare(args: argparse.Namespace) -> int:
-    from moe_recipes.train import prepare_only
+    from moe_recipes.run.train import prepare_only
 
     with _loaded(args, args.shrink) as recipe:
         return prepare_only(recipe)
 
 
 def _verify(args: argparse.Namespace) -> int:
-    from moe_recipes.verify import verify
+    from moe_recipes.check.verify import verify
 
     with _loaded(args) as recipe:
         return verify(recipe, args.steps, args.shrink)
 
 
 def _plan(args: argparse.Namespace) -> int:
-    from moe_recipes.plan import plan
+    from moe_recipes.plan.table import plan
 
     with _loaded(args) as recipe:
         return plan(recipe, args.devices, args.json)

@@ -39,7 +39,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _trained(out: str) -> Any:
-    from moe_recipes.resume import recall
+    from moe_recipes.run.resume import recall
 
     recipe = recall(out)
     if not any(recipe.checkpoints.glob("*")) or not recipe.prepared.is_dir():
@@ -51,7 +51,7 @@ def _trained(out: str) -> Any:
 
 def _eval(args: argparse.Namespace) -> int:
     recipe = _trained(args.out)
-    from moe_recipes.using import evaluate
+    from moe_recipes.infer.evaluating import evaluate
 
     return evaluate(recipe, args.json)
 
@@ -60,7 +60,7 @@ def _generate(args: argparse.Namespace) -> int:
     recipe = _trained(args.out)
     if not args.prompt or any("\ud800" <= letter <= "\udfff" for letter in args.prompt):
         raise ConfigError("--prompt is empty or not UTF-8: write a few words")
-    from moe_recipes.using import Sampling, generate
+    from moe_recipes.infer.evaluating import Sampling, generate
 
     given = {name: value for name in Sampling._fields if (value := vars(args)[name]) is not None}
     if given and recipe.translates:
@@ -70,13 +70,13 @@ def _generate(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from moe_recipes.paths import expand_home
+    from moe_recipes.recipe.paths import expand_home
     from moe_recipes.report.page import report
 
     return report(args.outs, expand_home(args.output) if args.output else None)
 
 
 def _doctor(args: argparse.Namespace) -> int:
-    from moe_recipes.doctor import doctor
+    from moe_recipes.check.doctor import doctor
 
     return doctor(args.host, args.build, args.json)

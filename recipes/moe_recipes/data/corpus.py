@@ -14,8 +14,8 @@ import numpy as np
 from moe_layers.options import ConfigError, value_at
 from moe_recipes.data import decoding, samples
 from moe_recipes.data.tokenizers import Tokenizer, open_tokenizer
-from moe_recipes.paths import find_files
-from moe_recipes.schema import PATH_LISTS, Recipe
+from moe_recipes.recipe.paths import find_files
+from moe_recipes.recipe.schema import PATH_LISTS, Recipe
 
 HELD_OUT_SHARE, MOST_HELD_OUT_TOKENS, _MOST_HELD_OUT_PAIRS = 0.05, 1 << 20, 2000
 _HELD_OUT_KEYS = {

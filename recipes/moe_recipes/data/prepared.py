@@ -17,8 +17,8 @@ from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Corpus
 from moe_recipes.data.decoding import is_json_lines
 from moe_recipes.hosts import Host
-from moe_recipes.paths import expand_home
-from moe_recipes.schema import Recipe
+from moe_recipes.recipe.paths import expand_home
+from moe_recipes.recipe.schema import Recipe
 
 _MARKER = "prepared-by-moe-layers"
 _VERSION = 1  # of how text becomes tokens

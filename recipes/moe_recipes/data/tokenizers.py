@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from moe_layers.options import ConfigError
-from moe_recipes.paths import expand_home
+from moe_recipes.recipe.paths import expand_home
 
 _PIECE = 1 << 14  # characters
 _LAST_WORD_END = re.compile(r".*[^\W\d_](?= [^\W\d_])", re.DOTALL)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from moe_layers.monitoring.metrics import each_record, read_ends, timing_file
 from moe_layers.options import ConfigError
-from moe_recipes import resume
-from moe_recipes.metrics import each_record, read_ends, timing_file
-from moe_recipes.schema import Recipe
+from moe_recipes.recipe.schema import Recipe
+from moe_recipes.run import resume
 
 _POINTS = 400
 

@@ -8,12 +8,12 @@ from typing import Any
 import jinja2
 
 from moe_layers.checkpoint.files.atomic import replacing
+from moe_layers.monitoring.step_log import WINDOW, busiest_share, has_collapsed, starved_experts
 from moe_layers.options import ConfigError
-from moe_recipes.reference import as_yaml
+from moe_recipes.commands.reference import as_yaml
+from moe_recipes.recipe.schema import Recipe
 from moe_recipes.report import charts
 from moe_recipes.report.history import History, read_history
-from moe_recipes.schema import Recipe
-from moe_recipes.step_log import WINDOW, busiest_share, has_collapsed, starved_experts
 
 _MARK = '<meta name="generator" content="moe-layers">'
 _CURVES = {

@@ -1,0 +1,1 @@
+"""Our layers in the host's checkpoints."""

@@ -1,0 +1,96 @@
+"""Split experts are saved whole, in the one file that a single process would have written.
+
+So the file opens on any layout and in any of fairseq's tools, and fairseq's rules for keeping
+checkpoints apply unchanged. No rank needs the memory for it: rank 0 gathers into scratch files,
+and a loading rank maps the file and copies out its own share.
+"""
+
+import copy
+import math
+import os
+import pickle
+import tempfile
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from fairseq import checkpoint_utils, utils
+from torch import Tensor
+
+from moe_fairseq.config.flags import PARALLEL_SIZES
+from moe_layers import MoE, stamp
+from moe_layers.checkpoint import whole
+from moe_layers.checkpoint.files import torch_save
+from moe_layers.convert import finding
+from moe_layers.parallel.shard import Shard
+
+
+def _copies_of_weights(state: dict[str, Any]) -> list[dict[str, Any]]:
+    extras = [state["extra_state"].get(name) for name in ("ema", "ema_fp32_params")]
+    return [weights for weights in (state["model"], *extras) if weights]
+
+
+def _expert_tensors(state: dict[str, Any], trainer: Any) -> Iterator[tuple[Any, Any, Shard, str]]:
+    """Where in `state` each tensor that is shaped like an expert parameter lies: container, key."""
+    model = trainer.get_model()
+    shards = whole.expert_shards(model)
+    for weights in _copies_of_weights(state):
+        yield from ((weights, name, *shards[name]) for name in shards if name in weights)
+    parameters = chain(model.named_parameters(), trainer.get_criterion().named_parameters())
+    trained = [name for name, parameter in parameters if parameter.requires_grad]
+    moments = (state.get("last_optimizer_state") or {}).get("state", {})
+    for index, name in enumerate(trained):
+        for key, value in moments.get(index, {}).items() if name in shards else ():
+            if isinstance(value, Tensor) and value.dim():
+                yield moments[index], key, *shards[name]
+
+
+def gather(state: dict[str, Any], trainer: Any, scratch: Path) -> dict[str, Any]:
+    """Every rank calls it with its own state. Rank 0 gets the whole one, and the others nothing."""
+
+    def allocate(shape: Sequence[int]) -> Tensor:
+        """In fp32, to which fairseq would otherwise convert it in memory."""
+        scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=scratch) as file:
+            size = math.prod(shape)
+            # So that a full disk is an error now, and not a crash later.
+            os.posix_fallocate(file.fileno(), 0, 4 * size)
+            return torch.from_file(file.name, True, size, dtype=torch.float32).view(*shape)
+
+    # The containers are the optimizer's own, so they are copied.
+    state = utils.apply_to_sample(lambda tensor: tensor, state)
+    for container, key, shard, name in _expert_tensors(state, trainer):
+        container[key] = whole.gather(container[key], shard, name, trainer.groups, allocate)
+    if not trainer.is_data_parallel_master:
+        return {}
+    for prefix, layer in trainer.get_model().named_modules():
+        for weights in _copies_of_weights(state) if isinstance(layer, MoE) else ():
+            weights[f"{prefix}.{stamp.KEY}"] = stamp.encode(layer.config)
+    # Whoever builds the model from the file builds it whole.
+    flags = state["cfg"]["model"] = copy.copy(state["cfg"]["model"])
+    (flags if isinstance(flags, dict) else vars(flags)).update(dict.fromkeys(PARALLEL_SIZES, 1))
+    return state
+
+
+def refuse_damaged(path: Path) -> None:
+    """With the cure, where torch would speak of a zip archive. A remote path is left to fairseq."""
+    if path.is_file() and not _is_older_than_zip(path):
+        with finding.naming_a_whole_one("fairseq", path):
+            torch_save.read(path)
+
+
+def _is_older_than_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(1) == pickle.PROTO
+
+
+def load_share(path: str, trainer: Any) -> dict[str, Any]:
+    state = checkpoint_utils.torch.load(path, map_location="cpu", mmap=True)
+    for container, key, shard, name in _expert_tensors(state, trainer):
+        if container[key].shape == shard.whole_shape(name):  # the stamp explains any other shape
+            container[key] = shard.take(name, container[key])
+    # Nothing may stay mapped, since the next save overwrites this file.
+    share: dict[str, Any] = utils.apply_to_sample(torch.clone, state)
+    return share

@@ -1,0 +1,1 @@
+"""Our modules inside the host's model."""

@@ -1,0 +1,109 @@
+"""fairseq's self-attention, with its own projections and cache, over a sparse layout."""
+
+from typing import Any
+
+import torch
+from fairseq.modules import MultiheadAttention
+from torch import Tensor
+
+from moe_fairseq.config import flags
+from moe_layers import SparseAttention
+from moe_layers.options import ConfigError
+
+
+class SparseSelfAttention(MultiheadAttention):
+    """Made from a stock module by `make_sparse`. Activations are [time, batch, width]."""
+
+    sparse: SparseAttention
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        incremental_state: dict[str, Any] | None = None,
+        need_weights: bool = False,
+        attn_mask: Tensor | None = None,
+    ) -> tuple[Tensor, None]:
+        # A decoder's only mask hides the future; it passes none to see the whole target.
+        asks_for_causal = attn_mask is not None or incremental_state is not None
+        if need_weights or asks_for_causal != self.sparse.causal:
+            raise ConfigError(
+                "sparse attention gives no weights and takes no mask of its own, so it "
+                "cannot serve "
+                "--full-context-alignment or an encoder's attn_mask"
+            )
+        q, k, v = (
+            project(query).unflatten(2, (self.num_heads, -1)).permute(1, 2, 0, 3)
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        padding = None if key_padding_mask is None else key_padding_mask.bool()
+        if incremental_state is not None:
+            k, v, padding = self._with_cache(incremental_state, k, v, padding)
+        # Padding on the left is a document of its own, so the layout starts at the
+        # first real token.
+        started = None if padding is None else (~padding).cumsum(1) > 0
+        self.sparse.training = self.training or self.dropout_module.apply_during_inference
+        out = self.sparse(q, k, v, padding, document_ids=started)
+        return self.out_proj(out.permute(2, 0, 1, 3).flatten(2)), None
+
+    def _with_cache(
+        self, state: dict[str, Any], k: Tensor, v: Tensor, padding: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Under the stock names, so that the stock `reorder_incremental_state` serves
+        beam search.
+        """
+        cache = self._get_input_buffer(state)
+        if "prev_key" in cache:
+            k, v = torch.cat([cache["prev_key"], k], 2), torch.cat([cache["prev_value"], v], 2)
+        before = cache.get("prev_key_padding_mask")
+        padding = self._append_prev_key_padding_mask(padding, before, len(k), k.shape[2], False)
+        self._set_input_buffer(
+            state, {"prev_key": k, "prev_value": v, "prev_key_padding_mask": padding}
+        )
+        return k, v, None if padding is None else padding.bool()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state_dict.setdefault(f"{prefix}sparse.layout", self.sparse.layout)  # a dense checkpoint
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _token_for_a_future_mask(x: Tensor) -> Tensor:
+    return x.new_empty(0)
+
+
+def make_sparse(stack: Any, name: str, args: Any) -> None:
+    """`stack` is the encoder or the decoder, as `name` says."""
+    settings, cfg, causal = flags.attention_settings(args, name), stack.cfg, name == "decoder"
+    if settings is None:
+        return
+    refused = [
+        "cross_self_attention",
+        "base_layers",
+        f"{name}_xformers_att_config",
+        f"{name}_layers_to_keep",
+    ]
+    for other in refused:
+        if flags.read(args, other):
+            raise ConfigError(
+                f"{flags.flag(other)} cannot be used with --sparse-attention: drop one"
+            )
+    longest = cfg.max_target_positions if causal else cfg.max_source_positions
+    chosen = settings.layers_of(len(stack.layers))
+    for index in chosen:
+        attention = stack.layers[index].self_attn
+        attention.__class__ = SparseSelfAttention
+        attention.sparse = SparseAttention(
+            settings.layout(index, causal),
+            attention.num_heads,
+            settings.max_seq_length or longest,
+            causal,
+            dropout=attention.dropout_module.p,
+            backend=settings.backend,
+        )
+    if settings.max_seq_length:  # so that fairseq's own limits on lengths protect the run
+        limit = "max_target_positions" if causal else "max_source_positions"
+        setattr(stack, limit, min(longest, settings.max_seq_length))
+    if causal and len({*chosen}) == len(stack.layers):
+        stack.buffered_future_mask = _token_for_a_future_mask  # the real one is length x length

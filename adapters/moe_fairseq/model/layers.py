@@ -1,0 +1,83 @@
+"""fairseq's own transformer layers, with an MoE in place of the feed-forward."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fairseq.modules.transformer_layer import (
+    TransformerDecoderLayerBase,
+    TransformerEncoderLayerBase,
+)
+from torch import Tensor, nn
+
+from moe_fairseq.model import reports
+from moe_fairseq.model.reports import Figures
+from moe_layers import MoE
+from moe_layers.convert.formats.fairseq import SHADOWS
+
+
+def _replace_feed_forward(layer: Any, moe: MoE) -> None:
+    """The stock forward runs `fc2(dropout(activation(fc1(x))))`; the MoE will stand in for fc1."""
+    del layer.fc1
+    layer.moe_layer = moe
+    layer.activation_fn, layer.fc2 = nn.Identity(), nn.Identity()
+    layer.activation_dropout_module.p = 0.0
+    layer.register_forward_hook(_publish_figures)
+
+
+def _run(layer: Any, stock_forward: Callable[[], Any], padding: Tensor | None) -> tuple[Any, ...]:
+    """The stock layer's outputs, followed by the `Figures`."""
+    moe, figures = layer.moe_layer, list[Any]()
+
+    def feed_forward(x: Tensor) -> Tensor:
+        # --retain-dropout
+        moe.experts.training = (
+            moe.training or layer.activation_dropout_module.apply_during_inference
+        )
+        out = moe(x.transpose(0, 1), padding)
+        figures.extend(Figures.of(moe, out))
+        return out.hidden.transpose(0, 1)
+
+    layer.fc1 = feed_forward
+    try:
+        outputs = stock_forward()
+    finally:
+        del layer.fc1
+    return *(outputs if isinstance(outputs, tuple) else (outputs,)), *figures
+
+
+def _publish_figures(layer: Any, _: Any, outputs: tuple[Any, ...]) -> Any:
+    """A hook, so it runs outside activation checkpointing, where the losses have a gradient."""
+    count = len(Figures._fields)
+    reports.publish(layer.moe_layer, Figures(*outputs[-count:]))
+    return outputs[0] if len(outputs) == count + 1 else outputs[:-count]
+
+
+class MoEEncoderLayer(TransformerEncoderLayerBase):
+    def __init__(self, cfg: Any, moe: MoE, return_fc: bool = False) -> None:
+        super().__init__(cfg, return_fc)
+        _replace_feed_forward(self, moe)
+        for name in SHADOWS:
+            delattr(self, name)
+
+    # The stock method fills the shadows from fc1 and fc2.
+    _load_from_state_dict = nn.Module._load_from_state_dict
+
+    def forward(
+        self, x: Tensor, encoder_padding_mask: Tensor | None, attn_mask: Tensor | None = None
+    ) -> tuple[Any, ...]:
+        stock = super().forward
+        return _run(self, lambda: stock(x, encoder_padding_mask, attn_mask), encoder_padding_mask)
+
+
+class MoEDecoderLayer(TransformerDecoderLayerBase):
+    def __init__(self, cfg: Any, moe: MoE, no_encoder_attn: bool = False) -> None:
+        super().__init__(cfg, no_encoder_attn)
+        _replace_feed_forward(self, moe)
+
+    def forward(
+        self, *arguments: Any, self_attn_padding_mask: Tensor | None = None, **options: Any
+    ) -> tuple[Any, ...]:
+        stock, padding = super().forward, self_attn_padding_mask
+        return _run(
+            self, lambda: stock(*arguments, self_attn_padding_mask=padding, **options), padding
+        )

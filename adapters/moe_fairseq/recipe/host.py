@@ -1,0 +1,264 @@
+"""Turns a recipe into a `fairseq-train` command. It loads fairseq only where it must."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from moe_layers.options import ConfigError, as_text
+from moe_recipes.data.corpus import Corpus, Pair, Tokens
+from moe_recipes.data.prepared import describe
+from moe_recipes.hosts import (
+    Footprint,
+    Host,
+    LanguageModel,
+    Translator,
+    Weight,
+    attention_flags,
+    rows_for,
+    word_for,
+    words,
+)
+from moe_recipes.recipe.conflicts import require_values
+from moe_recipes.recipe.paths import expand_home
+from moe_recipes.recipe.schema import Recipe
+
+_SPECIAL_SYMBOLS = 4
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "model.kv_heads": (None,),
+    "model.head_dim": (None,),
+    "model.qk_norm": (False,),
+    "model.activation": ("gelu", "relu"),
+    "model.norm": ("layer",),
+    "model.norm_epsilon": (None,),
+    "model.rope_base": (None,),
+    "train.shard_optimizer": (False,),
+}
+
+
+def _files_in(data: Path) -> Path:
+    return Path(describe(data).binarized or data)
+
+
+class FairseqHost(Host):
+    needs = ("fairseq", "bitarray", "hydra", "omegaconf", "regex", "sacrebleu")
+
+    def vocab_size(self, recipe: Recipe, corpus: Corpus) -> int:
+        if not recipe.data.binarized:
+            return rows_for(recipe, corpus, _SPECIAL_SYMBOLS)
+        dictionary = next(file for file in self.binarized_files(recipe) if file.suffix == ".txt")
+        size = len(dictionary.read_bytes().splitlines()) + _SPECIAL_SYMBOLS
+        if recipe.model.vocab_size not in (None, size):
+            raise ConfigError(
+                f"model.vocab_size={recipe.model.vocab_size} is not allowed: "
+                f"{dictionary} makes it {size}, so use null"
+            )
+        return size
+
+    def write_text(self, runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
+        from moe_fairseq.recipe import datasets
+
+        datasets.write_text(runs, prefix, vocab_size)
+
+    def write_pairs(self, pairs: Iterable[Pair], prefix: Path, vocab_size: int) -> None:
+        from moe_fairseq.recipe import datasets
+
+        datasets.write_pairs(pairs, prefix, vocab_size)
+
+    def binarized_files(self, recipe: Recipe) -> list[Path]:
+        folder, side = expand_home(recipe.data.binarized or ""), ".*" * recipe.translates
+        files = []
+        for name in ("dict{}.txt", "train{}.idx", "train{}.bin", "valid{}.idx", "valid{}.bin"):
+            found = sorted(folder.glob(name.format(side)))
+            if len(found) != 1 + recipe.translates or not all(map(os.path.getsize, found)):
+                raise ConfigError(
+                    f"data.binarized={folder} must hold {'two' if side else 'one'} "
+                    f"{name.format(side)} with content: give the --destdir of a fairseq-preprocess "
+                    "with --trainpref, --validpref and "
+                    + ("two languages" if side else "--only-source")
+                )
+            files += found
+        dictionaries = {file.read_bytes() for file in files if file.suffix == ".txt"}
+        if len(dictionaries) > 1 and recipe.model.tie_embeddings is not False:
+            raise ConfigError(
+                f"data.binarized={folder} has a dictionary for each language: "
+                "set model.tie_embeddings=false, or preprocess with --joined-dictionary"
+            )
+        return files
+
+    def saved_step(self, recipe: Recipe) -> int:
+        from moe_layers.checkpoint.files import torch_save
+        from moe_layers.convert import finding
+        from moe_layers.convert.formats.fairseq import step_in
+
+        last = recipe.checkpoints / "checkpoint_last.pt"
+        if not any(recipe.checkpoints.glob("checkpoint*.pt")):
+            return 0
+        with finding.naming_a_whole_one("fairseq", last):
+            return step_in(torch_save.read(last)) or 0
+
+    def open_model(
+        self, checkpoint: Path, data: Path | None, recipe: Recipe | None = None
+    ) -> LanguageModel:
+        from moe_fairseq.recipe import trained
+
+        return trained.open_model(checkpoint, data and _files_in(data))
+
+    def held_out(self, data: Path) -> Iterable[Tokens]:
+        from moe_fairseq.recipe import datasets
+
+        return datasets.read_text(_files_in(data) / "valid")
+
+    def open_translator(self, checkpoint: Path, data: Path) -> Translator:
+        from moe_fairseq.recipe import translating
+
+        return translating.open_translator(checkpoint, _files_in(data))
+
+    def weights(self, recipe: Recipe, vocab_size: int) -> list[Weight]:
+        from moe_fairseq.recipe.sizes import weights_of
+
+        return weights_of(self.command(recipe, "cpu", vocab_size)[1:], vocab_size)
+
+    def footprint(self, recipe: Recipe) -> Footprint:
+        # In half precision the optimizer has an fp32 weight and gradient beside Adam's moments.
+        return Footprint(8, 8, 4) if recipe.train.precision == "fp32" else Footprint(4, 16, 2)
+
+    def cures(self) -> list[str]:
+        from moe_fairseq import compat
+
+        return compat.active_cures()
+
+    def check(self, recipe: Recipe) -> None:
+        parallel = recipe.parallel
+        require_values(recipe, _SUPPORTED)
+        for key, path in (("out", recipe.out), ("data.binarized", recipe.data.binarized)):
+            if path and ":" in path:
+                raise ConfigError(
+                    f"{key}={path} is not allowed: fairseq splits a path at ':', so rename it"
+                )
+        if recipe.data.binarized and recipe.data.valid:
+            raise ConfigError("data.valid is not allowed: data.binarized holds fairseq's own")
+        if parallel.pipeline > 1:
+            raise ConfigError(f"parallel.pipeline={parallel.pipeline} needs host=megatron: use 1")
+        if parallel.expert_tensor not in (None, parallel.tensor):
+            raise ConfigError(
+                f"parallel.expert_tensor={parallel.expert_tensor} is not allowed in fairseq, where "
+                f"parallel.tensor ({parallel.tensor}) splits the experts alone: set that instead"
+            )
+        if parallel.tensor > 1 and recipe.moe is None:
+            raise ConfigError("parallel.tensor splits only experts in fairseq: use 1 with moe=null")
+
+    def gradient_flags(self, folder: Path) -> list[str]:
+        return ["--moe-gradients-dir", str(folder), "--no-save", "--disable-validation"]
+
+    def command(self, recipe: Recipe, device: str, vocab_size: int) -> list[str]:
+        from moe_layers.convert import finding
+
+        train, parallel = recipe.train, recipe.parallel
+        starts = train.init_from and not any(recipe.checkpoints.glob("checkpoint*.pt"))
+        settings: dict[str, Any] = {
+            "--user-dir": Path(__file__).parents[1],
+            **_model_settings(recipe),
+            **_moe_settings(recipe),
+            **attention_flags(recipe),
+            "--batch-size": train.micro_batch,
+            "--required-batch-size-multiple": 1,
+            "--update-freq": train.micro_batches // parallel.data_size,
+            "--num-workers": 0,
+            "--data-buffer-size": 0,
+            "--optimizer": "adam",
+            "--adam-betas": "(0.9,0.95)",
+            "--weight-decay": train.weight_decay,
+            "--clip-norm": train.clip_norm,
+            "--lr": train.lr,
+            "--lr-scheduler": "polynomial_decay",
+            "--warmup-updates": train.warmup_steps,
+            "--total-num-update": train.steps,
+            "--end-learning-rate": train.final_lr,
+            "--max-update": train.last_step,
+            "--seed": train.seed,
+            "--cpu": device == "cpu",
+            "--bf16": train.precision == "bf16",
+            "--fp16": train.precision == "fp16",
+            "--distributed-world-size": parallel.ranks,
+            "--distributed-backend": "gloo" if device == "cpu" and parallel.ranks > 1 else None,
+            # pytorch_ddp regroups its buckets after a first step, so a resume would
+            # round otherwise.
+            "--ddp-backend": "legacy_ddp" if parallel.ranks > 1 else None,
+            "--moe-expert-parallel-size": parallel.expert if parallel.expert > 1 else None,
+            "--moe-tensor-parallel-size": parallel.tensor if parallel.tensor > 1 else None,
+            "--save-dir": recipe.checkpoints,
+            "--finetune-from-model": finding.find(str(train.init_from))[1] if starts else None,
+            "--save-interval-updates": train.save_every,
+            "--keep-interval-updates": 2,
+            "--no-epoch-checkpoints": True,
+            # Epochs of a short text would otherwise each end in a validation and a save.
+            "--save-interval": 10**9,
+            "--validate-interval": 10**9,
+            "--log-format": "simple",
+            "--log-interval": 10,
+            "--tensorboard-logdir": recipe.tensorboard,
+            "--moe-metrics-file": recipe.metrics,
+            "--moe-stop-file": recipe.stop_file,
+        }
+        data = expand_home(recipe.data.binarized) if recipe.data.binarized else recipe.prepared
+        return ["fairseq-train", word_for(data), *words(settings), *recipe.host_args]
+
+
+def _model_settings(recipe: Recipe) -> dict[str, Any]:
+    model, length = recipe.model, recipe.data.sequence_length
+    depths = {"encoder": model.encoder_layers, "decoder": model.layers}
+    settings: dict[str, Any] = {
+        "--task": "translation" if recipe.translates else "language_modeling",
+        "--arch": "moe_transformer" if recipe.translates else "moe_transformer_lm",
+    }
+    for stack in filter(depths.get, depths):
+        settings |= {
+            f"--{stack}-layers": depths[stack],
+            f"--{stack}-embed-dim": model.dim,
+            f"--{stack}-ffn-embed-dim": model.ffn_dim,
+            f"--{stack}-attention-heads": model.heads,
+            f"--{stack}-normalize-before": True,
+        }
+        if recipe.moe and model.dense_layers:
+            positions = ",".join(map(str, model.moe_positions(depths[stack])))
+            settings[f"--{stack}-moe-layers"] = positions
+    settings |= {
+        "--decoder-output-dim": model.dim,
+        "--activation-fn": model.activation,
+        "--dropout": model.dropout,
+        "--checkpoint-activations": recipe.train.recompute,
+    }
+    if recipe.translates:
+        return settings | {
+            "--share-all-embeddings": model.tie_embeddings is not False,
+            "--max-source-positions": length,
+            "--max-target-positions": length,
+            "--skip-invalid-size-inputs-valid-test": True,
+        }
+    return settings | {
+        "--decoder-input-dim": model.dim,
+        "--share-decoder-input-output-embed": bool(model.tie_embeddings),
+        "--tokens-per-sample": length,
+    }
+
+
+def _moe_settings(recipe: Recipe) -> dict[str, Any]:
+    from moe_layers.convert.formats.fairseq import WITHOUT_FLAG, field_of
+
+    smoothing = recipe.train.label_smoothing or None
+    criterion = "label_smoothed_cross_entropy" if smoothing else "cross_entropy"
+    if recipe.moe is None:
+        return {"--criterion": criterion, "--label-smoothing": smoothing}
+    return {
+        "--moe-freq": None if recipe.model.dense_layers else recipe.model.moe_every,
+        **{
+            "--" + field_of(path).replace("_", "-"): as_text(value)
+            for path, value in recipe.moe_options.items()
+            if path not in WITHOUT_FLAG
+        },
+        "--criterion": f"moe_{criterion}",
+        "--label-smoothing": smoothing,
+        "--moe-gate-loss-wt": recipe.moe.losses.balance,
+        "--moe-gate-loss-combine-method": "sum",
+    }

@@ -1,0 +1,24 @@
+"""The weights that a command line would give, without their memory."""
+
+from typing import Any
+
+import torch
+from fairseq import options, tasks
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+
+from moe_fairseq.recipe.datasets import numbers
+from moe_recipes.hosts import Weight
+
+
+def weights_of(arguments: list[str], vocab_size: int) -> list[Weight]:
+    args = options.parse_args_and_arch(options.get_training_parser(), arguments)
+    cfg = convert_namespace_to_omegaconf(args)
+    dictionary: Any = numbers(vocab_size)
+    task = tasks.get_task(args.task)(cfg.task, dictionary, dictionary)
+    with torch.device("meta"):
+        model = task.build_model(cfg.model)
+    return [
+        Weight(weight.numel(), None, "expert" if ".moe_layer.experts." in name else None)
+        for name, weight in model.named_parameters()
+        if weight.requires_grad  # the encoder keeps unused shadows of its weights
+    ]

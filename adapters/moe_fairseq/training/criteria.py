@@ -1,0 +1,112 @@
+"""The stock criteria plus the routers' losses, under the names of fairseq's `moe` branch."""
+
+from dataclasses import dataclass, field
+from typing import Any, Optional
+
+import torch
+from fairseq import metrics
+from fairseq.criterions import adaptive_loss, cross_entropy, register_criterion
+from fairseq.criterions import label_smoothed_cross_entropy as smoothed
+from fairseq.dataclass import ChoiceEnum, FairseqDataclass
+from torch import Tensor
+
+from moe_fairseq.config.flags import OPTIONS
+from moe_fairseq.model import reports
+from moe_fairseq.model.architectures import moe_layers_of
+from moe_fairseq.training import logs
+
+
+@dataclass
+class GateLossConfig(FairseqDataclass):
+    moe_gate_loss_wt: Optional[float] = field(  # noqa: UP045 - fairseq reads the type's text
+        default=None,
+        metadata={"help": "weight of the balance loss (default: the preset's, or 0.01)"},
+    )
+    moe_gate_loss_combine_method: ChoiceEnum(["average", "sum"]) = field(  # type: ignore[valid-type]
+        default="average", metadata={"help": "how the layers' losses are combined"}
+    )
+    moe_gate_loss_transform: ChoiceEnum(["none"]) = field(  # type: ignore[valid-type]
+        default="none", metadata={"help": "only 'none': 'neg_log' would reward imbalance"}
+    )
+
+
+class WithGateLoss:
+    """Put this before any criterion among a class's bases, and `GateLossConfig` in its config.
+
+    The loss becomes `inner + sample_size * (weight * balance loss + the other weighted losses)`.
+    """
+
+    gate_loss_weight: float | None
+    averages_layers: bool
+
+    @classmethod
+    def build_criterion(cls, cfg: Any, task: Any) -> Any:
+        criterion = super().build_criterion(cfg, task)  # type: ignore[misc]
+        if (weight := cfg.moe_gate_loss_wt) is not None:
+            weight = OPTIONS["losses.balance"].check(weight, "--moe-gate-loss-wt")
+        criterion.gate_loss_weight = weight
+        criterion.averages_layers = str(cfg.moe_gate_loss_combine_method) == "average"
+        return criterion
+
+    def forward(
+        self, model: Any, sample: dict[str, Any], reduce: bool = True
+    ) -> tuple[Tensor, Any, dict[str, Any]]:
+        with reports.collecting() as collected:
+            inner, sample_size, log = super().forward(model, sample, reduce)  # type: ignore[misc]
+        zero = inner.new_zeros((), dtype=torch.float32)
+        share = 1 / max(len(collected), 1) if self.averages_layers else 1
+        gate = sum((figures.balance_loss for _, figures in collected), zero) * share * sample_size
+        others = sum((figures.other_losses for _, figures in collected), zero) * share * sample_size
+        layers, weight = moe_layers_of(model), self.gate_loss_weight
+        if weight is None:
+            weight = layers[0].config.losses.balance if layers else 0.0
+        extra = weight * gate + others
+        summed = inner.detach().sum()
+        log |= {
+            "inner_loss": summed,
+            "loss": summed + extra.detach(),
+            "moe_gate_loss": gate.detach(),
+        }
+        log |= logs.summarize(collected, layers)
+        return inner + extra / inner.numel(), sample_size, log
+
+    @classmethod
+    def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
+        with metrics.aggregate(new_root=True) as stock:
+            inner = [log | {"loss": log["inner_loss"]} for log in logging_outputs]
+            super().reduce_metrics(inner)  # type: ignore[misc]
+        totals = logs.add_up(logging_outputs)
+        logs.log_losses(stock, totals)
+        logs.log_routing(totals)
+
+
+@dataclass
+class MoECrossEntropyConfig(GateLossConfig, cross_entropy.CrossEntropyCriterionConfig):
+    pass
+
+
+@register_criterion("moe_cross_entropy", dataclass=MoECrossEntropyConfig)
+class MoECrossEntropyCriterion(WithGateLoss, cross_entropy.CrossEntropyCriterion):
+    pass
+
+
+@dataclass
+class MoELabelSmoothedConfig(GateLossConfig, smoothed.LabelSmoothedCrossEntropyCriterionConfig):
+    pass
+
+
+@register_criterion("moe_label_smoothed_cross_entropy", dataclass=MoELabelSmoothedConfig)
+class MoELabelSmoothedCrossEntropyCriterion(
+    WithGateLoss, smoothed.LabelSmoothedCrossEntropyCriterion
+):
+    pass
+
+
+@dataclass
+class MoEAdaptiveLossConfig(GateLossConfig, adaptive_loss.AdaptiveLossConfig):
+    pass
+
+
+@register_criterion("moe_adaptive_loss", dataclass=MoEAdaptiveLossConfig)
+class MoEAdaptiveLoss(WithGateLoss, adaptive_loss.AdaptiveLoss):
+    pass

@@ -1,0 +1,102 @@
+"""The metrics of fairseq's `moe` branch, in a form that ranks and microbatches can add up."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from fairseq import metrics
+from fairseq.logging.meters import AverageMeter, MetersDict
+from torch import Tensor
+
+from moe_fairseq.model.reports import Figures, Reports
+from moe_layers import MoE
+from moe_layers.options import ConfigError
+
+_ROUTING_KEYS = (
+    "entropy_gating",
+    *(
+        key.format(choice)
+        for choice in (1, 2)
+        for key in (
+            "overflow_expert{}",
+            "expert{}_balance_top",
+            "expert{}_balance_bottom",
+            "unused_expert{}_count",
+        )
+    ),
+)
+
+
+def _routing(figures: Figures) -> dict[str, Tensor]:
+    """Shares are percentages of tokens; "top" and "bottom" are a fifth of the experts each."""
+    found = {"entropy_gating": figures.entropy}
+    percent = 100 / figures.tokens.clamp(min=1)
+    for choice, load in enumerate(figures.leading_loads, start=1):
+        ranked, fifth = load.sort().values, math.ceil(len(load) / 5)
+        found[f"overflow_expert{choice}"] = figures.stats.dropped_at(choice - 1) * percent
+        found[f"expert{choice}_balance_top"] = ranked[-fifth:].sum() * percent
+        found[f"expert{choice}_balance_bottom"] = ranked[:fifth].sum() * percent
+        found[f"unused_expert{choice}_count"] = (load == 0).sum()
+    return found
+
+
+def summarize(reports: Reports, layers: list[MoE]) -> dict[str, Any]:
+    """One microbatch's entries for the criterion's log. LayerDrop may have skipped some layers."""
+    if not layers:
+        return {}
+    device, experts = layers[0].router.weight.device, max(x.config.num_experts for x in layers)
+    sums = {key: torch.zeros((), device=device) for key in (*_ROUTING_KEYS, "moe_dropped")}
+    loads = torch.zeros(len(layers), experts, dtype=torch.long, device=device)
+    for layer, figures in reports:
+        loads[layers.index(layer), : len(figures.load)] += figures.load
+        sums["moe_dropped"] += figures.stats.dropped
+        for key, value in _routing(figures).items():
+            sums[key] += value.detach()
+    log: dict[str, Any] = sums | {"moe_layer_calls": len(reports), "moe_loads": loads}
+    if layers[0].groups.splits_experts:
+        stats = [figures.stats for _, figures in reports]
+        log["exchange_ms"] = 1e3 * sum(one.exchange_seconds for one in stats)
+        log["exchange_mb"] = 1e-6 * sum(one.bytes_sent for one in stats)
+    return log
+
+
+def add_up(logging_outputs: list[dict[str, Any]]) -> dict[str, Any]:
+    totals: dict[str, Any] = defaultdict(int)
+    for log in logging_outputs:
+        for key, value in log.items():
+            if isinstance(value, Tensor | int | float):
+                totals[key] = totals[key] + value
+    return dict(totals)
+
+
+def log_losses(stock: MetersDict, totals: dict[str, Any]) -> None:
+    """Pass on what the stock criterion logged of the inner loss, and log the whole as `loss`.
+
+    So the routers' losses never enter the perplexity. All but `moe_gate_loss` are in bits.
+    """
+    size = totals["sample_size"]
+    metrics.log_scalar("loss", totals["loss"] / size / math.log(2), size, round=3)
+    for priority, _, key in stock.priorities:
+        meter = stock[key]
+        if isinstance(meter, AverageMeter):
+            name = "inner_loss" if key == "loss" else key
+            metrics.log_scalar(name, meter.avg, meter.count, priority, meter.round)
+        elif hasattr(meter, "fn"):
+            metrics.log_derived(key, functools.partial(_on_inner_loss, meter.fn), priority)
+        else:
+            raise ConfigError(f"the criterion's metric {key!r} cannot be logged: use log_scalar")
+    metrics.log_scalar("moe_gate_loss", totals["moe_gate_loss"] / size, size, round=8)
+
+
+def _on_inner_loss(derive: Callable[[Any], Any], meters: MetersDict) -> Any:
+    return derive({**meters, "loss": meters["inner_loss"]})
+
+
+def log_routing(totals: dict[str, Any]) -> None:
+    calls = totals.get("moe_layer_calls", 0)
+    for key in (*_ROUTING_KEYS, "moe_dropped", "exchange_ms", "exchange_mb"):
+        if calls and key in totals:
+            metrics.log_scalar(key, totals[key] / calls, calls, round=3)

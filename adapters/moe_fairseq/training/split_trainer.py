@@ -1,0 +1,163 @@
+"""fairseq's trainer when ranks hold different experts, or different parts of them."""
+
+import logging
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from fairseq import checkpoint_utils, models
+from fairseq.file_io import PathManager
+from torch import Tensor
+
+from moe_fairseq.checkpoint import gathering as whole_checkpoint
+from moe_fairseq.config import flags
+from moe_fairseq.model.architectures import moe_layers_of
+from moe_fairseq.training.trainer import MoETrainer
+from moe_layers import Groups
+from moe_layers.options import ConfigError
+from moe_layers.parallel.groups import rank_in, size_of
+from moe_layers.training.gradients import split_parameters, sync_replicas, total_norm
+
+logger = logging.getLogger(__name__)
+
+_BACKENDS = ("pytorch_ddp", "c10d", "legacy_ddp", "no_c10d")
+# Their state has a number per weight, and no weight's update looks at another's.
+_OPTIMIZERS = ("adam", "adamax", "adagrad", "adadelta", "nag", "sgd")
+
+
+def _refuse_what_would_be_wrong(cfg: Any) -> None:
+    distributed, optimizer = cfg.distributed_training, cfg.optimizer._name
+    out_of_step = "ranks would run different layers, and wait for each other for ever"
+    reasons = {
+        f"--ddp-backend {distributed.ddp_backend}": (
+            distributed.ddp_backend not in _BACKENDS,
+            "it would mix different experts: use pytorch_ddp or legacy_ddp",
+        ),
+        f"--optimizer {optimizer}": (
+            optimizer not in _OPTIMIZERS,
+            f"its update would depend on the layout: use one of {', '.join(_OPTIMIZERS)}",
+        ),
+        "--use-bmuf": (cfg.optimization.use_bmuf, "it would mix different experts"),
+        "--zero-sharding": (distributed.zero_sharding != "none", "it would mix different experts"),
+        "--amp": (cfg.common.amp, "only some ranks would see an overflow: use --fp16 or --bf16"),
+        "--encoder-layerdrop": (flags.read(cfg.model, "encoder_layerdrop"), out_of_step),
+        "--decoder-layerdrop": (flags.read(cfg.model, "decoder_layerdrop"), out_of_step),
+        "--eval-bleu": (flags.read(cfg.task, "eval_bleu"), f"{out_of_step}: use fairseq-generate"),
+    }
+    for flag, (refused, reason) in reasons.items():
+        if refused:
+            raise ConfigError(f"{flag} cannot be used when experts are split over ranks: {reason}")
+
+
+class SplitExpertsTrainer(MoETrainer):
+    def __init__(
+        self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
+    ) -> None:
+        _refuse_what_would_be_wrong(cfg)
+        self.groups: Groups = moe_layers_of(model)[0].groups
+        self._in_step = False
+        self._whole: dict[str, Any] = {}
+        for parameter in split_parameters(model):
+            # fairseq then neither reduces these nor counts them in its norm: we do both.
+            vars(parameter)["expert"] = True
+        cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
+        if cfg.common.fp16_scale_window is None and len(cfg.optimization.update_freq) == 1:
+            batches = self.groups.data_size * cfg.optimization.update_freq[0]
+            cfg.common.fp16_scale_window = max(
+                2**14 // batches, 1
+            )  # fairseq's, without tensor ranks
+        super().__init__(cfg, task, model, criterion, quantizer)
+
+    # Tensor ranks share a batch, so they are one data-parallel rank.
+    @property
+    def data_parallel_world_size(self) -> int:
+        return self.groups.data_size
+
+    @property
+    def data_parallel_rank(self) -> int:
+        return self.groups.data_rank
+
+    @property
+    def data_parallel_process_group(self) -> Any:
+        return self.groups.data
+
+    @property
+    def is_data_parallel_master(self) -> bool:
+        return rank_in(self.groups.world) == 0
+
+    @property
+    def use_distributed_wrapper(self) -> bool:
+        return True
+
+    @property
+    def model(self) -> Any:
+        """Dense gradients are averaged over tensor ranks too, which keeps their bits equal."""
+        if self._wrapped_model is None:  # type: ignore[has-type]
+            self._wrapped_model = models.DistributedFairseqModel(
+                self.cfg.distributed_training, self._model, self.groups.world, self.device
+            )
+        return self._wrapped_model
+
+    def _build_optimizer(self) -> None:
+        super()._build_optimizer()
+        reduce_dense = self._optimizer.all_reduce_grads
+
+        def reduce(module: Any) -> None:
+            reduce_dense(module)
+            sync_replicas(module)
+
+        self._optimizer.all_reduce_grads = reduce
+
+    def _clip(self, clip_norm: float) -> Any:
+        """An overflow on any rank makes this norm infinite on all, and so all skip the step."""
+
+        def add_experts(dense_norm: Tensor) -> Tensor:
+            split = {p: self.groups for p in self.optimizer.params if hasattr(p, "expert")}
+            return total_norm(dense_norm.float().square(), split)
+
+        return self.optimizer.clip_grad_norm(clip_norm, aggregate_norm_fn=add_experts)
+
+    def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
+        """A rank that skipped a batch for lack of memory would leave the others waiting."""
+        self._in_step = True
+        try:
+            logged = super().train_step(samples, raise_oom=True)
+        finally:
+            self._in_step = False
+        if size_of(self.groups.tensor) > 1:
+            # fairseq's clocks agree over data ranks alone, and --stop-time-hours must stop all.
+            seconds = torch.tensor(self._local_cumulative_training_time(), device=self.device)
+            dist.all_reduce(seconds, dist.ReduceOp.MAX, self.groups.world)
+            self._cumulative_training_time = seconds.item()
+        return logged
+
+    def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
+        return super().valid_step(sample, raise_oom=True)
+
+    def consolidate_optimizer(self) -> None:
+        """Every rank calls this before a save. Within a step, only a rank that has crashed does."""
+        if not self._in_step:
+            super().consolidate_optimizer()
+            scratch = Path(self.cfg.checkpoint.save_dir)
+            self._whole = whole_checkpoint.gather(super().state_dict(), self, scratch)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._whole:
+            raise RuntimeError("the experts are split: every rank must call consolidate_optimizer")
+        return self._whole
+
+    def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> None:
+        if self._in_step:
+            logger.warning("%s is not written: this rank holds only some of the experts", filename)
+            return
+        super().save_checkpoint(filename, extra_state)
+        self._whole = {}
+
+    def load_checkpoint(self, *arguments: Any, **options: Any) -> Any:
+        def load_own_share(path: str, **_: Any) -> dict[str, Any]:
+            return whole_checkpoint.load_share(PathManager.get_local_path(path), self)
+
+        with mock.patch.object(checkpoint_utils, "load_checkpoint_to_cpu", load_own_share):
+            return super().load_checkpoint(*arguments, **options)

@@ -1,0 +1,214 @@
+"""fairseq's trainer for our architectures. See `split_trainer.py` for split experts."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from fairseq.trainer import Trainer
+from torch import nn
+
+from moe_fairseq.checkpoint.gathering import refuse_damaged
+from moe_fairseq.config import flags
+from moe_fairseq.model.architectures import moe_layers_of
+from moe_fairseq.training import logs
+from moe_fairseq.training.criteria import WithGateLoss
+from moe_layers.checkpoint.whole import expert_shards, layout_of
+from moe_layers.convert.formats.fairseq import LAYOUT_KEY
+from moe_layers.monitoring.gradient_dump import Piece, save_pieces
+from moe_layers.monitoring.step_log import StepLog, open_tensorboard
+from moe_layers.monitoring.stop_file import stop_requested
+from moe_layers.options import ConfigError
+from moe_layers.routing.balancing import not_counting, update_balance
+
+logger = logging.getLogger(__name__)
+
+_FP32_WEIGHT = "fp32_weight"  # a key in the optimizer's state of each parameter
+
+
+def _not_counting_filler(train_step: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
+    def step(*arguments: Any, ignore_grad: bool = False, **options: Any) -> Any:
+        with not_counting(model) if ignore_grad else contextlib.nullcontext():
+            loss, size, log = train_step(*arguments, ignore_grad=ignore_grad, **options)
+        if ignore_grad:
+            size, log = size * 0, {key: value * 0 for key, value in log.items()}
+        return loss, size, log
+
+    return step
+
+
+def gradient_pieces(model: nn.Module, scale: float) -> list[Piece]:
+    shards, pieces = expert_shards(model), []
+    for name, parameter in model.named_parameters():
+        if parameter.grad is None:
+            continue
+        grad = parameter.grad.float() * scale
+        if name not in shards:
+            pieces.append(Piece(name, grad.shape, (), grad))
+            continue
+        shard, short = shards[name]
+        for here, there in shard.pieces(short):
+            pieces.append(Piece(name, shard.whole_shape(short), there, grad[here]))
+    return pieces
+
+
+def _refuse_layerdrop(cfg: Any) -> None:
+    for name in ("encoder_layerdrop", "decoder_layerdrop"):
+        if flags.read(cfg.model, name) and cfg.distributed_training.distributed_world_size > 1:
+            raise ConfigError(
+                f"{flags.flag(name)} cannot be used with --moe-losses-global-batch: "
+                "ranks would run different layers, and wait for each other for ever"
+            )
+
+
+def _path(name: str | None) -> Path | None:
+    return Path(name) if name else None
+
+
+def _step_log(cfg: Any) -> StepLog:
+    folder = _path(cfg.common.tensorboard_logdir)
+    tensorboard = open_tensorboard(folder / "moe") if folder else None
+    return StepLog(_path(flags.read(cfg.model, "moe_metrics_file")), tensorboard)
+
+
+class MoETrainer(Trainer):
+    def __init__(
+        self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
+    ) -> None:
+        layers = moe_layers_of(model)
+        if layers and not isinstance(criterion, WithGateLoss):
+            raise ConfigError(
+                f"--criterion {cfg.criterion._name} would leave out the balance loss: use "
+                "moe_cross_entropy, moe_label_smoothed_cross_entropy or moe_adaptive_loss, or mix "
+                "moe_fairseq.WithGateLoss into your own"
+            )
+        if any(layer.config.losses.global_batch for layer in layers):
+            _refuse_layerdrop(cfg)
+        if layers:
+            if cfg.distributed_training.ddp_backend == "fully_sharded":
+                raise ConfigError(
+                    "--ddp-backend fully_sharded cannot be used with MoE layers: "
+                    "use pytorch_ddp or legacy_ddp, and save memory with --moe-expert-parallel-size"
+                )
+            # The optimizer's state must be per tensor, to be cut up for any layout.
+            cfg.common.fp16_no_flatten_grads = True
+        super().__init__(cfg, task, model, criterion, quantizer)
+        self._step_log = _step_log(cfg) if cfg.distributed_training.distributed_rank == 0 else None
+        self._stop_file = _path(flags.read(cfg.model, "moe_stop_file"))
+
+    def _build_ema(self) -> None:
+        super()._build_ema()
+        if self._ema:  # an attention's layout cannot be averaged
+            state = self.get_model().state_dict()
+            self._ema.skip_keys.update(key for key in state if key.endswith(".layout"))
+
+    def state_dict(self) -> dict[str, Any]:
+        """fairseq would rebuild its fp32 weights from the half ones, and so lose their low bits."""
+        state: dict[str, Any] = super().state_dict()
+        if (moments := state.get("last_optimizer_state")) and self._fp32_weights():
+            moments["state"] = {
+                index: moments["state"].get(index, {}) | {_FP32_WEIGHT: weight.detach()}
+                for index, weight in enumerate(self._fp32_weights())
+            }
+        return state
+
+    def _fp32_weights(self) -> list[Any]:
+        weights = getattr(self.optimizer, "fp32_params", None)
+        return weights if isinstance(weights, list) else []
+
+    def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> None:
+        """The place in the data counts all ranks' batches, so that their number may change."""
+        if place := extra_state.get("train_iterator"):
+            place["iterations_in_epoch"] *= self.data_parallel_world_size
+        super().save_checkpoint(filename, extra_state | {LAYOUT_KEY: layout_of(self.get_model())})
+
+    def load_checkpoint(self, filename: str, *arguments: Any, **options: Any) -> Any:
+        refuse_damaged(Path(filename))
+        try:
+            extra_state = super().load_checkpoint(filename, *arguments, **options)
+        except Exception as error:
+            # fairseq buries the reason under "ensure that the architectures match".
+            if isinstance(error.__context__, ConfigError):
+                raise error.__context__ from None
+            raise
+        if extra_state:
+            for weight in self._fp32_weights():
+                weight.data.copy_(
+                    self.optimizer.optimizer.state[weight].pop(_FP32_WEIGHT, weight.data)
+                )
+            place = extra_state["train_iterator"]
+            place["iterations_in_epoch"], again = divmod(
+                place["iterations_in_epoch"], self.data_parallel_world_size
+            )
+            if again:
+                logger.warning(
+                    "moe-layers: %d batches are repeated, to give each rank as many", again
+                )
+        return extra_state
+
+    def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
+        """At an epoch's end a rank may be given filler in place of a batch.
+
+        If that is its last microbatch, fairseq forgets the sizes of the real ones before it but
+        keeps their gradients. So the filler goes first, and counts for nothing.
+        """
+        self._step_lr = self.get_lr()
+        if self._step_log:
+            self._step_log.begin_step()
+        model = self.get_model()
+        if all(samples):
+            logged = super().train_step(samples, raise_oom)
+        else:
+            step = _not_counting_filler(self.task.train_step, model)
+            with mock.patch.object(self.task, "train_step", step):
+                logged = super().train_step(sorted(samples, key=bool), raise_oom)
+        update_balance(model)
+        if stop_requested(self._stop_file) and self.get_num_updates():
+            self.cfg.optimization.max_update = self.get_num_updates()  # the loop reads it next
+        return logged
+
+    def clip_grad_norm(self, clip_norm: float) -> Any:
+        if folder := flags.read(self.cfg.model, "moe_gradients_dir"):
+            # The half-precision optimizers put off their scaling.
+            scale = getattr(self.optimizer, "_multiply_factor", 1.0)
+            pieces = gradient_pieces(self.get_model(), scale)
+            rank = self.cfg.distributed_training.distributed_rank
+            save_pieces(Path(folder), self.get_num_updates() + 1, rank, pieces)
+        return self._clip(clip_norm)
+
+    def _clip(self, clip_norm: float) -> Any:
+        return super().clip_grad_norm(clip_norm)
+
+    def _reduce_and_log_stats(
+        self, logging_outputs: list[dict[str, Any]], sample_size: Any, grad_norm: Any = None
+    ) -> Any:
+        if self._step_log and grad_norm is not None:  # validation has no norm
+            totals = logs.add_up(logging_outputs)
+            if totals.get("ntokens") and "loss" in totals:  # a user's criterion may lack them
+                self._step_log.write(self._step_record(totals, grad_norm))
+        return super()._reduce_and_log_stats(logging_outputs, sample_size, grad_norm)
+
+    def _step_record(self, totals: dict[str, Any], grad_norm: Any) -> dict[str, Any]:
+        cross_entropy = totals.get("nll_loss", totals.get("inner_loss", totals["loss"]))
+        record = {
+            "step": self.get_num_updates(),
+            "loss": float(cross_entropy) / float(totals["ntokens"]),
+            "grad_norm": float(grad_norm),
+            "lr": self._step_lr,
+            "tokens": int(totals["ntokens"]),
+        }
+        if layers := moe_layers_of(self.get_model()):
+            experts = layers[0].experts
+            combined = 1 if self.get_criterion().averages_layers else len(layers)
+            record |= {
+                "balance_loss": float(totals["moe_gate_loss"] / totals["sample_size"]) / combined,
+                "tokens_per_expert": [
+                    load[: layer.config.num_experts]
+                    for layer, load in zip(layers, totals["moe_loads"].long().tolist(), strict=True)
+                ],
+                "dropped": float(totals["moe_dropped"] / max(totals["moe_layer_calls"], 1)),
+                "backend": experts.backend(experts.w_in.dtype),
+            }
+        return record

@@ -1,0 +1,216 @@
+"""Around Megatron's own save and load, in any script that imports our spec.
+
+A layer is not told whether it is being saved or loaded, nor from where. Only here can a checkpoint
+be checked against the model, or found to be that of Megatron's own layer.
+"""
+
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+from megatron.core.dist_checkpointing.mapping import (
+    LocalNonpersistentObject,
+    ShardedBase,
+    ShardedObject,
+)
+
+from moe_layers import stamp
+from moe_layers.checkpoint.files import distcp
+from moe_layers.checkpoint.saving import on_every_rank
+from moe_layers.checkpoint.weights import Weights
+from moe_layers.convert import finding
+from moe_layers.convert.formats import megatron
+from moe_layers.options import ConfigError
+from moe_megatron.checkpoint.sharded_state import FOR_OWN_LAYER, LAYOUT_KEY
+
+# By default the distributed optimizer saves its flat buckets, in which our weights lie in another
+# order than Megatron's own. Under a name of their own, the one is never loaded as the other.
+_BUCKETS, _OUR_BUCKETS = "optimizer.distributed.dp_group_idx", "optimizer.moe_layers.dp_group_idx"
+_ROUTER = "mlp.router.weight"
+_EXTRAS = r"mlp\.(router\.\w*bias|shared_experts\..*weight)$"
+_RESHARDABLE = (
+    "resume it as it was with --dist-ckpt-optim-fully-reshardable and save again, "
+    "or add --no-load-optim"
+)
+
+
+def _shards(state: Any) -> list[Any]:
+    return [leaf for leaf in nested_values([state]) if isinstance(leaf, ShardedBase)]
+
+
+def _models(state: dict[str, Any]) -> list[dict[str, Any]]:
+    """There are several with virtual pipeline stages."""
+    return [part for name, part in state.items() if str(name).rstrip("0123456789") == "model"]
+
+
+def _keys_with(text: str, state: dict[str, Any]) -> set[str]:
+    """Of all ranks."""
+    own = {shard.key for shard in _shards(_models(state)) if text in shard.key}
+    return set().union(*on_every_rank(lambda: own))
+
+
+def _rename_buckets(state: dict[str, Any]) -> None:
+    for shard in _shards(state.get("optimizer")):
+        shard.key = shard.key.replace(_BUCKETS, _OUR_BUCKETS)
+
+
+def _has_buckets(state: dict[str, Any]) -> bool:
+    return any(".dp_group_idx" in shard.key for shard in _shards(state.get("optimizer")))
+
+
+def _save(
+    stock: Callable[..., Any], sharded_state_dict: dict[str, Any], *rest: Any, **options: Any
+) -> Any:
+    if _keys_with(stamp.KEY, sharded_state_dict):
+        _rename_buckets(sharded_state_dict)
+    return stock(sharded_state_dict, *rest, **options)
+
+
+def opened(folder: Path) -> Weights:
+    with finding.naming_a_whole_one("megatron", folder):
+        return megatron.read(folder)
+
+
+def _check_model(
+    request: dict[str, Any], saved: Weights, keys: set[str], folder: Path, lenient: bool
+) -> None:
+    """By the option's name, before Megatron trips over a shape, or ignores what is left over."""
+    routers, layouts = (_keys_with(text, request) for text in (_ROUTER, LAYOUT_KEY))
+    routed = {key for key in keys if key.endswith(_ROUTER) and "optimizer." not in key}
+    if differing := routers ^ routed:
+        raise ConfigError(
+            f"only one of this model and {folder} has {min(differing)}: use the "
+            "--moe-layer-freq that it was trained with, or see `moe-layers upcycle`"
+        )
+    extras = {key for key in keys if re.search(_EXTRAS, key) and "optimizer." not in key}
+    asked = _keys_with(".mlp.", request)
+    if (over := extras - asked) and not lenient:
+        raise ConfigError(f"{folder} has {min(over)}, and this model has not: use its flags")
+    saved_layouts = {key for key in keys if LAYOUT_KEY in key}
+    if differing := saved_layouts - layouts if lenient else saved_layouts ^ layouts:
+        raise ConfigError(
+            f"only one of this model and {folder} has {min(differing)}: "
+            "use the --sparse-attention and --sparse-attention-layers that it was trained with"
+        )
+    for shard in _shards(_models(request)):
+        key = shard.key
+        if key == f"{megatron.LAYERS}mlp.{stamp.KEY}":  # stacked
+            key = f"{megatron.LAYERS}{shard.global_offset[0]}.mlp.{stamp.KEY}"
+        if key.endswith(stamp.KEY) and key in saved.tensors:
+            config = stamp.config_of(shard.data)
+            stamp.check(saved.tensors[key].read(), config, key.removesuffix(f".{stamp.KEY}"))
+
+
+def _check_buckets(request: dict[str, Any], saved: Weights, keys: set[str], folder: Path) -> None:
+    if not saved.layers:
+        raise ConfigError(
+            f"{folder} holds the optimizer's flat buckets of Megatron's own layer: {_RESHARDABLE}"
+        )
+    now = {
+        "expert": parallel_state.get_expert_model_parallel_world_size(),
+        "expert-tensor": parallel_state.get_expert_tensor_parallel_world_size(),
+    }
+    if any(saved.layout.get(name, size) != size for name, size in now.items()):
+        raise ConfigError(
+            f"{folder} holds the optimizer's flat buckets of another expert layout: {_RESHARDABLE}"
+        )
+    if any(_OUR_BUCKETS in key for key in keys):
+        _rename_buckets(request)
+
+
+def _keep_what_is_not_saved(request: dict[str, Any], keys: set[str]) -> None:
+    """Extra states, which are empty, and the stamp, which Megatron's own layer does not have."""
+    for model in _models(request):
+        for name, entry in list(model.items()):
+            if FOR_OWN_LAYER in name:
+                del model[name]
+            elif (
+                name.endswith((stamp.KEY, "_extra_state"))
+                and isinstance(entry, ShardedBase)
+                and getattr(entry, "unique_key", entry.key) not in keys
+            ):
+                model[name] = LocalNonpersistentObject(entry.data)
+    # With split experts the stock script has a random state for each data-parallel rank.
+    random = request.get("rng_state")
+    if isinstance(random, ShardedObject) and random.unique_key not in keys:
+        warnings.warn("moe-layers: on this layout the random state starts anew", stacklevel=1)
+        request["rng_state"] = LocalNonpersistentObject(random.data)
+
+
+def _load(
+    stock: Callable[..., Any],
+    sharded_state_dict: dict[str, Any],
+    checkpoint_dir: Any,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    request, folder = sharded_state_dict, Path(checkpoint_dir)
+
+    def load(request: dict[str, Any]) -> Any:
+        return stock(request, checkpoint_dir, *rest, **options)
+
+    if not (folder.is_dir() and _models(request) and dist.is_initialized()):
+        return load(request)
+    saved, contents = opened(folder), distcp.read(folder)
+    keys = {*contents.tensors, *contents.objects}
+    # With such a --dist-ckpt-strictness, a dense run may go on with sparse attention.
+    lenient = any(
+        word in str(options.get("strict")).lower() for word in ("log", "ignore", "return")
+    )
+    _check_model(request, saved, keys, folder, lenient)
+    if _keys_with(stamp.KEY, request) and _has_buckets(request):
+        _check_buckets(request, saved, keys, folder)
+    _keep_what_is_not_saved(request, keys)
+    if not request.get("optimizer") or _has_buckets(request):
+        return load(request)
+    return _load_and_regroup(load, request)
+
+
+def _load_and_regroup(load: Callable[[dict[str, Any]], Any], request: dict[str, Any]) -> Any:
+    """The optimizer's tensors are found by key. Their grouping is this layout's own."""
+    optimizer = request.pop("optimizer")
+    shards = _shards(optimizer)
+    result = load(request | {"moments": dict(enumerate(shards))})
+    state = result[0] if isinstance(result, tuple) else result
+    moments = state.pop("moments", {})
+    numbers = {id(shard): number for number, shard in enumerate(shards)}
+
+    def fill(leaf: Any) -> Any:
+        if id(leaf) in numbers:
+            return moments[numbers[id(leaf)]]
+        return leaf.unwrap() if isinstance(leaf, LocalNonpersistentObject) else leaf
+
+    saved = _chained(state["optimizer"])[0]
+    state["optimizer"] = dict_list_map_outplace(fill, optimizer)
+    for part in _chained(state["optimizer"]):
+        _copy_counters(saved, part)
+    return result
+
+
+def _chained(state: dict[Any, Any]) -> list[dict[str, Any]]:
+    """Split experts have an optimizer of their own."""
+    return list(state.values()) if 0 in state else [state]
+
+
+def _copy_counters(saved: dict[str, Any], state: dict[str, Any]) -> None:
+    """The loss scale, and Adam's step, wherever this kind of optimizer keeps it."""
+    if "grad_scaler" in saved:
+        state["grad_scaler"] = saved["grad_scaler"]
+    saved, state = saved.get("optimizer", saved), state.get("optimizer", state)
+    steps = [group["step"] for group in saved["param_groups"] if group.get("step") is not None]
+    for group in state["param_groups"] if steps else ():
+        group["step"] = steps[0]
+    if "common_step" in saved.get("state", ()):
+        state["state"]["common_step"] = saved["state"]["common_step"]
+
+
+@functools.cache
+def install() -> None:
+    dist_checkpointing.save = functools.partial(_save, dist_checkpointing.save)
+    dist_checkpointing.load = functools.partial(_load, dist_checkpointing.load)

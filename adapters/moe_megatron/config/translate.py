@@ -1,0 +1,107 @@
+"""Megatron's `TransformerConfig` as a `MoEConfig`."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from megatron.core.activations import fast_gelu, squared_relu
+
+from moe_layers import MoEConfig, presets
+from moe_layers.config import experts_of_layers
+from moe_layers.options import ConfigError, as_text, unflatten
+from moe_megatron.config import options as own_options
+from moe_megatron.config import routing_fields
+from moe_megatron.config.fields import refuse_what_cannot_be_honoured
+
+# (function, gated) -> name
+_ACTIVATIONS = {
+    (F.silu, True): "swiglu",
+    (F.gelu, True): "geglu",
+    (F.gelu, False): "gelu",
+    (fast_gelu, False): "gelu_tanh",
+    (F.relu, False): "relu",
+    (squared_relu, False): "squared_relu",
+}
+
+
+def _activation(config: Any) -> str:
+    function, gated = config.activation_func, bool(config.gated_linear_unit)
+    if (function, gated) not in _ACTIVATIONS:
+        raise ConfigError(
+            f"activation_func={getattr(function, '__name__', function)} with "
+            f"gated_linear_unit={gated} has no fused kernel: give the experts --moe-activation, "
+            + own_options.OPTIONS["activation"].allowed
+        )
+    return _ACTIVATIONS[function, gated]
+
+
+def _refuse_values(config: Any) -> None:
+    """Of fields that are otherwise honoured."""
+    if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
+        raise ConfigError(
+            f"tensor_model_parallel_size={config.tensor_model_parallel_size} would send "
+            "every token to its experts several times: add --sequence-parallel"
+        )
+    if config.moe_router_dtype == "fp64":
+        raise ConfigError("moe_router_dtype='fp64' is not supported: the router runs in fp32")
+    if config.transformer_impl not in ("local", "transformer_engine"):
+        raise ConfigError(
+            f"transformer_impl={config.transformer_impl!r} is not supported: "
+            "use local or transformer_engine"
+        )
+    recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
+    if "shared_experts" in recomputed and "moe" not in recomputed:
+        raise ConfigError("recompute_modules=['shared_experts'] is not supported alone: use moe")
+    offloaded = (
+        set(config.offload_modules or ()) if config.fine_grained_activation_offloading else set()
+    )
+    if inner := sorted(
+        name for name in offloaded if "expert" in name or "moe" in name or "group_mlp" in name
+    ):
+        raise ConfigError(f"offload_modules={inner} is not supported: leave those out")
+
+
+def moe_pattern(config: Any) -> list[bool]:
+    """Which layers are MoE layers."""
+    every = config.moe_layer_freq
+    if not config.num_moe_experts:
+        return [False] * config.num_layers
+    if isinstance(every, int):
+        return [index % every == 0 for index in range(config.num_layers)]
+    return [bool(chosen) for chosen in every]
+
+
+def expert_counts(config: Any) -> dict[int, int]:
+    """Of each MoE layer, by its index in the whole model."""
+    indices = [index for index, chosen in enumerate(moe_pattern(config)) if chosen]
+    if not indices:
+        return {}
+    per_layer = own_options.from_environment().get("experts_per_layer")
+    counts = experts_of_layers(per_layer, len(indices), "--moe-experts-per-layer")
+    return {at: count or config.num_moe_experts for at, count in zip(indices, counts, strict=True)}
+
+
+def layer_config(config: Any, num_experts: int | None = None) -> MoEConfig:
+    refuse_what_cannot_be_honoured(config)
+    _refuse_values(config)
+    own = own_options.from_environment()
+    values = {
+        "model_dim": config.hidden_size,
+        "hidden_dim": config.moe_ffn_hidden_size,
+        "num_experts": num_experts or config.num_moe_experts,
+        "activation": own.get("activation") or _activation(config),
+        "bias": bool(config.add_bias_linear),
+        "routing.bias": bool(config.add_bias_linear),
+    }
+    preset = own.get("preset")
+    ours = presets.fill(preset, values | own)
+    for field, path, value, stated in routing_fields.translated(config, ours):
+        if stated and own.get(path, value) != value:
+            raise ConfigError(
+                f"{field}={getattr(config, field)!r} contradicts "
+                f"{own_options.FLAGS[path]} {as_text(own[path])}: drop one"
+            )
+        # Megatron's defaults fill what a preset leaves open, but would undo its loss and its k.
+        open_in_preset = path not in ours and not path.startswith(("losses.", "routing.renorm"))
+        if stated or not preset or open_in_preset:
+            values[path] = value
+    return unflatten(MoEConfig, presets.fill(preset, values | own))

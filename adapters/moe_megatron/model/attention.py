@@ -1,0 +1,132 @@
+"""Sparse attention in the `core_attention` slot. Tensors are [sequence, batch, heads, dim]."""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.transformer.module import MegatronModule
+from torch import Tensor
+
+from moe_layers import Groups, SparseAttention
+from moe_layers.options import ConfigError
+from moe_megatron.checkpoint.sharded_state import LAYOUT_KEY
+from moe_megatron.config import options as own_options
+from moe_megatron.training.step_end import stock_globals
+
+# Fields that the attention cannot honour, with the one value that each may have besides None.
+REFUSED = {
+    "context_parallel_size": 1,
+    "window_size": None,
+    "softmax_type": "vanilla",
+    "attn_logit_softcapping": None,
+    "multi_latent_attention": False,
+    "experimental_attention_variant": None,
+    "qk_clip": False,
+    "log_max_attention_logit": False,
+    "flash_decode": False,
+    "fp8_dot_product_attention": False,
+    "fp8_multi_head_attention": False,
+    "cuda_graph_impl": "none",
+    "mtp_num_layers": None,
+}
+
+
+def refuse_for_attention(config: Any) -> None:
+    for name, allowed in REFUSED.items():
+        if (value := getattr(config, name, None)) not in (None, allowed):
+            raise ConfigError(
+                f"{name}={value!r} cannot be used with --sparse-attention: use {allowed!r}"
+            )
+
+
+def _sequence_length() -> int:
+    """The config does not hold it, but the arguments of `megatron.training` do."""
+    args = stock.get_args() if (stock := stock_globals()) else None
+    if not getattr(args, "seq_length", None):
+        raise ConfigError(
+            "the longest sequence is not known: add --sparse-attention-max-seq-length"
+        )
+    return int(args.seq_length)  # type: ignore[union-attr]
+
+
+def _documents_of_mask(hidden: Tensor, batch: int) -> Tensor | None:
+    """`hidden` is [batch or 1, 1, length, length]; --reset-attention-mask cuts it into
+    documents.
+    """
+    grid = hidden[:, 0].bool()
+    begins = torch.nn.functional.pad(grid.diagonal(-1, 1, 2), (1, 0), value=True)
+    position = torch.arange(grid.shape[1], device=grid.device)
+    visible = position - (position * begins).cummax(1).values + 1
+    counts = torch.cat([rows.sum(2) for rows in grid.split(256, 1)], 1)  # a sum copies to int64
+    if not torch.equal(grid.shape[2] - counts, visible):
+        raise ConfigError(
+            "sparse attention takes only a causal attention_mask, whole or per document"
+        )
+    return begins.cumsum(1).expand(batch, -1) if begins[:, 1:].any() else None
+
+
+class SparseCoreAttention(MegatronModule):
+    def __init__(
+        self,
+        config: Any,
+        layer_number: int,
+        softmax_scale: float | None = None,
+        pg_collection: Any = None,
+        **_: Any,
+    ) -> None:
+        super().__init__(config)
+        settings = own_options.attention_settings()
+        self.layer_number, self.pg_collection = layer_number, pg_collection
+        self.sparse = SparseAttention(
+            settings.layout(layer_number - 1, causal=True),
+            config.num_attention_heads,
+            settings.max_seq_length or _sequence_length(),
+            causal=True,
+            dropout=config.attention_dropout,
+            scale=softmax_scale,
+            backend=settings.backend,
+            groups=Groups(tensor=pg_collection.tp),
+            device="cpu",
+        )
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: Any = None,
+        **_: Any,
+    ) -> Tensor:
+        documents = None
+        if packed_seq_params is not None:  # one long sequence, without the batch dimension
+            query, key, value = (x.view(len(x), 1, *x.shape[-2:]) for x in (query, key, value))
+            padded = packed_seq_params.cu_seqlens_kv_padded
+            starts = packed_seq_params.cu_seqlens_kv if padded is None else padded
+            positions = torch.arange(len(key), device=key.device)
+            documents = torch.searchsorted(starts, positions, right=True)[None]
+        elif (
+            attention_mask is not None
+            and attention_mask.shape[-2:] == (len(query), len(key)) == (len(key),) * 2
+        ):
+            documents = _documents_of_mask(attention_mask, query.shape[1])
+        q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
+        # Each tensor rank's heads get a dropout of their own.
+        with tensor_parallel.get_cuda_rng_tracker().fork():
+            out: Tensor = self.sparse(q, k, v, bias=attention_bias, document_ids=documents)
+        return out.permute(2, 0, 1, 3).flatten(2)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        """Under a key per layer: Megatron would stack the layers, and only some may have one."""
+        replica = (0, self.pg_collection.tp.rank(), metadata["dp_cp_group"].rank())
+        key = f"{prefix}{LAYOUT_KEY}{self.layer_number - 1}"
+        return {
+            f"{prefix}sparse.{name}": ShardedTensor.from_rank_offsets(
+                key + name.removeprefix("layout"), tensor, replica_id=replica
+            )
+            for name, tensor in self.sparse.state_dict().items()
+        }

@@ -1,0 +1,162 @@
+"""Our layer in the `mlp` slot of Megatron's transformer layer."""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from torch import Tensor
+
+from moe_layers import Groups, Init, MoE, MoEOutput
+from moe_layers.options import ConfigError
+from moe_layers.parallel.shared_tokens import summed
+from moe_layers.stats import MoEStats
+from moe_megatron.checkpoint.sharded_state import sharded_state
+from moe_megatron.config.translate import layer_config
+from moe_megatron.training.step_end import StepEnd
+
+try:
+    from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+
+    def _log(*arguments: Any, **options: Any) -> None:
+        get_moe_metrics_tracker().record(*arguments, **options)
+
+except ImportError:  # megatron-core 0.16
+    _log = moe_utils.save_to_aux_losses_tracker
+
+
+_LOGGED_AS = {
+    "balance": "load_balancing_loss",
+    "sequence": "seq_load_balancing_loss",
+    "global_batch": "global_load_balancing_loss",
+    "load_importance": "load_importance_loss",
+    "z": "z_loss",
+}
+
+
+def _groups(groups: Any) -> Groups:
+    if groups.tp_ep.rank() != groups.ep.rank() * groups.expt_tp.size() + groups.expt_tp.rank():
+        raise ConfigError("this order of ranks is not supported: tensor ranks must be neighbours")
+    return Groups(
+        world=groups.tp_dp_cp,
+        data=groups.dp_cp,
+        expert=groups.ep,
+        tensor=groups.expt_tp,
+        replica=groups.expt_dp,
+        expert_and_tensor=groups.tp_ep,
+        sequence=groups.tp_cp,
+        host_averages_experts=True,
+    )
+
+
+def _build(config: Any, groups: Any, num_experts: int | None) -> MoE:
+    settings = layer_config(config, num_experts)
+    moe = MoE(settings, _groups(groups), device="meta", dtype=config.params_dtype)
+    if torch.get_default_device().type != "meta":
+        moe.to_empty(device="cpu" if config.use_cpu_initialization else torch.cuda.current_device())
+    if config.perform_initialization:
+        first, last = config.init_method, config.output_layer_init_method
+        moe.reset_parameters(Init(router=first, router_bias=first, w_in=first, w_out=last))
+    elif moe.router.balancing is not None:
+        moe.router.balancing.reset()
+    # Megatron reduces and counts gradients by these marks. Each is silently wrong if left out.
+    shared_like_dense = groups.ep.size() == 1 and groups.expt_tp.size() == groups.tp.size()
+    for name, weight in moe.experts.named_parameters():
+        vars(weight)["allreduce"] = shared_like_dense
+        tensor_parallel.set_tensor_model_parallel_attributes(weight, True, 1 + (name == "w_out"), 1)
+    for weight in (*moe.router.parameters(), *(moe.shared.parameters() if moe.shared else ())):
+        vars(weight)["sequence_parallel"] = config.sequence_parallel
+    return moe
+
+
+class FusedMoELayer(MoELayer):
+    """Megatron recognises an MoE layer by this base class, of which nothing else is used."""
+
+    def __init__(
+        self, config: Any, pg_collection: Any, num_experts: int | None = None, **_: Any
+    ) -> None:
+        MegatronModule.__init__(self, config)
+        self.pg_collection = pg_collection
+        self.layer_number = 1
+        self.moe = _build(config, pg_collection, num_experts)
+        self.moe_layer_recompute = (
+            config.recompute_granularity == "selective" and "moe" in config.recompute_modules
+        )
+        self._totals: Tensor | float = 0.0
+        self.last_stats: MoEStats | None = None
+
+    @property
+    def router(self) -> torch.nn.Module:
+        return self.moe.router
+
+    @property
+    def experts(self) -> torch.nn.Module:
+        return self.moe.experts
+
+    def set_layer_number(self, layer_number: int) -> None:
+        self.layer_number = layer_number
+
+    def forward(
+        self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_: Any
+    ) -> tuple[Tensor, None]:
+        """`hidden_states` is [sequence, batch, hidden]; `padding_mask` is [batch, sequence]."""
+        finalize = self.config.finalize_model_grads_func  # set only after the model is built
+        if not isinstance(finalize, StepEnd | None):
+            self.config.finalize_model_grads_func = StepEnd(finalize)
+        tensor_ranks = self.pg_collection.tp
+        if (
+            padding_mask is not None
+            and padding_mask.shape[1] == len(hidden_states) * tensor_ranks.size()
+        ):
+            # Megatron cuts it for sequence parallelism on the first pipeline stage alone.
+            padding_mask = padding_mask.tensor_split(tensor_ranks.size(), 1)[tensor_ranks.rank()]
+
+        def run(x: Tensor) -> Tensor:
+            out = self.moe(x.transpose(0, 1), None if padding_mask is None else padding_mask.bool())
+            hidden = out.hidden.transpose(0, 1).contiguous()
+            # Under recompute only the second pass has gradients, so everything counts once.
+            return (
+                self._attach_losses(hidden, out)
+                if self.training and torch.is_grad_enabled()
+                else hidden
+            )
+
+        if self.moe_layer_recompute and self.training:
+            return tensor_parallel.checkpoint(run, False, hidden_states), None
+        return run(hidden_states), None
+
+    def _attach_losses(self, hidden: Tensor, out: MoEOutput) -> Tensor:
+        stats = out.stats
+        for name, loss in stats.losses.items():
+            if getattr(self.moe.config.losses, name):
+                _log(
+                    _LOGGED_AS[name],
+                    loss,
+                    self.layer_number,
+                    self.config.num_layers,
+                    reduce_group=self.pg_collection.tp_cp,
+                )
+        choices = stats.tokens * self.moe.config.top_k
+        figures = [stats.losses["balance"], (stats.dropped.double() * choices).round(), choices]
+        totals = torch.cat([torch.stack([x.double() for x in figures]), stats.tokens_per_expert])
+        self._totals, self.last_stats = self._totals + totals, stats
+        loss = out.aux_loss
+        if self.config.calculate_per_token_loss:  # Megatron divides by the step's tokens at the end
+            loss = loss * summed(stats.tokens, self.pg_collection.tp_cp)
+        attached: Tensor = moe_utils.MoEAuxLossAutoScaler.apply(hidden, loss)
+        return attached
+
+    def take_totals(self) -> Tensor | float:
+        """This rank's sums since the last call.
+
+        They are the balance loss, the dropped choices, all choices, and each expert's tokens.
+        """
+        totals, self._totals = self._totals, 0.0
+        return totals
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        return sharded_state(self.moe, self.pg_collection, prefix, sharded_offsets, metadata)

@@ -1,0 +1,244 @@
+"""Turns a recipe into a command for our pretrain script. It loads Megatron only where it must."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from moe_layers.options import ConfigError, as_text
+from moe_recipes.data.corpus import Corpus, Tokens
+from moe_recipes.data.prepared import describe
+from moe_recipes.hosts import (
+    Footprint,
+    Host,
+    LanguageModel,
+    Weight,
+    attention_flags,
+    rows_for,
+    words,
+)
+from moe_recipes.quiet import quiet
+from moe_recipes.recipe.conflicts import require_divisor, require_values
+from moe_recipes.recipe.paths import expand_home
+from moe_recipes.recipe.schema import Recipe
+
+_SCRIPT = (sys.executable, "-m", "moe_megatron.pretrain")
+_RECOMPUTE = {
+    "--recompute-granularity": "full",
+    "--recompute-method": "uniform",
+    "--recompute-num-layers": 1,
+}
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "model.encoder_layers": (0,),
+    "model.activation": ("gelu", "swiglu"),
+    "train.label_smoothing": (0,),
+}
+
+
+def _prefix(name: str) -> Path:
+    """The name of either file will do as well."""
+    path = expand_home(name)
+    return path.with_suffix("") if path.suffix in (".bin", ".idx") and path.is_file() else path
+
+
+def _cure() -> None:
+    from moe_megatron import compat
+
+    compat.install()
+
+
+class MegatronHost(Host):
+    needs = ("megatron", "psutil", "pydantic", "regex", "six")
+    splits_sequences = True
+
+    def vocab_size(self, recipe: Recipe, corpus: Corpus) -> int:
+        if recipe.data.binarized and not recipe.data.tokenizer:
+            if not recipe.model.vocab_size:
+                raise ConfigError(
+                    "data.binarized does not say how many tokens there are: "
+                    "set data.tokenizer or model.vocab_size"
+                )
+            return recipe.model.vocab_size
+        return rows_for(recipe, corpus)
+
+    def write_text(self, runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
+        with quiet():
+            from moe_megatron.recipe import datasets
+
+        datasets.write_text(runs, prefix, vocab_size)
+
+    def binarized_files(self, recipe: Recipe) -> list[Path]:
+        files = []
+        for key, name in (("binarized", recipe.data.binarized), ("valid", recipe.data.valid)):
+            for file in (Path(f"{_prefix(name)}.{end}") for end in ("idx", "bin") if name):
+                if not file.is_file() or not file.stat().st_size:
+                    raise ConfigError(
+                        f"data.{key}={name}: {file} is missing or empty: "
+                        "give the prefix of Megatron's .bin and .idx files"
+                    )
+                files.append(file)
+        return files
+
+    def saved_step(self, recipe: Recipe) -> int:
+        from moe_layers.convert import finding
+        from moe_layers.convert.formats.megatron import latest_in, read
+
+        latest = latest_in(recipe.checkpoints)
+        if latest is None:
+            return 0
+        with finding.naming_a_whole_one("megatron", latest):
+            return read(latest).step or 0
+
+    def open_model(
+        self, checkpoint: Path, data: Path | None, recipe: Recipe | None = None
+    ) -> LanguageModel:
+        _cure()
+        from moe_megatron.recipe.trained import open_model
+
+        return open_model(checkpoint, attention_flags(recipe) if recipe else {})
+
+    def held_out(self, data: Path) -> Iterable[Tokens]:
+        from moe_megatron.recipe import datasets
+
+        made = describe(data)
+        if made.binarized and not made.valid:
+            return datasets.read_text(_prefix(made.binarized), only_held_out=True)
+        return datasets.read_text(_prefix(made.valid) if made.valid else data / "valid")
+
+    def weights(self, recipe: Recipe, vocab_size: int) -> list[Weight]:
+        _cure()
+        from moe_megatron.recipe.sizes import weights_of
+
+        return weights_of(self.command(recipe, "cpu", vocab_size)[len(_SCRIPT) :])
+
+    def footprint(self, recipe: Recipe) -> Footprint:
+        # Gradients are fp32. In half precision the optimizer has an fp32 weight too.
+        return Footprint(8, 8, 4) if recipe.train.precision == "fp32" else Footprint(6, 12, 4)
+
+    def cures(self) -> list[str]:
+        _cure()
+        from moe_megatron import compat
+        from moe_megatron.pretrain import loop  # noqa: F401
+
+        return [name for name, cure in compat.CURES.items() if cure.applied]
+
+    def own_layer(self, layer: Any) -> Any:
+        import torch
+
+        if layer.router.weight.is_cuda != torch.cuda.is_available():
+            raise ConfigError("Megatron uses a GPU if it sees one: set CUDA_VISIBLE_DEVICES=''")
+        _cure()
+        from moe_megatron.recipe.stock_layer import twin_of
+
+        return twin_of(layer)
+
+    def check(self, recipe: Recipe) -> None:
+        model, parallel = recipe.model, recipe.parallel
+        require_values(recipe, _SUPPORTED)
+        for name, size, divided, value in (
+            ("tensor", parallel.tensor, "model.kv_heads", model.kv_heads or 0),
+            ("tensor", parallel.tensor, "model.heads", model.heads),
+            ("tensor", parallel.tensor, "model.ffn_dim", model.ffn_dim),
+            ("tensor", parallel.tensor, "data.sequence_length", recipe.data.sequence_length),
+            ("pipeline", parallel.pipeline, "model.layers", model.layers),
+        ):
+            require_divisor(f"parallel.{name}", size, divided, value)
+        if recipe.moe and recipe.moe.top_k == 1 and recipe.moe.renormalizes:
+            raise ConfigError(
+                "moe.routing.renormalize=true at moe.top_k=1 cuts the router's gradient, "
+                "and Megatron refuses it: use false"
+            )
+        if recipe.moe and recipe.moe.bias:
+            require_divisor(
+                "parallel.expert_tensor", parallel.expert_tensor_size, "model.dim", model.dim
+            )
+
+    def depends_on_layout(self, recipe: Recipe) -> dict[str, str]:
+        if recipe.parallel.tensor > 1 and recipe.moe and recipe.moe.capacity:
+            return {"moe.capacity": "under sequence parallelism each rank has a queue of its own"}
+        return {}
+
+    def gradient_flags(self, folder: Path) -> list[str]:
+        return ["--gradients-dir", str(folder)]
+
+    def command(self, recipe: Recipe, device: str, vocab_size: int) -> list[str]:
+        model, train, parallel = recipe.model, recipe.train, recipe.parallel
+        sizes = {
+            "--tensor-model-parallel-size": parallel.tensor,
+            "--sequence-parallel": parallel.tensor > 1,
+            "--pipeline-model-parallel-size": parallel.pipeline,
+            "--expert-model-parallel-size": parallel.expert,
+            "--expert-tensor-parallel-size": parallel.expert_tensor_size,
+        }
+        data = recipe.data
+        settings: dict[str, Any] = {
+            "--data-path": _prefix(data.binarized) if data.binarized else recipe.prepared / "train",
+            "--hold-out": bool(data.binarized and not data.valid),
+            "--data-cache-path": recipe.folder / "indices" if data.binarized else None,
+            "--vocab-size": vocab_size,
+            "--seq-length": recipe.data.sequence_length,
+            "--num-layers": model.layers,
+            "--hidden-size": model.dim,
+            "--ffn-hidden-size": model.ffn_dim,
+            "--num-attention-heads": model.heads,
+            "--num-query-groups": model.kv_heads,
+            "--kv-channels": model.head_dim,
+            "--qk-layernorm": model.qk_norm,
+            "--swiglu": model.activation == "swiglu",
+            "--normalization": "RMSNorm" if model.norm == "rms" else None,
+            "--norm-epsilon": model.norm_epsilon,
+            "--position-embedding-type": "rope" if model.rope_base else None,
+            "--rotary-base": model.rope_base,
+            "--untie-embeddings-and-output-weights": model.tie_embeddings is False,
+            "--disable-bias-linear": True,
+            "--init-method-std": round(model.dim**-0.5, 4),  # its default suits wide models alone
+            "--hidden-dropout": model.dropout,
+            "--attention-dropout": 0.0,
+            **_moe_settings(recipe),
+            **attention_flags(recipe),
+            **(sizes if parallel.ranks > 1 else {}),
+            **(_RECOMPUTE if train.recompute else {}),
+            "--use-distributed-optimizer": train.shard_optimizer,
+            "--micro-batch-size": train.micro_batch,
+            "--global-batch-size": train.micro_batch * train.micro_batches,
+            "--train-iters": train.steps,
+            "--stop-after": train.stop_after,
+            "--lr": train.lr,
+            "--min-lr": train.final_lr,
+            "--lr-warmup-iters": train.warmup_steps,
+            "--adam-beta2": 0.95,
+            "--weight-decay": train.weight_decay,
+            "--clip-grad": train.clip_norm,
+            "--seed": train.seed,
+            "--bf16": train.precision == "bf16",
+            "--fp16": train.precision == "fp16",
+            "--save": recipe.checkpoints,
+            "--load": train.init_from and expand_home(train.init_from),
+            "--save-interval": train.save_every,
+            "--tensorboard-dir": recipe.tensorboard,
+            "--metrics-file": recipe.metrics,
+            "--stop-file": recipe.stop_file,
+        }
+        spec = ["--spec", "moe_megatron", "layer_spec"]
+        return [*_SCRIPT, *spec, *words(settings), *recipe.host_args]
+
+
+def _moe_settings(recipe: Recipe) -> dict[str, Any]:
+    from moe_megatron.config.options import FLAGS
+
+    moe, model = recipe.moe, recipe.model
+    if moe is None:
+        return {}
+    values = recipe.moe_options
+    positions = model.moe_positions(model.layers)
+    pattern = ",".join(str(int(index in positions)) for index in range(model.layers))
+    return {
+        "--num-experts": moe.num_experts,
+        "--moe-ffn-hidden-size": moe.hidden_dim,
+        "--moe-router-topk": moe.top_k,
+        "--moe-router-pre-softmax": not moe.renormalizes,
+        "--moe-layer-freq": f"[{pattern}]" if "0" in pattern else None,
+        "--moe-aux-loss-coeff": moe.losses.balance,
+        "--moe-z-loss-coeff": moe.losses.z or None,
+        **{flag: as_text(values[path]) for path, flag in FLAGS.items() if path in values},
+    }

@@ -1,0 +1,110 @@
+"""A trained language model from its checkpoint, as a function from tokens to logits."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from megatron.core import ModelParallelConfig, dist_checkpointing, parallel_state
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
+
+from moe_layers import MoE
+from moe_layers.options import ConfigError
+from moe_megatron.checkpoint import resuming
+from moe_megatron.checkpoint.sharded_state import LAYOUT_KEY
+from moe_megatron.config import fields
+from moe_megatron.config import options as own_options
+from moe_megatron.model.layer import FusedMoELayer
+from moe_megatron.pretrain import arguments, setup
+from moe_recipes.hosts import LanguageModel
+
+# How a model was run, not what it computes.
+_OF_THE_RUN = re.compile(
+    r"fus(ed|ion)|recompute|cuda_graph|offload|overlap|fp[48]|pipeline|persist|backend|_impl$"
+    r"|^use_te|^account_for|^distribute_|^cp_|^init_model"
+)
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: Any, vocab_size: int, masked: bool) -> None:
+        super().__init__()
+        self.model, self._vocab_size, self._masked = model, vocab_size, masked
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        future = (positions[:, None] < positions)[None, None] if self._masked else None
+        logits: Tensor = self.model(tokens, positions.expand_as(tokens), future)
+        return logits[..., : self._vocab_size]
+
+
+def _for_one_process(saved: dict[str, Any]) -> dict[str, Any]:
+    lacking = ("use_rope_scaling", "rotary_seq_len_interpolation_factor", "multi_latent_attention")
+    for name in filter(saved.get, lacking):
+        raise ConfigError(f"--{name.replace('_', '-')} is not supported outside Megatron")
+    of_ranks = {field.name for field in dataclasses.fields(ModelParallelConfig)} | fields.NO_EFFECT
+    of_config = {field.name for field in dataclasses.fields(TransformerConfig)}
+    return {
+        name: value
+        for name, value in saved.items()
+        if isinstance(value, int | float | str | list | tuple)
+        and (name in of_config or name in arguments.OF_THE_MODEL)
+        and (name == "layernorm_epsilon" or not (name in of_ranks or _OF_THE_RUN.search(name)))
+    }
+
+
+def open_model(folder: Path, attention: dict[str, str]) -> LanguageModel:
+    """`attention` has the flags of a sparse one, which the checkpoint does not hold."""
+    saved = resuming.opened(folder)
+    args = arguments.of_model(_for_one_process(saved.described()))
+    if not attention and any(LAYOUT_KEY in key for key in saved.tensors):
+        raise ConfigError(
+            f"{folder} has a sparse attention (--sparse-attention), which is not supported here: "
+            "use a model with Megatron's own attention"
+        )
+    for name in own_options.VARIABLES.values():  # the stamps say what the layers are
+        os.environ.pop(name, None)
+    sparse = {"--sparse-attention-max-seq-length": str(args.seq_length)} | attention
+    for path, flag in own_options.FLAGS.items() if attention else ():
+        if flag in sparse:
+            os.environ[own_options.VARIABLES[path]] = sparse[flag]
+    config = arguments.transformer_config(args)
+    setup.start_ranks(config)
+    configs = {int(prefix.split(".")[2]): config for prefix, config in saved.layers.items()}
+    config.hetereogenous_dist_checkpoint |= len({one.num_experts for one in configs.values()}) > 1
+    model = setup.build_gpt(args, config)
+    for layer in [module for module in model.modules() if isinstance(module, FusedMoELayer)]:
+        if own := configs.get(layer.layer_number - 1):
+            layer.moe = MoE(own, layer.moe.groups)
+    wanted = model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp})
+    loaded = dist_checkpointing.load({"model": wanted}, str(folder))
+    model.load_state_dict(loaded["model"])
+    module = _Logits(model.cuda(), args.vocab_size, masked=not attention).eval()
+    return LanguageModel(
+        module, args.vocab_size, model.max_sequence_length, lambda: _traceable(model)
+    )
+
+
+@contextlib.contextmanager
+def _traceable(model: Any) -> Iterator[None]:
+    """Megatron compares random states around dropout, and caches buffers and angles by length."""
+    uncached: Any = contextlib.nullcontext()
+    if (rotary := getattr(model, "rotary_pos_emb", None)) is not None:
+        angles = rotary(model.max_sequence_length)
+        uncached = mock.patch.object(rotary, "forward", lambda length, *_, **__: angles[:length])
+
+    def new_buffer(shape: Any, dtype: torch.dtype, *_: Any, **__: Any) -> Tensor:
+        return torch.zeros(shape, dtype=dtype)
+
+    with (
+        uncached,
+        mock.patch.object(get_cuda_rng_tracker(), "fork", contextlib.nullcontext),
+        mock.patch.object(parallel_state.get_global_memory_buffer(), "get_tensor", new_buffer),
+    ):
+        yield

@@ -1,0 +1,1 @@
+"""Our part in the host's training step."""

@@ -1,0 +1,69 @@
+"""What our layers do once a step: update the balancing, and report their routing."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.num_microbatches_calculator import get_num_microbatches
+
+from moe_layers import update_balance
+from moe_layers.monitoring.step_log import StepLog
+from moe_megatron.config.translate import expert_counts
+
+
+def stock_globals() -> Any:
+    """The module with the stock script's arguments and writers, if that script is running."""
+    module = sys.modules.get("megatron.training.global_vars")
+    return module if getattr(module, "_GLOBAL_ARGS", None) else None
+
+
+def routing_record(
+    layers: list[Any], counts: dict[int, int], config: Any, microbatches: int, group: Any = None
+) -> dict[str, Any]:
+    """Of the step that has just ended. `counts` has the experts of each layer within `group`."""
+    totals = torch.zeros(config.num_layers, 3 + max(counts.values())).double().cuda()
+    for layer in layers:
+        totals[layer.layer_number - 1, : 3 + layer.moe.config.num_experts] = layer.take_totals()
+    dist.all_reduce(totals, group=group)
+    totals = totals.cpu()
+    balance, dropped, choices = totals[list(counts), :3].mean(0).tolist()
+    record = {
+        "balance_loss": balance / microbatches,
+        "tokens_per_expert": [
+            totals[index, 3 : 3 + count].long().tolist() for index, count in counts.items()
+        ],
+        "dropped": dropped / max(choices, 1),
+    }
+    if layers:
+        record["backend"] = layers[0].moe.experts.backend(config.params_dtype)
+    return record
+
+
+class StepEnd:
+    """Stands in for `finalize_model_grads_func`, which Megatron calls once at each step's end."""
+
+    def __init__(self, finalize: Callable[..., None]) -> None:
+        self._finalize = finalize
+        self._log: StepLog | None = None
+
+    def __call__(self, chunks: list[torch.nn.Module], *arguments: Any, **options: Any) -> None:
+        self._finalize(chunks, *arguments, **options)
+        model = torch.nn.ModuleList(chunks)
+        update_balance(model)
+        if stock := stock_globals():
+            self._report([one for one in model.modules() if hasattr(one, "take_totals")], stock)
+
+    def _report(self, layers: list[Any], stock: Any) -> None:
+        """Each pipeline stage on its own: one without an MoE layer never comes here."""
+        args, config, group = stock.get_args(), layers[0].config, layers[0].pg_collection.tp_dp_cp
+        numbers = list(expert_counts(config))
+        layers = [layer for layer in layers if layer.layer_number - 1 in numbers]
+        counts = {layer.layer_number - 1: layer.moe.config.num_experts for layer in layers}
+        microbatches = get_num_microbatches() * layers[0].pg_collection.dp.size()
+        record = routing_record(layers, counts, config, microbatches, group)
+        if group.rank() == group.size() - 1:  # Megatron's last rank has the writer
+            named = [numbers.index(index) + 1 for index in counts]
+            self._log = self._log or StepLog(None, stock.get_tensorboard_writer(), named)
+            self._log.write(record | {"step": getattr(args, "curr_iteration", 0) + 1})

@@ -1,0 +1,1 @@
+"""Compatibility patches of torch, and the registry that the adapters' patches share."""

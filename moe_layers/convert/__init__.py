@@ -1,0 +1,1 @@
+"""Convert, inspect and upcycle checkpoints of any registered format."""

@@ -1,0 +1,1 @@
+"""The kernels as torch custom ops, with their gradients and self-checks."""

@@ -1,0 +1,1 @@
+"""Send tokens to the ranks that hold their experts, and combine what returns."""

@@ -1,0 +1,1 @@
+"""What a training loop calls: gradient sync, clipping and the balance update."""

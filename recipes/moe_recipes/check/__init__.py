@@ -1,0 +1,1 @@
+"""`moe-layers verify` and `doctor`."""

@@ -1,0 +1,1 @@
+"""`moe-layers eval`, `generate` and `export`."""

@@ -1,0 +1,1 @@
+"""`moe-layers plan`: memory and traffic of each parallel layout."""

@@ -1,0 +1,134 @@
+"""What a layout costs one rank, worked out from sizes alone. Routing is taken to be even."""
+
+import math
+from typing import NamedTuple
+
+from moe_layers import MoEConfig
+from moe_recipes.hosts import Host, Weight
+from moe_recipes.recipe.schema import Recipe
+
+
+class Costs(NamedTuple):
+    """In bytes, on the pipeline stage that needs most memory."""
+
+    state: float  # weights, gradients and the optimizer's
+    activations: float  # kept for backward
+    tokens: float  # sent in a step: to and from experts
+    gradients: float  # ... to add up gradients, and to share a sharded optimizer's results
+    other: float  # ... between tensor ranks, and to neighbouring stages
+
+    @property
+    def memory(self) -> float:
+        return self.state + self.activations
+
+    @property
+    def sent(self) -> float:
+        return self.tokens + self.gradients + self.other
+
+
+def _all_reduce(size: float, ranks: int) -> float:
+    """Round a ring."""
+    return 2 * size * (ranks - 1) / ranks
+
+
+class Estimate:
+    def __init__(self, recipe: Recipe, host: Host, weights: list[Weight], vocab_size: int) -> None:
+        self._recipe, self._host, self._weights, self._vocab = recipe, host, weights, vocab_size
+        self._parallel, self._model = recipe.parallel, recipe.model
+        self._bytes = 4 if recipe.train.precision == "fp32" else 2
+        self._dense_ranks = recipe.parallel.tensor if host.splits_sequences else 1
+        self._tokens = recipe.train.micro_batch * recipe.data.sequence_length / self._dense_ranks
+        self._microbatches = recipe.train.micro_batches // recipe.parallel.data_size
+        configs, model = iter(recipe.moe_layers), recipe.model
+        # Each layer's index in its stack, whether it attends to an encoder too, and its experts.
+        self._layers = [
+            (
+                at,
+                crosses,
+                next(configs) if recipe.moe and at in model.moe_positions(depth) else None,
+            )
+            for depth, crosses in ((model.encoder_layers, False), (model.layers, recipe.translates))
+            for at in range(depth)
+        ]
+
+    def costs(self) -> Costs:
+        return max(map(self._of_stage, range(self._parallel.pipeline)), key=lambda one: one.memory)
+
+    def _of_stage(self, stage: int) -> Costs:
+        stages, recomputes = self._parallel.pipeline, self._recipe.train.recompute
+        depth = len(self._layers) // stages
+        layers = self._layers[stage * depth : (stage + 1) * depth]
+        row = self._tokens * self._model.dim * self._bytes
+        kept = [self._attention(at) * (1 + crosses) + self._ffn(moe) for at, crosses, moe in layers]
+        waiting = min(stages - stage, self._microbatches)  # microbatches between their two passes
+        activations = waiting * depth * row + max(kept) if recomputes else waiting * sum(kept)
+        if stage == stages - 1:
+            activations += 2 * row + self._tokens * self._vocab * 4
+        passes = self._microbatches * (3 if recomputes else 2)
+        tokens = passes * sum(self.exchanged(moe) for _, _, moe in layers if moe)
+        # Each dense block gathers its tokens and scatters its result.
+        blocks = sum(1 + (moe is None) for _, _, moe in layers)
+        other = passes * blocks * _all_reduce(row * self._dense_ranks, self._dense_ranks)
+        other += self._microbatches * row * ((stage > 0) + (stage < stages - 1))
+        state, gradients = self._state(stage)
+        return Costs(state, activations, tokens, gradients, other)
+
+    def _state(self, stage: int) -> tuple[float, float]:
+        parallel, footprint = self._parallel, self._host.footprint(self._recipe)
+        last, sharded = parallel.pipeline - 1, self._recipe.train.shard_optimizer
+        expert_ranks = parallel.expert * parallel.expert_tensor_size
+        state = sent = 0.0
+        for weight in self._weights:
+            if weight.layer is None:
+                stages = {last if weight.last_stage else 0, *([last] if weight.tied else ())}
+            else:
+                stages = {weight.layer * parallel.pipeline // self._model.layers}
+            if stage in stages:
+                parts = {"expert": expert_ranks, "tensor": self._dense_ranks, None: 1}
+                size, copies = weight.size / parts[weight.split_by], parallel.data_size
+                if weight.split_by == "expert":
+                    copies = parallel.data_size * parallel.tensor // expert_ranks
+                state += size * (
+                    footprint.always + footprint.optimizer / (copies if sharded else 1)
+                )
+                travels = (footprint.reduced + self._bytes) / 2 if sharded else footprint.reduced
+                sent += _all_reduce(size * travels, copies)
+        return state, sent
+
+    def _destinations(self, moe: MoEConfig) -> tuple[float, int]:
+        """The chance that a token goes to a given rank, and the number of ranks."""
+        parallel, experts = self._parallel, moe.num_experts
+        misses = math.comb(experts - experts // parallel.expert, moe.top_k)
+        copies = parallel.expert_tensor_size if self._host.splits_sequences else 1
+        return 1 - misses / math.comb(experts, moe.top_k), parallel.expert * copies
+
+    def exchanged(self, moe: MoEConfig) -> float:
+        """By one forward pass of one layer."""
+        chance, ranks = self._destinations(moe)
+        row = moe.model_dim * self._bytes
+        sent = chance * (ranks - 1) * (2 * row + 8 * moe.top_k)
+        if not self._host.splits_sequences:
+            sent += _all_reduce(row, self._parallel.tensor)
+        return self._tokens * sent
+
+    def _attention(self, index: int) -> float:
+        model, sparse = self._model, self._recipe.attention
+        head = model.head_dim or model.dim // model.heads
+        numbers = 2 * model.dim + 2 * model.heads * head
+        if sparse and (sparse.layers is None or index in sparse.layers):
+            numbers += 2 * (model.kv_heads or model.heads) * head
+        else:  # the hosts' own attention keeps every score
+            numbers += 2 * model.heads * head + model.heads * self._recipe.data.sequence_length
+        return self._tokens * numbers * self._bytes
+
+    def _ffn(self, moe: MoEConfig | None) -> float:
+        model = self._model
+        numbers = 2.0 * model.dim
+        if moe is None:
+            numbers += model.ffn_dim * (4 if model.activation == "swiglu" else 2)
+            return self._tokens * numbers * self._bytes
+        chance, ranks = self._destinations(moe)
+        split = 1 if self._host.splits_sequences else self._parallel.tensor
+        numbers += (moe.top_k * moe.hidden_dim / split + moe.shared.hidden_dim) * (1 + moe.gated)
+        numbers += chance * ranks * model.dim * (ranks > 1)
+        return self._tokens * (numbers * self._bytes + 8 * moe.num_experts + 32 * moe.top_k)

@@ -1,0 +1,114 @@
+"""`moe-layers plan`: a recipe's size, and what each layout of it costs on a number of devices."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from moe_layers.options import ConfigError
+from moe_recipes.check.adjusting import with_values
+from moe_recipes.data.corpus import Corpus
+from moe_recipes.hosts import Host, Weight
+from moe_recipes.plan.costs import Estimate
+from moe_recipes.quiet import quiet
+from moe_recipes.recipe.conflicts import check_together
+from moe_recipes.recipe.schema import Parallel, Recipe
+from moe_recipes.run.train import checked_host
+
+_SIZES = ("data", "expert", "tensor", "expert_tensor", "pipeline")
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def layouts(recipe: Recipe, host: Host, devices: int) -> Iterator[Recipe]:
+    """Every one that `moe-layers train` would accept."""
+    for pipeline, tensor in itertools.product(_divisors(devices), repeat=2):
+        stage = devices // pipeline
+        of_experts = _divisors(stage) if recipe.moe else [1]
+        for expert, split in itertools.product(of_experts, repeat=2):
+            if stage % tensor or stage % (expert * split):
+                continue
+            parallel = Parallel(
+                stage // tensor, expert, tensor, split if recipe.moe else None, pipeline
+            )
+            try:
+                check_together(candidate := replace(recipe, parallel=parallel))
+                host.check(candidate)
+            except ConfigError:
+                continue
+            yield candidate
+
+
+def count_parameters(recipe: Recipe, weights: list[Weight]) -> tuple[int, int]:
+    """All, and those that a token meets. An expert has the same size in every layer."""
+    total = sum(weight.size for weight in weights)
+    experts = sum(layer.num_experts for layer in recipe.moe_layers)
+    idle = experts - sum(layer.top_k for layer in recipe.moe_layers)
+    in_experts = sum(weight.size for weight in weights if weight.split_by == "expert")
+    return total, total - in_experts * idle // max(experts, 1)
+
+
+def _sizes(parallel: Parallel) -> dict[str, int]:
+    known = replace(parallel, data=parallel.data_size, expert_tensor=parallel.expert_tensor_size)
+    return {name: getattr(known, name) for name in _SIZES}
+
+
+def make_plan(recipe: Recipe, devices: int) -> dict[str, Any]:
+    host = checked_host(recipe)
+    vocab_size = host.vocab_size(recipe, Corpus(recipe, is_read=False))
+    with quiet():
+        alone = with_values(recipe, {"parallel": None, "train.init_from": None})
+        weights = host.weights(alone, vocab_size)
+    rows: list[dict[str, Any]] = []
+    for candidate in layouts(recipe, host, devices):
+        costs = Estimate(candidate, host, weights, vocab_size).costs()
+        figures = {"memory": costs.memory, "sent": costs.sent} | costs._asdict()
+        rows.append(
+            _sizes(candidate.parallel)
+            | {"in_recipe": _sizes(candidate.parallel) == _sizes(recipe.parallel)}
+            | {"estimated_bytes": {name: round(size) for name, size in figures.items()}}
+        )
+    rows.sort(key=lambda row: tuple(row["estimated_bytes"].values()))
+    total, active = count_parameters(recipe, weights)
+    return {"parameters": total, "active_parameters": active, "devices": devices, "layouts": rows}
+
+
+def _in_units(size: float) -> str:
+    power = min(max((int(size).bit_length() - 1) // 10, 0), 4)
+    return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}" if size else "0"
+
+
+def plan(recipe: Recipe, devices: int | None, as_json: bool) -> int:
+    found = make_plan(recipe, devices or recipe.parallel.ranks)
+    if not found["layouts"]:
+        raise ConfigError(
+            f"no layout fits --devices {devices}: the data-parallel ranks must divide "
+            f"train.micro_batches ({recipe.train.micro_batches}), so change one of the two"
+        )
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return 0
+    columns = ("memory", "state", "activations", "sent", "tokens", "gradients", "other")
+    table: list[tuple[str, ...]] = [
+        ("", *_SIZES, "MEMORY", "state", "activations", "SENT", *columns[4:])
+    ]
+    for row in found["layouts"]:
+        costs = (_in_units(row["estimated_bytes"][name]) for name in columns)
+        table.append(("*" * row["in_recipe"], *(str(row[name]) for name in _SIZES), *costs))
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    print(
+        f"{found['parameters']:,} parameters, {found['active_parameters']:,} of them active for "
+        f"a token\n\nEstimates for {found['devices']} devices: the MEMORY of a rank, and the "
+        "bytes that it has SENT after one step.\n"
+    )
+    for line in table:
+        print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+    print(
+        "\n* is the recipe's own; choose another with parallel.data=... and so on. The estimates "
+        "take routing\nto be even, and leave out temporary buffers and the device's runtime: "
+        "keep a fifth of it free."
+    )
+    return 0

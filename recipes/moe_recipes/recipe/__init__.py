@@ -1,0 +1,1 @@
+"""A recipe's keys, and how YAML becomes one."""

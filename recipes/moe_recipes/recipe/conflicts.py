@@ -1,0 +1,122 @@
+"""Keys of a recipe that contradict each other, or that a host cannot honour."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+from moe_layers.options import ConfigError, as_text, value_at
+from moe_layers.parallel.sizes import check_layout
+
+if TYPE_CHECKING:
+    from moe_recipes.recipe.schema import Recipe
+
+_MOST_LAYERS = 10_000
+
+
+def require_values(recipe: Recipe, allowed: dict[str, tuple[Any, ...]]) -> None:
+    """For a host's `check`: the only values that it can honour, by key."""
+    for key, values in allowed.items():
+        if (value := value_at(recipe, key)) not in values:
+            use = " or ".join("null" if one is None else as_text(one) for one in values)
+            raise ConfigError(
+                f"{key}={as_text(value)} is not supported by host={recipe.host}: "
+                f"use {use}, or the other host"
+            )
+
+
+def require_divisor(name: str, size: int, divided: str, value: int) -> None:
+    if value % size:
+        divisors = [divisor for divisor in range(1, min(value, 2**16) + 1) if value % divisor == 0]
+        nearest = sorted(divisors, key=lambda divisor: abs(divisor - size))[:2]
+        raise ConfigError(
+            f"{name}={size} is not allowed: use a divisor of {divided} ({value}), "
+            f"such as {' or '.join(map(str, sorted(nearest)))}"
+        )
+
+
+def check_together(recipe: Recipe) -> None:
+    _check_model(recipe)
+    _check_data(recipe)
+    _check_layout(recipe)
+
+
+def _check_model(recipe: Recipe) -> None:
+    model = recipe.model
+    for name in ("layers", "encoder_layers"):
+        if getattr(model, name) > _MOST_LAYERS:
+            raise ConfigError(f"model.{name} is too large: use at most {_MOST_LAYERS}")
+    if not model.head_dim:
+        require_divisor("model.heads", model.heads, "model.dim", model.dim)
+    if model.kv_heads:
+        require_divisor("model.kv_heads", model.kv_heads, "model.heads", model.heads)
+    if recipe.moe and model.moe_every > model.layers:
+        raise ConfigError(
+            f"model.moe_every={model.moe_every} leaves no MoE layer: "
+            f"use at most model.layers ({model.layers}), or moe=null for a dense model"
+        )
+    if recipe.moe and not recipe.moe_layers:
+        raise ConfigError(
+            f"model.dense_layers={model.dense_layers} leaves no MoE layer: "
+            "use fewer, or moe=null for a dense model"
+        )
+    if not recipe.moe and model.experts_per_layer:
+        raise ConfigError("model.experts_per_layer needs experts, and moe is null")
+    if recipe.attention:
+        recipe.attention.layers_of(model.layers)
+        longest, length = recipe.attention.max_seq_length, recipe.data.sequence_length
+        if longest and longest < length:
+            raise ConfigError(
+                f"attention.max_seq_length={longest} is not allowed: "
+                f"use at least data.sequence_length ({length})"
+            )
+
+
+def _check_layout(recipe: Recipe) -> None:
+    parallel = recipe.parallel
+    for layer in dict.fromkeys(recipe.moe_layers):
+        if not parallel.expert_tensor:
+            require_divisor("parallel.tensor", parallel.tensor, "moe.hidden_dim", layer.hidden_dim)
+        try:
+            stage = parallel.data_size * parallel.tensor
+            # Where `data` is not given, it follows whichever layout is chosen instead.
+            any_stage = math.lcm(stage, layer.num_experts * parallel.expert_tensor_size)
+            ranks = stage if parallel.data else any_stage
+            check_layout(parallel.expert, parallel.expert_tensor_size, ranks, layer)
+        except ConfigError as error:
+            raise ConfigError(
+                f"parallel.expert and parallel.expert_tensor (which defaults to tensor): {error}"
+            ) from None
+    require_divisor("parallel.nodes", parallel.nodes, "the number of ranks", parallel.ranks)
+    per_node = recipe.moe and recipe.moe.exchange.ranks_per_node
+    if per_node and per_node < (exchanging := parallel.expert * parallel.expert_tensor_size):
+        require_divisor(
+            "moe.exchange.ranks_per_node", per_node, "the ranks that exchange tokens", exchanging
+        )
+    if not recipe.moe and (parallel.expert > 1 or parallel.expert_tensor):
+        raise ConfigError(
+            "parallel.expert and parallel.expert_tensor need experts, and moe is null"
+        )
+    if recipe.train.micro_batches % parallel.data_size:
+        raise ConfigError(
+            f"train.micro_batches={recipe.train.micro_batches} cannot be shared among "
+            f"{parallel.data_size} data-parallel ranks: use a multiple of that, or fewer ranks"
+        )
+
+
+def _check_data(recipe: Recipe) -> None:
+    given = {name for name, value in dataclasses.asdict(recipe.data).items() if value}
+    of_pairs = {"source", "target", "valid_source", "valid_target"}
+    for name in sorted(given & ({"text", "valid"} if recipe.translates else of_pairs)):
+        cure = "use data.source and data.target" if recipe.translates else "set it above 0"
+        raise ConfigError(
+            f"data.{name} does not suit model.encoder_layers={recipe.model.encoder_layers}: {cure}"
+        )
+    for pair in ({"source", "target"}, {"valid_source", "valid_target"}):
+        for name in pair - given if pair & given else ():
+            raise ConfigError(f"data.{name} is missing: translation needs both languages")
+    if "valid" in given and recipe.data.valid == recipe.data.binarized:
+        raise ConfigError("data.valid is data.binarized, so it would be trained on: set it to null")
+    for name in sorted(given & {"text", *of_pairs}) if "binarized" in given else ():
+        raise ConfigError(f"data.{name} and data.binarized are both given: set one to null")

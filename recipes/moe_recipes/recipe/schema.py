@@ -1,0 +1,313 @@
+"""The keys of a recipe. `moe.*` is `MoEConfig` itself."""
+
+import dataclasses
+import math
+import re
+from dataclasses import MISSING, dataclass
+from pathlib import Path
+from typing import Any
+
+from moe_layers import Capacity, MoEConfig, presets
+from moe_layers.attention.patterns import MODES
+from moe_layers.attention.settings import AttentionSettings
+from moe_layers.config import EXPERTS_PER_LAYER, experts_of_layers
+from moe_layers.options import (
+    ConfigError,
+    Option,
+    flatten,
+    option,
+    options_of,
+    suggest,
+    unflatten,
+    value_at,
+)
+from moe_recipes.recipe.conflicts import check_together
+from moe_recipes.recipe.paths import expand_home
+
+# A host has another default for the first, and the second says that there is a capacity.
+_STATED = ("routing.bias", "capacity.factor")
+
+# `affects="speed"` marks the keys that may differ when a run resumes.
+
+
+def _files(help: str) -> Any:
+    """A resume compares their content, not their names."""
+    return option(None, help=help, affects="speed")
+
+
+def _size(help: str) -> Any:
+    return option(None, help=help, at_least=1)
+
+
+@dataclass(frozen=True)
+class Data:
+    text: str | None = _files("files, folders or globs to learn (default: Python's own manual)")
+    valid: str | None = _files("the same, or a Megatron prefix, to hold out (default: the end)")
+    source: str | None = _files("translation: a sentence per line (default: numbers in English)")
+    target: str | None = _files("translation: the same lines in the other language")
+    valid_source: str | None = _files("translation: lines to hold out (default: the last ones)")
+    valid_target: str | None = _files("translation: those lines in the other language")
+    binarized: str | None = _files("the host's own data: fairseq's folder, or Megatron's prefix")
+    text_key: str = option("text", help="the field that is read from JSON Lines", affects="speed")
+    tokenizer: str | None = _files(
+        "a SentencePiece model, a tokenizer.json, or a Hugging Face name (default: bytes)"
+    )
+    sequence_length: int = option(64, help="tokens per sequence", at_least=2)
+
+
+@dataclass(frozen=True)
+class Model:
+    layers: int = option(2, help="transformer layers; in translation, the decoder's", at_least=1)
+    encoder_layers: int = option(0, help="above 0, the model translates (fairseq)", at_least=0)
+    dim: int = option(96, help="width of a token", at_least=2)
+    heads: int = option(4, help="attention heads", at_least=1)
+    kv_heads: int | None = _size("key and value heads (Megatron; default: heads)")
+    head_dim: int | None = _size("width of a head (Megatron; default: dim / heads)")
+    qk_norm: bool = option(False, help="normalise each head's queries and keys (Megatron)")
+    ffn_dim: int = option(256, help="hidden width of the dense layers", at_least=1)
+    activation: str = option(
+        "gelu",
+        help="of the dense layers (relu: fairseq; swiglu: Megatron)",
+        choices=("gelu", "relu", "swiglu"),
+    )
+    norm: str = option("layer", help="the norms (rms: Megatron)", choices=("layer", "rms"))
+    norm_epsilon: float | None = option(None, help="(Megatron; default: 1e-5)", above=0)
+    rope_base: int | None = _size("use rotary positions with this base (Megatron)")
+    vocab_size: int | None = _size("rows of the embedding (default: as the tokenizer needs)")
+    tie_embeddings: bool | None = option(
+        None, help="share them with the output (default: in Megatron and in translation)"
+    )
+    moe_every: int = option(1, help="every n-th layer is an MoE layer", at_least=1)
+    dense_layers: int = option(0, help="but this many first layers are dense", at_least=0)
+    experts_per_layer: tuple[int, ...] | None = option(
+        None, help=EXPERTS_PER_LAYER.rule.help, at_least=1
+    )
+    dropout: float = option(0.0, help="dropout on the residual branches", at_least=0, below=1)
+
+    def moe_positions(self, depth: int) -> list[int]:
+        return [at for at in range(self.dense_layers, depth) if (at + 1) % self.moe_every == 0]
+
+
+@dataclass(frozen=True)
+class Parallel:
+    data: int | None = option(
+        None,
+        help="data-parallel ranks (default: the fewest that fit expert)",
+        at_least=1,
+        affects="speed",
+    )
+    expert: int = option(1, help="ranks that share out the experts", at_least=1, affects="speed")
+    tensor: int = option(1, help="tensor-parallel ranks", at_least=1, affects="speed")
+    expert_tensor: int | None = option(
+        None, help="ranks that share one expert (default: tensor)", at_least=1, affects="speed"
+    )
+    pipeline: int = option(1, help="pipeline stages (Megatron)", at_least=1, affects="speed")
+    nodes: int = option(1, help="machines that share out the ranks", at_least=1, affects="speed")
+
+    @property
+    def expert_tensor_size(self) -> int:
+        return self.expert_tensor or self.tensor
+
+    @property
+    def data_size(self) -> int:
+        """By default the smallest that gives a stage enough ranks for one copy of its experts."""
+        return (
+            self.data or math.lcm(self.expert * self.expert_tensor_size, self.tensor) // self.tensor
+        )
+
+    @property
+    def ranks(self) -> int:
+        return self.data_size * self.tensor * self.pipeline
+
+
+@dataclass(frozen=True)
+class Train:
+    steps: int = option(100, help="length of the run and its schedule", at_least=1, affects="speed")
+    stop_after: int | None = option(
+        None, help="save and stop at this step", at_least=1, affects="speed"
+    )
+    micro_batch: int = option(4, help="sequences per microbatch", at_least=1)
+    micro_batches: int = option(4, help="microbatches per step, over all ranks", at_least=1)
+    lr: float = option(1e-3, help="peak learning rate; it falls linearly to a tenth", above=0)
+    warmup_steps: int = option(10, help="steps over which it rises from 0", at_least=0)
+    weight_decay: float = option(0.01, help="AdamW's weight decay", at_least=0)
+    clip_norm: float = option(1.0, help="largest gradient norm; 0 is no limit", at_least=0)
+    label_smoothing: float = option(0.0, help="(fairseq)", at_least=0, below=1)
+    seed: int = option(1, help="seeds weights, data order and dropout", at_least=1, below=2**31)
+    precision: str = option("fp32", help="dtype of the model", choices=("fp32", "bf16", "fp16"))
+    device: str = option(
+        "auto", help="where to run", choices=("auto", "cpu", "cuda"), affects="speed"
+    )
+    recompute: bool = option(
+        False, help="keep only each layer's input for backward", affects="speed"
+    )
+    shard_optimizer: bool = option(
+        False, help="share its state among data-parallel ranks (Megatron)", affects="speed"
+    )
+    tensorboard: bool = option(False, help="also log to OUT/tensorboard", affects="speed")
+    init_from: str | None = option(
+        None, help="a checkpoint of the same host and model whose weights start the run"
+    )
+    save_every: int = option(1000, help="steps between checkpoints", at_least=1, affects="speed")
+
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.stop_after or self.steps)
+
+    @property
+    def final_lr(self) -> float:
+        return self.lr / 10
+
+
+@dataclass(frozen=True)
+class _Settings:
+    host: str = option(help="fairseq or megatron")
+    out: str = option(help="the run's folder; the same one again resumes", affects="speed")
+    data: Data = Data()
+    model: Model = Model()
+    moe: MoEConfig | None = None
+    attention: AttentionSettings | None = None
+    parallel: Parallel = Parallel()
+    train: Train = Train()
+
+
+@dataclass(frozen=True)
+class Recipe(_Settings):
+    host_args: tuple[str, ...] = ()
+
+    @property
+    def moe_options(self) -> dict[str, Any]:
+        """What a host's flags must say, by path. Routing at its default is left to `host_args`."""
+        values = flatten(self.moe) | {"experts_per_layer": self.model.experts_per_layer}
+        plain = flatten(MoEConfig(1, 1, 1, 1, capacity=Capacity()))
+        return {
+            path: value
+            for path, value in values.items()
+            if value is not None
+            and (value != plain.get(path) or "." not in path or path in _STATED)
+        }
+
+    @property
+    def translates(self) -> bool:
+        return self.model.encoder_layers > 0
+
+    @property
+    def moe_layers(self) -> list[MoEConfig]:
+        if self.moe is None:
+            return []
+        model = self.model
+        layers = sum(len(model.moe_positions(n)) for n in (model.encoder_layers, model.layers))
+        counts = experts_of_layers(model.experts_per_layer, layers, "model.experts_per_layer")
+        return [
+            dataclasses.replace(self.moe, num_experts=count or self.moe.num_experts)
+            for count in counts
+        ]
+
+    @property
+    def folder(self) -> Path:
+        return expand_home(self.out)
+
+    @property
+    def prepared(self) -> Path:
+        return self.folder / "data"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.folder / "metrics.jsonl"
+
+    @property
+    def stop_file(self) -> Path:
+        """Once it exists, the host saves and stops."""
+        return self.folder / "stop"
+
+    @property
+    def tensorboard(self) -> Path | None:
+        return self.folder / "tensorboard" if self.train.tensorboard else None
+
+
+# The keys that are not options.
+WORDS = {
+    "extends": "a recipe whose keys this one starts from: a path from this file, or a bundled name",
+    "host_args": "more words for the host's command: a list, or one string",
+}
+# A layer's width is `model.dim`.
+KEYS = {path: option for path, option in options_of(_Settings).items() if path != "moe.model_dim"}
+KEYS["moe.preset"] = presets.PRESET  # it leaves only its values in a `Recipe`
+# A list of paths is kept as one text, with a path on each line.
+PATH_LISTS = tuple(
+    f"data.{name}" for name in ("text", "valid", "source", "target", "valid_source", "valid_target")
+)
+SECTIONS = {path[:at] for path in KEYS for at, letter in enumerate(path) if letter == "."}
+
+
+def values_of(recipe: Recipe) -> dict[str, Any]:
+    """Every key with its value, defaults included."""
+    return {path: value_at(recipe, path) for path in KEYS}
+
+
+def _check(key: str, value: Any) -> Any:
+    if key in SECTIONS:
+        inner = ", ".join(path for path in KEYS if path.startswith(key + "."))
+        raise ConfigError(f"{key}={value!r} is not allowed: it is a section, with the keys {inner}")
+    if key not in KEYS:
+        raise ConfigError(f"{key} is not a key: {suggest(key, [*KEYS, *SECTIONS, *WORDS])}")
+    declared: Option = KEYS[key]
+    if declared.kind is tuple and isinstance(value, list):
+        value = ",".join(value)
+    elif key in PATH_LISTS and isinstance(value, list):
+        value = "\n".join(value)
+    if key.startswith("data.") and value == "":
+        raise ConfigError(f"{key} is empty: give it a value, or null for the default")
+    return declared.parse(value, key) if isinstance(value, str) else declared.check(value, key)
+
+
+def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:
+    """Check the values, by dotted key. None stands for the default."""
+    checked = {
+        key: _check(key, value)
+        for key, value in values.items()
+        if value is not None or key not in {*KEYS, *SECTIONS}
+    }
+    required = [key for key, declared in KEYS.items() if declared.default is MISSING]
+    if any(key.startswith("moe.") for key in checked):
+        required += ["moe.num_experts", "moe.hidden_dim"]
+        checked["moe.model_dim"] = checked.get("model.dim", Model.dim)
+    if any(key.startswith("attention.") for key in checked):
+        required.append("attention.mode")
+    for key in required:
+        if checked.get(key) in (None, ""):
+            raise ConfigError(f"{key} is missing: {KEYS[key].rule.help}")
+    try:
+        settings = unflatten(_Settings, _with_preset(checked, values))
+        members = {one.name: getattr(settings, one.name) for one in dataclasses.fields(settings)}
+        recipe = Recipe(**members, host_args=host_args)
+        check_together(recipe)
+    except ConfigError as error:
+        text = str(error).replace("MoEConfig.", "moe.").replace("Capacity.", "moe.capacity.")
+        layouts = "|".join(kind.__name__ for kind in MODES.values())
+        raise ConfigError(re.sub(rf"^({layouts})\.", "attention.", text)) from None
+    return recipe
+
+
+def _with_preset(checked: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A key or a section that is null has its plain default, not the preset's value."""
+    if not checked.get("moe.preset"):
+        return checked
+    nulls = tuple(f"{key}." for key, value in given.items() if value is None and key != "moe")
+    stated = dict.fromkeys(key for key in KEYS if f"{key}.".startswith(nulls)) | checked
+    of_moe = {key[4:]: value for key, value in stated.items() if key.startswith("moe.")}
+    # One config serves all layers, so it gets what the preset gives for each of their sizes.
+    counts = checked.get("model.experts_per_layer") or [of_moe["num_experts"]]
+    first, *others = (
+        presets.fill(checked["moe.preset"], of_moe | {"num_experts": count}) for count in counts
+    )
+    filled = {
+        path: value
+        for path, value in first.items()
+        if path == "num_experts" or all(other.get(path) == value for other in others)
+    }
+    return checked | {f"moe.{path}": value for path, value in filled.items()}

@@ -1,0 +1,1 @@
+"""Launch a host's training command, follow it, and resume it."""

@@ -1,0 +1,70 @@
+"""A run remembers its settings, so that it cannot be resumed as something else."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from moe_layers.checkpoint import allowed_changes
+from moe_layers.monitoring.metrics import replace_text
+from moe_layers.options import ConfigError
+from moe_recipes.recipe import schema
+from moe_recipes.recipe.paths import expand_home
+from moe_recipes.recipe.schema import KEYS, Recipe
+
+FILE = "run.json"
+_DATA = "data.text"  # holds the checksum of the tokens, wherever they came from
+
+
+def _settings(recipe: Recipe, fingerprint: str | None) -> dict[str, Any]:
+    values = schema.values_of(recipe)
+    fixed = {key: value for key, value in values.items() if KEYS[key].rule.affects != "speed"}
+    if fingerprint:
+        fixed[_DATA] = f"a text with checksum {fingerprint}"
+    as_stored: dict[str, Any] = json.loads(json.dumps(fixed))
+    return as_stored
+
+
+def remember(recipe: Recipe, fingerprint: str) -> None:
+    replace_text(recipe.folder / FILE, json.dumps(_settings(recipe, fingerprint), indent=2) + "\n")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text()))
+    except (ValueError, TypeError):
+        raise ConfigError(
+            f"{path} is damaged: delete it, and run the same `moe-layers train` again"
+        ) from None
+
+
+def recall(out: str) -> Recipe:
+    """The run's model and schedule, on one process."""
+    path = expand_home(out) / FILE
+    if not path.is_file():
+        raise ConfigError(f"{out} holds no {FILE}: give the `out` of a `moe-layers train`")
+    values = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in _read(path).items()
+        if key != _DATA
+    }
+    return schema.build(values | {"out": out}, ())
+
+
+def refuse_changes(recipe: Recipe, fingerprint: str | None = None) -> None:
+    path = recipe.folder / FILE
+    if not path.exists() or not any(recipe.checkpoints.glob("*")):
+        return
+    saved, allowed, changes = _read(path), allowed_changes(), []
+    for key, value in _settings(recipe, fingerprint).items():
+        # A key may be newer than the run. The checkpoint's own stamp covers the layers' keys.
+        absent = value if key.startswith(("moe.", "attention.")) else KEYS[key].default
+        if (before := saved.get(key, absent)) != value and key.removeprefix("moe.") not in allowed:
+            name = "the data" if key == _DATA else key
+            changes.append(f"  {name} is {value!r} now and was {before!r}")
+            if key == _DATA:
+                changes.append("  (that is of the tokens: the corpus or data.tokenizer differs)")
+    if changes:
+        raise ConfigError(
+            "\n".join([f"{recipe.out} holds a run with other settings:", *changes])
+            + "\nUse its settings to resume it, or another `out` to start anew."
+        )

@@ -1,0 +1,168 @@
+"""`moe-layers train` and `prepare`: make the data, run the host, show its progress."""
+
+import contextlib
+import functools
+import shlex
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from moe_layers.monitoring.metrics import keep_steps_up_to, read_ends
+from moe_layers.options import ConfigError
+from moe_recipes.data.corpus import Corpus
+from moe_recipes.data.prepared import describe, prepare
+from moe_recipes.hosts import Host, find_host, word_for
+from moe_recipes.quiet import quiet
+from moe_recipes.recipe.paths import expand_home
+from moe_recipes.recipe.schema import Recipe
+from moe_recipes.run import resume
+from moe_recipes.run.cluster import Node, on_every_rank, sbatch_script
+from moe_recipes.run.launch import choose_device, count_gpus, run_with_progress
+
+
+def checked_host(recipe: Recipe) -> Host:
+    find_host(recipe.host, installed=False).check(recipe)
+    if recipe.train.tensorboard and not find_spec("tensorboard"):
+        raise ModuleNotFoundError(name="tensorboard")
+    return find_host(recipe.host)
+
+
+def _checked(recipe: Recipe) -> tuple[Host, Corpus]:
+    """All that can be refused at once."""
+    host, corpus = checked_host(recipe), Corpus(recipe)
+    if recipe.data.binarized:
+        host.binarized_files(recipe)
+    start = recipe.train.init_from
+    if start and not expand_home(start).exists() and not any(recipe.checkpoints.glob("*")):
+        raise ConfigError(f"train.init_from={start} does not exist: give a checkpoint")
+    resume.refuse_changes(recipe)
+    corpus.glance()
+    host.vocab_size(recipe, corpus)
+    return host, corpus
+
+
+def _prepare(host: Host, corpus: Corpus, recipe: Recipe) -> None:
+    # Leaving by an exception removes the half-written data.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with quiet():
+            made = prepare(host, corpus, recipe, functools.partial(resume.refuse_changes, recipe))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    resume.remember(recipe, made.fingerprint)
+
+
+def prepare_only(recipe: Recipe) -> int:
+    host, corpus = _checked(recipe)
+    with _owning(recipe):
+        _prepare(host, corpus, recipe)
+    print(f"the data is ready in {recipe.prepared}")
+    return 0
+
+
+def dry_run(recipe: Recipe, node: Node, arguments: Sequence[str]) -> int:
+    """The command alone goes to stdout. Neither the corpus nor the GPUs need to be here."""
+    host, device = checked_host(recipe), choose_device(recipe, must_fit=False)
+    command = host.command(recipe, device, host.vocab_size(recipe, Corpus(recipe, is_read=False)))
+    hidden = ["env", "CUDA_VISIBLE_DEVICES="] if device == "cpu" and count_gpus() else []
+    print(shlex.join([*hidden, *on_every_rank(command, recipe, node)]))
+    if not describe(recipe.prepared).fingerprint:
+        first = shlex.join(["moe-layers", "prepare", *arguments])
+        print(f"nothing was written. Its data comes from: {first}", file=sys.stderr)
+    if recipe.stop_file.exists():
+        print(f"remove {recipe.stop_file} first, or it stops after a step", file=sys.stderr)
+    return 0
+
+
+def write_sbatch(recipe: Recipe, path: Path, arguments: Sequence[str]) -> int:
+    _checked(recipe)
+    try:
+        if path.exists() and "-m moe_recipes train" not in path.read_text(errors="replace"):
+            raise ConfigError(f"--slurm {path} would replace another file: name a new one")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(sbatch_script(recipe, arguments))
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be written ({error.strerror}): use another") from None
+    print(f"wrote {path}. Submit it with your own --partition and --time:")
+    print(shlex.join(["sbatch", word_for(path)]))
+    return 0
+
+
+def train(recipe: Recipe, node: Node) -> int:
+    """Returns the exit status. The first node alone owns `out` and prepares the data."""
+    host, corpus = _checked(recipe)
+    leads = node.rank == 0
+    with _owning(recipe) if leads else contextlib.nullcontext():
+        device = choose_device(recipe)
+        if leads:
+            recipe.stop_file.unlink(missing_ok=True)
+            _prepare(host, corpus, recipe)
+        done = host.saved_step(recipe)
+        if done >= recipe.train.last_step:
+            print(
+                f"{recipe.out} is already at step {done}: raise train.steps, or use another `out`"
+            )
+        else:
+            if leads:
+                keep_steps_up_to(recipe.metrics, done)
+            command = host.command(recipe, device, host.vocab_size(recipe, corpus))
+            try:
+                if status := run_with_progress(command, recipe, done, node):
+                    return status
+            finally:
+                if leads:
+                    recipe.stop_file.unlink(missing_ok=True)
+    if leads:
+        print(_summary(recipe))
+    return 0
+
+
+@contextlib.contextmanager
+def _owning(recipe: Recipe) -> Iterator[None]:
+    """If the run is refused, the folders that it made go away again."""
+    folder = recipe.folder.absolute()
+    with contextlib.ExitStack() as stack:
+        try:
+            made = [one for one in (folder, *folder.parents) if not one.exists()]
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / ".lock", blocking=False))
+        except Timeout:
+            raise ConfigError(
+                f"out={recipe.out} is in use by another run: wait, or use another"
+            ) from None
+        except OSError as error:
+            raise ConfigError(
+                f"out={recipe.out} cannot be written ({error.strerror}): use another"
+            ) from None
+        try:
+            yield
+        finally:
+            if [file.name for file in folder.iterdir()] == [".lock"]:
+                (folder / ".lock").unlink()
+                for one in made:
+                    with contextlib.suppress(OSError):
+                        one.rmdir()
+
+
+def _summary(recipe: Recipe) -> str:
+    if not (ends := read_ends(recipe.metrics)):
+        return f"{recipe.metrics} holds no steps"
+    first, last = ends
+    lines = [
+        f"{recipe.host}: loss {first['loss']:.3f} at step {first['step']} -> "
+        f"{last['loss']:.3f} at step {last['step']}"
+    ]
+    if "backend" in last:
+        lines.append(
+            f"  back end: {last['backend']}; balance loss {last['balance_loss']:.3f} (1 is even)"
+        )
+    if last.get("dropped"):
+        lines.append(f"  {last['dropped']:.1%} of the choices found their expert full")
+    for number, load in enumerate(last.get("tokens_per_expert", ()), start=1):
+        lines.append(f"  tokens per expert in MoE layer {number}: {' '.join(map(str, load))}")
+    lines.append(f"  metrics, log and checkpoints: {recipe.out}")
+    return "\n".join([*lines, f"  next: moe-layers eval|generate|report {shlex.quote(recipe.out)}"])
