@@ -66,7 +66,7 @@ def _launch(kernel: Any, work: Work, plan: Schedule, *rest: Tensor | None) -> No
     _, heads, queries, dim = q.shape
     padded_dim, backward = max(next_power_of_2(dim), 16), kernel is kernels.attend_backward
 
-    def run(tiles: Tiles) -> None:
+    def run(tiles: Tiles) -> tuple[Tensor | None, ...]:
         kernel[(len(plan.tasks) * (work.block // tiles.OWNED),)](
             q, *q.stride()[:3], k, *k.stride()[:3], v, *v.stride()[:3],
             bias, *((0,) * 4 if bias is None else bias.stride()),
@@ -76,6 +76,7 @@ def _launch(kernel: Any, work: Work, plan: Schedule, *rest: Tensor | None) -> No
             DIM=dim, DIM_PADDED=padded_dim, BLOCK=work.block, CAUSAL=work.causal,
             PRECISION=dot_precision(q.dtype), **tiles._asdict(),
         )  # fmt: skip
+        return rest[-2:]  # what it wrote, for the tuner to compare
 
     results = sum(tensor is not None for tensor in rest)  # tells the three passes apart
     problem = ("attention", results, q.dtype, dim, work.block, bias is not None)

@@ -28,12 +28,13 @@ def forward(work: Work, keep: bool) -> tuple[Tensor, Tensor]:
     pre = work.x.new_empty(rows if keep else 0, projected)
     activations = work.x.new_empty(rows, work.w_out.shape[2])
 
-    def project_in(tiles: Tiles) -> None:
+    def project_in(tiles: Tiles) -> tuple[Tensor, Tensor]:
         _launch_over_rows(
             kernels.project_in, work, tiles, cdiv(projected, tiles.BLOCK_N),
             work.x, work.w_in, work.b_in, work.scores, plan.tokens, plan.offsets, work.keys,
             pre if keep else None, activations, **_activation_arguments(work),
         )  # fmt: skip
+        return pre, activations
 
     with on_device_of(work.x):
         _tuned("project_in", work, projected, project_in, work.x.shape[1], work.function)
@@ -44,17 +45,17 @@ def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted) -> Gradients
     plan, rows, hidden = work.plan, len(work.scores), work.w_out.shape[2]
     grad_pre, activations = torch.empty_like(pre), pre.new_empty(rows, hidden)
 
-    def pull_back(tiles: Tiles) -> Tensor:
+    def pull_back(tiles: Tiles) -> tuple[Tensor, ...]:
         score_parts = work.scores.new_zeros(rows, across := cdiv(hidden, tiles.BLOCK_N))
         _launch_over_rows(
             kernels.pull_back, work, tiles, across,
             grad, work.w_out, pre, work.scores, plan.tokens, plan.offsets, work.keys,
             grad_pre, activations, score_parts, **_activation_arguments(work),
         )  # fmt: skip
-        return score_parts.sum(1)
+        return score_parts.sum(1), grad_pre, activations
 
     with on_device_of(work.x):
-        grad_scores = _tuned("pull_back", work, hidden, pull_back, grad.shape[1], work.function)
+        grad_scores = _tuned("pull_back", work, hidden, pull_back, grad.shape[1], work.function)[0]
         return Gradients(
             _project_and_combine(work, grad_pre, work.w_in) if wanted.x else None,
             grad_scores,
@@ -102,12 +103,13 @@ def _project_and_combine(work: Work, source: Tensor, weights: Tensor) -> Tensor:
         return torch.zeros_like(work.x)
     per_row, out = source.new_empty(len(source), width), torch.empty_like(work.x)
 
-    def project_out(tiles: Tiles) -> None:
+    def project_out(tiles: Tiles) -> Tensor:
         _launch_over_rows(
             kernels.project_out, work, tiles, cdiv(width, tiles.BLOCK_N),
             source, weights, work.plan.offsets, per_row,
             DEPTH=weights.shape[1], DEPTH_STRIDE=depth_stride, COLUMN_STRIDE=column_stride,
         )  # fmt: skip
+        return per_row
 
     _tuned("project_out", work, width, project_out, weights.shape[1], depth_stride)
     kernels.combine[(cdiv(tokens, _SUM_ROWS), cdiv(width, _SUM_COLUMNS))](
@@ -123,13 +125,14 @@ def _sum_outer_products(work: Work, left: Tensor, right: Tensor, gather_left: bo
         return left.new_zeros(count, height, width)
     out = left.new_empty(count, height, width)
 
-    def run(tiles: Tiles) -> None:
+    def run(tiles: Tiles) -> Tensor:
         programs = count * cdiv(height, tiles.BLOCK_M) * cdiv(width, tiles.BLOCK_N)
         kernels.sum_outer_products[(programs,)](
             left, right, work.plan.tokens, work.plan.offsets, out, **tiles._asdict(),
             HEIGHT=height, WIDTH=width, GATHER_LEFT=gather_left,
             PRECISION=dot_precision(left.dtype),
         )  # fmt: skip
+        return out
 
     _tuned("sum_outer_products", work, width, run, height, gather_left)
     return out
