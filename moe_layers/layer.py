@@ -15,7 +15,7 @@ from moe_layers.experts.module import Experts
 from moe_layers.experts.shared import SharedExpert
 from moe_layers.kernels.exporting import exporting
 from moe_layers.kernels.precision import autocast_dtype, compute_dtype
-from moe_layers.kernels.select import FLOATS
+from moe_layers.kernels.select import FLOATS, INTEGERS
 from moe_layers.options import ConfigError
 from moe_layers.parallel.dispatch.exchange import check_exchange, exchange
 from moe_layers.parallel.dispatch.traffic import Traffic
@@ -79,12 +79,15 @@ class MoE(nn.Module):
         """Draw all weights anew, as after `to_empty`."""
         initialize(self.router, self.experts, self.shared, Init.of(init))
 
-    def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> MoEOutput:
+    def forward(
+        self, x: Tensor, padding_mask: Tensor | None = None, *, experts: Tensor | None = None
+    ) -> MoEOutput:
         """`x` is [..., model_dim]; `padding_mask` is [...], and True on padding."""
         self._check_input(x, padding_mask)
         tokens = x.reshape(-1, self.config.model_dim).contiguous()
         padding = None if padding_mask is None else padding_mask.reshape(-1)
-        route = self.router(tokens, padding)
+        replay = None if experts is None else self._checked_choices(experts, x)
+        route = self.router(tokens, padding, replay)
         dtype, traffic = compute_dtype(x), Traffic(x.device)
         if self.shared is None:
             hidden = self._routed(tokens, route, dtype, traffic)
@@ -162,6 +165,20 @@ class MoE(nn.Module):
                 f"padding_mask has shape {list(padding_mask.shape)} on {padding_mask.device}: "
                 f"it must be {list(x.shape[:-1])} on {x.device}, like x without its last dimension"
             )
+
+    def _checked_choices(self, experts: Tensor, x: Tensor) -> Tensor:
+        """[tokens, top_k] int64"""
+        k, flat = self.config.top_k, (x.numel() // x.shape[-1], self.config.top_k)
+        if not isinstance(experts, Tensor) or experts.dtype not in INTEGERS:
+            found = getattr(experts, "dtype", type(experts).__name__)
+            raise ValueError(f"experts is {found}: pass integers, such as out.route.experts")
+        fits = experts.shape == flat if experts.dim() == 2 else experts.shape == (*x.shape[:-1], k)
+        if not fits or experts.device != x.device:
+            raise ValueError(
+                f"experts has shape {list(experts.shape)} on {experts.device}: it must hold "
+                f"top_k={k} choices for each token, as {list(flat)} on {x.device}"
+            )
+        return experts.reshape(flat).long()
 
     @property
     def version_stamp(self) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from moe_layers.kernels.precision import no_autocast
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _FASTEST = {"cuda": "triton", "cpu": "cpp"}
 # Wide enough for TF32 and for the rounding of the half types; a faulty kernel is off by far more.
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}

@@ -27,3 +27,14 @@ def sampled(ranking: Tensor, probs: Tensor, k: int, noise: Noise, dice: Dice) ->
     first = (drawn if noise.first_expert == "sampled" else ranking).argmax(1, keepdim=True)
     rest = (drawn if noise.second_expert == "sampled" else ranking).scatter(1, first, -torch.inf)
     return torch.cat([first, rest.topk(k - 1).indices], 1)
+
+
+def replayed(given: Tensor, missing: Tensor, own: Tensor) -> Tensor:
+    """[T, k]: `given`, with its `missing` places filled by the router's `own` other choices.
+
+    A dropped choice no longer names its expert, but its score is still part of the
+    renormalisation and of the balance loss.
+    """
+    taken = (own[:, :, None] == given[:, None, :]).any(2)
+    spare = own.gather(1, taken.int().argsort(dim=1, stable=True))
+    return torch.where(missing, spare.gather(1, (missing.cumsum(1) - 1).clamp(min=0)), given)

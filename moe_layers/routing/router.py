@@ -37,17 +37,19 @@ class Router(nn.Module):
         self._samples = "sampled" in (config.noise.first_expert, config.noise.second_expert)
         self._renormalizes_first = config.renormalizes and not routing.renormalize_after_drop
 
-    def forward(self, x: Tensor, padding: Tensor | None = None) -> Route:
+    def forward(
+        self, x: Tensor, padding: Tensor | None = None, replay: Tensor | None = None
+    ) -> Route:
         config, kind = self.config, self.config.routing.score
         dice = self._dice if self.training else None
         with no_autocast(x.device):
             logits = clean = self._logits(x, padding, dice)
             if dice and config.noise.logits:
                 logits = clean + config.noise.logits * dice.normal(clean)
-            if self._fuses(logits, dice):
+            if replay is None and self._fuses(logits, dice):
                 route = self._fused(logits, padding)
             else:
-                route = self._in_steps(logits, padding, dice)
+                route = self._in_steps(logits, padding, dice, replay)
             if self.balancing is not None:
                 self.balancing.count(route.demand)
             counted = route.experts
@@ -55,7 +57,7 @@ class Router(nn.Module):
                 counted = self._real(logits.detach().topk(config.top_k).indices, padding)
             z = scores.log_partition(logits, route.probs, kind) if config.losses.z else None
             route = route._replace(log_partition=z, evidence=Evidence(counted, clean, logits))
-            return self._weigh_and_drop(route, dice)
+            return self._weigh_and_drop(route, dice, replay)
 
     def _fuses(self, logits: Tensor, dice: Dice | None) -> bool:
         config, routing = self.config, self.config.routing
@@ -72,10 +74,14 @@ class Router(nn.Module):
         probs, experts, weights, demand = fused.route(logits, padding, k, self._renormalizes_first)
         return Route(experts, weights, probs, None, demand, padding)
 
-    def _in_steps(self, logits: Tensor, padding: Tensor | None, dice: Dice | None) -> Route:
+    def _in_steps(
+        self, logits: Tensor, padding: Tensor | None, dice: Dice | None, replay: Tensor | None
+    ) -> Route:
         config, kind = self.config, self.config.routing.score
         of_all = scores.score(logits, kind)
         experts = self._choose(of_all, dice)
+        if replay is not None:
+            experts = choices.replayed(replay, self._is_missing(replay), experts)
         weights = scores.of_choices(of_all, experts, kind)
         if self._renormalizes_first:
             weights = scores.normalized(weights)
@@ -103,15 +109,19 @@ class Router(nn.Module):
             return choices.sampled(ranking, of_all.probs.detach(), k, config.noise, dice)
         return ranking.topk(k).indices
 
+    def _is_missing(self, replay: Tensor) -> Tensor:
+        return (replay < 0) | (replay >= self.config.num_experts)
+
     def _real(self, experts: Tensor, padding: Tensor | None) -> Tensor:
         none = self.config.num_experts
         return experts if padding is None else experts.masked_fill(padding[:, None], none)
 
-    def _weigh_and_drop(self, route: Route, dice: Dice | None) -> Route:
+    def _weigh_and_drop(self, route: Route, dice: Dice | None, replay: Tensor | None) -> Route:
         config, none = self.config, self.config.num_experts
         experts, weights, overflow = route.experts, route.scores, None
         if dice and config.noise.second_expert == "random":
             experts = experts.masked_fill(noise.skipped_at_random(weights, dice), none)
+        skipped = experts == none if replay is not None else False
         if self._limit is not None:
             k = config.top_k
             places = self._limit.places(route.demand.sum() // k, k, self.training)
@@ -119,6 +129,11 @@ class Router(nn.Module):
                 experts, weights.detach(), route.probs.detach(), places, dice
             )
             experts = experts.masked_fill(overflow, none)
+        if replay is not None:  # the steps above still ran, to draw the same random numbers
+            missing = self._is_missing(replay)
+            if overflow is not None:
+                overflow = missing.masked_fill(torch.as_tensor(skipped), False)
+            experts = route.experts.masked_fill(missing, none)
         if config.renormalizes and not self._renormalizes_first:
             weights = scores.normalized(weights.masked_fill(experts == none, 0))
         if config.routing.scale != 1:

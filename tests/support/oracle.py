@@ -43,13 +43,14 @@ def _expert(config, weights, expert, x, keep=1.0):
     return linear(FUNCTIONS[config.activation](linear(x, "in")) * keep, "out")
 
 
-def _route(config, weights, x):
+def _route(config, weights, x, chosen=None):
     wide = torch.promote_types(x.dtype, torch.float32)
     logits = x.to(wide) @ weights["router.weight"].to(wide).T
     if config.routing.bias:
         logits = logits + weights["router.bias"]
     probs = logits.softmax(-1)
-    scores, chosen = probs.topk(config.top_k)
+    chosen = probs.topk(config.top_k).indices if chosen is None else chosen
+    scores = probs.gather(1, chosen)
     renormalize = config.routing.renormalize
     if renormalize or (renormalize is None and config.top_k > 1):
         scores = scores / scores.sum(-1, keepdim=True)
@@ -59,9 +60,9 @@ def _route(config, weights, x):
     return scores, chosen, config.losses.balance * balance + config.losses.z * z
 
 
-def per_token(config, weights, x, keep=None):
+def per_token(config, weights, x, keep=None, chosen=None):
     """One token and one expert at a time. `keep` is [tokens, k, hidden], dropout's multipliers."""
-    scores, chosen, aux_loss = _route(config, weights, x)
+    scores, chosen, aux_loss = _route(config, weights, x, chosen)
     split = {name: weight.unbind() for name, weight in weights.items()}
     rows = [
         sum(
