@@ -1,6 +1,8 @@
+import contextlib
 import gc
 import os
 import shutil
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,8 +26,13 @@ from moe_layers.kernels.cache import cache_folder  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
+from support.site import fork_server  # noqa: E402
 
-def pytest_configure():
+# A test file that imports one of these looks after processes itself, and needs real ones.
+PROCESS_TOOLS = ("psutil", "resource", "signal", "subprocess")
+
+
+def pytest_configure(config):
     # Built kernels outlive a test run, but none may meet the corpora of an earlier one.
     if "MOE_LAYERS_CACHE" not in os.environ:
         os.environ["MOE_LAYERS_CACHE"] = str(cache_folder() / "tests")
@@ -34,9 +41,20 @@ def pytest_configure():
         from support import interpreter
 
         interpreter.speed_up()
+    # The workers of xdist inherit their controller's server.
+    if sys.platform == "linux" and not config.getoption("--cold") and not is_worker(config):
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        address = stack.enter_context(fork_server.running(torch.cuda.is_available()))
+        os.environ[fork_server.SERVER] = address
+
+
+def is_worker(config):
+    return hasattr(config, "workerinput")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start no process from the fork server")
     parser.addoption(
         "--part", metavar="I/N", help="of the selected tests, every N-th from the I-th"
     )
@@ -53,6 +71,17 @@ def pytest_collection_modifyitems(config, items):
     if part := config.getoption("--part"):
         first, step = map(int, part.split("/"))
         items[:] = items[first::step]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """In a cold test, and the fixtures that it sets up, no process comes from the fork server."""
+    imports_tools = not vars(item.module).keys().isdisjoint(PROCESS_TOOLS)
+    marker = item.get_closest_marker
+    with pytest.MonkeyPatch.context() as patch:
+        if marker("cold") or (imports_tools and not marker("warm")):
+            patch.delenv(fork_server.SERVER, raising=False)
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

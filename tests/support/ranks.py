@@ -4,17 +4,20 @@ import contextlib
 import datetime
 import importlib
 import io
-import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 import traceback
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, Pipe, wait
 
 import torch
 import torch.distributed as dist
+
+from support.processes import LOOPBACK, PATHS
+from support.site.fork_server import ANY_PROGRAM
 
 
 def _reuse_groups():
@@ -30,11 +33,8 @@ def _reuse_groups():
     dist.new_group = dist.distributed_c10d.new_group = new_group
 
 
-def _serve(rank, size, store, pipe):
-    os.setsid()  # so that its own children end with it
+def _serve(rank, size, pipe, store):
     _reuse_groups()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", f"file://{store}", datetime.timedelta(seconds=120), world_size=size, rank=rank
@@ -63,24 +63,32 @@ class Ranks:
         return self
 
     def __exit__(self, *_):
-        for process, _pipe in self._workers:
+        for process, pipe in self._workers:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.join()
+            process.wait()
+            pipe.close()
         if self._workers:
             self._folder.cleanup()
         self._workers = []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo"])  # so that it is imported once
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join([*map(str, PATHS), os.environ["PYTHONPATH"]]),
+            "GLOO_SOCKET_IFNAME": LOOPBACK,
+            "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": "1",
+            ANY_PROGRAM: "1",
+        }
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
-            ours, theirs = context.Pipe()
-            arguments = (rank, self.size, f"{self._folder.name}/store", theirs)
-            process = context.Process(target=_serve, args=arguments)
-            process.start()
+            ours, theirs = Pipe()
+            arguments = (rank, self.size, theirs.fileno(), f"{self._folder.name}/store")
+            process = subprocess.Popen(
+                [sys.executable, "-m", __name__, *map(str, arguments)], env=environment,
+                stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()],
+                start_new_session=True,  # so that its own children end with it
+            )  # fmt: skip
             theirs.close()
             self._workers.append((process, ours))
 
@@ -109,3 +117,9 @@ class Ranks:
                 assert succeeded, f"rank {pipes.index(pipe)}: {value}"
                 results[pipe] = value
         return [results[pipe] for pipe in pipes]
+
+
+if __name__ == "__main__":
+    rank, size, descriptor = map(int, sys.argv[1:4])
+    os.set_inheritable(descriptor, False)
+    _serve(rank, size, Connection(descriptor), store=sys.argv[4])
