@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from moe_layers.monitoring.installing import cure_for
 from moe_layers.monitoring.metrics import MetricsWriter, timing_file
 from moe_layers.options import ConfigError
 
@@ -33,7 +32,7 @@ def open_tensorboard(folder: Path) -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
-        raise ConfigError(f"TensorBoard is missing: {cure_for('tensorboard')}") from None
+        raise ConfigError("TensorBoard is missing: run `pip install tensorboard`") from None
     return SummaryWriter(str(folder))
 
 

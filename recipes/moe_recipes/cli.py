@@ -35,11 +35,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status: int = args.run(args)
         sys.stdout.flush()
     except ModuleNotFoundError as error:
-        from moe_layers.monitoring.installing import cure_for
+        from moe_recipes.installing import install_command_for
 
         print(
             f"error: this needs the module {error.name}. Install it with:\n"
-            f"  {cure_for(error.name or '')}",
+            f"  {install_command_for(error.name or '')}",
             file=sys.stderr,
         )
         return 2

@@ -19,6 +19,7 @@ from moe_recipes.hosts import (
     word_for,
     words,
 )
+from moe_recipes.installing import install_command
 from moe_recipes.recipe.conflicts import require_values
 from moe_recipes.recipe.paths import expand_home
 from moe_recipes.recipe.schema import Recipe
@@ -42,6 +43,11 @@ def _files_in(data: Path) -> Path:
 
 class FairseqHost(Host):
     needs = ("fairseq", "bitarray", "hydra", "omegaconf", "regex", "sacrebleu")
+    distributions = ("fairseq",)
+    checkpoint_format = "fairseq"
+
+    def install_command(self) -> str:
+        return install_command("fairseq", ["fairseq==0.12.2"])  # its own pins cannot be resolved
 
     def vocab_size(self, recipe: Recipe, corpus: Corpus) -> int:
         if not recipe.data.binarized:
@@ -123,7 +129,7 @@ class FairseqHost(Host):
         # In half precision the optimizer has an fp32 weight and gradient beside Adam's moments.
         return Footprint(8, 8, 4) if recipe.train.precision == "fp32" else Footprint(4, 16, 2)
 
-    def cures(self) -> list[str]:
+    def patches(self) -> list[str]:
         from moe_fairseq import compat
 
         return compat.active_cures()

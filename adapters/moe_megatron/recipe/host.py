@@ -17,6 +17,7 @@ from moe_recipes.hosts import (
     rows_for,
     words,
 )
+from moe_recipes.installing import install_command
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.conflicts import require_divisor, require_values
 from moe_recipes.recipe.paths import expand_home
@@ -41,7 +42,7 @@ def _prefix(name: str) -> Path:
     return path.with_suffix("") if path.suffix in (".bin", ".idx") and path.is_file() else path
 
 
-def _cure() -> None:
+def _install_patches() -> None:
     from moe_megatron import compat
 
     compat.install()
@@ -49,7 +50,12 @@ def _cure() -> None:
 
 class MegatronHost(Host):
     needs = ("megatron", "psutil", "pydantic", "regex", "six")
+    distributions = ("megatron-core",)
+    checkpoint_format = "megatron"
     splits_sequences = True
+
+    def install_command(self) -> str:
+        return install_command("megatron")
 
     def vocab_size(self, recipe: Recipe, corpus: Corpus) -> int:
         if recipe.data.binarized and not recipe.data.tokenizer:
@@ -92,7 +98,7 @@ class MegatronHost(Host):
     def open_model(
         self, checkpoint: Path, data: Path | None, recipe: Recipe | None = None
     ) -> LanguageModel:
-        _cure()
+        _install_patches()
         from moe_megatron.recipe.trained import open_model
 
         return open_model(checkpoint, attention_flags(recipe) if recipe else {})
@@ -106,7 +112,7 @@ class MegatronHost(Host):
         return datasets.read_text(_prefix(made.valid) if made.valid else data / "valid")
 
     def weights(self, recipe: Recipe, vocab_size: int) -> list[Weight]:
-        _cure()
+        _install_patches()
         from moe_megatron.recipe.sizes import weights_of
 
         return weights_of(self.command(recipe, "cpu", vocab_size)[len(_SCRIPT) :])
@@ -115,8 +121,8 @@ class MegatronHost(Host):
         # Gradients are fp32. In half precision the optimizer has an fp32 weight too.
         return Footprint(8, 8, 4) if recipe.train.precision == "fp32" else Footprint(6, 12, 4)
 
-    def cures(self) -> list[str]:
-        _cure()
+    def patches(self) -> list[str]:
+        _install_patches()
         from moe_megatron import compat
         from moe_megatron.pretrain import loop  # noqa: F401
 
@@ -127,7 +133,7 @@ class MegatronHost(Host):
 
         if layer.router.weight.is_cuda != torch.cuda.is_available():
             raise ConfigError("Megatron uses a GPU if it sees one: set CUDA_VISIBLE_DEVICES=''")
-        _cure()
+        _install_patches()
         from moe_megatron.recipe.stock_layer import twin_of
 
         return twin_of(layer)

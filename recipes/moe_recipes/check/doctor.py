@@ -1,5 +1,6 @@
 """`moe-layers doctor`: what works on this machine, and the cure for what does not."""
 
+import contextlib
 import json
 import platform
 import shlex
@@ -11,14 +12,13 @@ from typing import Any
 import torch
 
 from moe_layers.kernels import status
-from moe_layers.monitoring.installing import install_command
 from moe_layers.options import ConfigError
 from moe_recipes.hosts import find_host, host_names
 from moe_recipes.quiet import quiet
 from moe_recipes.run.failures import culprit
 from moe_recipes.run.launch import environment
 
-_PACKAGES = ("moe-layers", "torch", "triton", "numpy", "fairseq", "megatron-core")
+_PACKAGES = ("moe-layers", "torch", "triton", "numpy")
 _EXCHANGE_SECONDS = 180
 
 
@@ -42,17 +42,30 @@ def _devices() -> list[str]:
 
 
 def _host(name: str) -> dict[str, Any]:
+    command = None
     try:
         with quiet():
-            return {"ok": True, "cures": find_host(name).cures()}
+            host = find_host(name)
+            command = host.install_command()
+            patches = host.patches()
+        return {"ok": True, "patches": patches, "cures": patches}  # scripts may read either key
     except ConfigError as error:
         return {"ok": False, "why": str(error)}
     except Exception as error:  # a host's import can fail in any way
         return {
             "ok": False,
             "why": f"it cannot be imported ({type(error).__name__}: {error}). "
-            f"Unset MOE_LAYERS_SKIP_CURES, or install it again with:\n  {install_command(name)}",
+            "Unset MOE_LAYERS_SKIP_CURES, or install it again"
+            + (f" with:\n  {command}" if command else ""),
         }
+
+
+def _packages() -> list[str]:
+    packages = [*_PACKAGES]
+    for name in host_names():
+        with contextlib.suppress(Exception):  # a broken host is reported in its own row
+            packages += find_host(name, installed=False).distributions
+    return packages
 
 
 def _exchange() -> dict[str, Any]:
@@ -86,12 +99,12 @@ def _exchange() -> dict[str, Any]:
 def examine(hosts: list[str], build: bool) -> dict[str, Any]:
     found: dict[str, Any] = {
         "versions": {"python": platform.python_version()}
-        | {one: _version(one) for one in _PACKAGES},
+        | {one: _version(one) for one in _packages()},
         "devices": _devices(),
         "compiler": status.compiler(),
         "ops": {op: status.of_backends(op, build) for op in status.OPS},
         "exchange": _exchange(),
-        "hosts": {name: _host(name) for name in hosts},  # last: their cures change this process
+        "hosts": {name: _host(name) for name in hosts},  # last: their patches change this process
     }
     faults = [f"{name} cannot run" for name, host in found["hosts"].items() if not host["ok"]]
     if not hosts:
@@ -111,8 +124,10 @@ def _as_text(found: dict[str, Any]) -> str:
         for backend, one in backends.items():
             rows.append((f"{op}, {backend}", ": ".join(filter(None, one.values()))))
     for name, host in found["hosts"].items():
-        cures = ", ".join(host.get("cures", ())) or "none"
-        rows.append((name, f"works; cures: {cures}" if host["ok"] else host["why"]))
+        patches = ", ".join(host.get("patches", ())) or "none"
+        rows.append(
+            (name, f"works; compatibility patches: {patches}" if host["ok"] else host["why"])
+        )
     exchange = found["exchange"]
     rows.append((
         "two ranks",

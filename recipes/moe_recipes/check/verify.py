@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_layers.monitoring.metrics import keep_steps_up_to, read_metrics
-from moe_recipes.check.adjusting import as_overrides, shrunken, with_values, without_layout_effects
+from moe_recipes.check.layout_effects import without_layout_effects
+from moe_recipes.check.shrinking import as_overrides, shrunken
 from moe_recipes.data.corpus import Corpus
-from moe_recipes.data.prepared import prepare
 from moe_recipes.hosts import Host
+from moe_recipes.recipe.building import with_values
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run.cluster import Node
 from moe_recipes.run.launch import choose_device, run_with_progress
+from moe_recipes.run.preparing import prepare
 from moe_recipes.run.train import checked_host
 
 TOLERANCE = 2e-5
@@ -35,6 +37,7 @@ class _Comparison(NamedTuple):
 def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
     """Returns the exit status."""
     host = checked_host(recipe)
+    host.gradient_flags(recipe.folder)  # a host without them is refused before any work
     if recipe.parallel.ranks == 1:
         print("nothing is split, so this only shows that a run repeats: add parallel.expert=2")
     recipe, reasons = without_layout_effects(recipe, host)

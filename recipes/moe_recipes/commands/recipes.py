@@ -68,10 +68,10 @@ def _loaded(args: argparse.Namespace, shrink: bool = False) -> Iterator[Any]:
 
     overrides = args.overrides
     if shrink:  # the user's own keys come last, and may alter the small copy
-        from moe_recipes.check.adjusting import for_a_trial
+        from moe_recipes.check.shrinking import trial_overrides
 
         needed = [word for word in overrides if word.startswith(("host=", "out="))]
-        overrides = [*for_a_trial(load(args.recipe, needed)), *overrides]
+        overrides = [*trial_overrides(load(args.recipe, needed)), *overrides]
     recipe = load(args.recipe, overrides)
     try:
         yield recipe
@@ -81,7 +81,7 @@ def _loaded(args: argparse.Namespace, shrink: bool = False) -> Iterator[Any]:
 
 def _recipes(args: argparse.Namespace) -> int:
     from moe_recipes.commands import reference
-    from moe_recipes.recipe import loading
+    from moe_recipes.recipe import dumping, loading
 
     if args.recipe == "show" and args.overrides:
         args.recipe = args.overrides.pop(0)
@@ -90,7 +90,7 @@ def _recipes(args: argparse.Namespace) -> int:
     elif args.recipe in (None, "list"):
         print(reference.listing())
     elif args.resolved or args.overrides:
-        print(reference.as_yaml(loading.load(args.recipe, args.overrides)), end="")
+        print(dumping.as_yaml(loading.load(args.recipe, args.overrides)), end="")
     else:
         print(loading.text_of(args.recipe), end="")
     return 0

@@ -39,9 +39,9 @@ def add_commands(commands: Any) -> None:
 
 
 def _trained(out: str) -> Any:
-    from moe_recipes.run.resume import recall
+    from moe_recipes.run.resume import recipe_of_run
 
-    recipe = recall(out)
+    recipe = recipe_of_run(out)
     if not any(recipe.checkpoints.glob("*")) or not recipe.prepared.is_dir():
         raise ConfigError(
             f"{out} has no checkpoint or no data: wait for its first save, or train it"
@@ -51,7 +51,7 @@ def _trained(out: str) -> Any:
 
 def _eval(args: argparse.Namespace) -> int:
     recipe = _trained(args.out)
-    from moe_recipes.infer.evaluating import evaluate
+    from moe_recipes.infer.evaluation import evaluate
 
     return evaluate(recipe, args.json)
 
@@ -60,7 +60,7 @@ def _generate(args: argparse.Namespace) -> int:
     recipe = _trained(args.out)
     if not args.prompt or any("\ud800" <= letter <= "\udfff" for letter in args.prompt):
         raise ConfigError("--prompt is empty or not UTF-8: write a few words")
-    from moe_recipes.infer.evaluating import Sampling, generate
+    from moe_recipes.infer.generation import Sampling, generate
 
     given = {name: value for name in Sampling._fields if (value := vars(args)[name]) is not None}
     if given and recipe.translates:

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from moe_layers.options import ConfigError, value_at
-from moe_recipes.data import decoding, samples
+from moe_recipes import text_files
+from moe_recipes.data import samples
+from moe_recipes.data.json_lines import is_json_lines, json_texts
 from moe_recipes.data.tokenizers import Tokenizer, open_tokenizer
 from moe_recipes.recipe.paths import find_files
 from moe_recipes.recipe.schema import PATH_LISTS, Recipe
@@ -53,7 +55,7 @@ class Corpus:
             for key in PATH_LISTS
             if (names := value_at(recipe, key)) and is_read and not recipe.data.binarized
         }
-        self.progress: decoding.Progress = int
+        self.progress: text_files.Progress = int
         self.notes: collections.Counter[str] = collections.Counter()  # what was left out
         self.repeated = False
         self._held_out: list[Any] = []
@@ -130,20 +132,20 @@ class Corpus:
 
     def _blocks(self, key: str, path: Path) -> Iterator[str]:
         with self._naming(key, path):
-            yield from decoding.text_blocks(path, self.progress)
+            yield from text_files.text_blocks(path, self.progress)
 
     def _lines(self, key: str, path: Path) -> Iterator[str]:
         with self._naming(key, path):
-            lines = decoding.lines_of(decoding.text_blocks(path, self.progress))
-            as_json = decoding.is_json_lines(path)
-            yield from decoding.json_texts(lines, self._recipe.data.text_key) if as_json else lines
+            lines = text_files.lines_of(text_files.text_blocks(path, self.progress))
+            as_json = is_json_lines(path)
+            yield from json_texts(lines, self._recipe.data.text_key) if as_json else lines
 
     def _documents(self, key: str) -> Iterator[Iterable[str]]:
         """A text file is one document, and so is a line of JSON. Blank ones are left out."""
         if key not in self.files:
             yield [samples.text()]
         for path in self.files.get(key, ()):
-            if decoding.is_json_lines(path):
+            if is_json_lines(path):
                 yield from ([text] for text in self._lines(key, path) if text.strip())
                 continue
             blocks, begun = self._blocks(key, path), []

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from moe_layers.options import ConfigError
-from moe_recipes.hosts import LanguageModel, find_host
+from moe_recipes.hosts import LanguageModel
 from moe_recipes.infer.checkpoints import locate
 from moe_recipes.quiet import quiet
 
@@ -17,6 +17,7 @@ _ATTEMPTS = 3
 
 def export(source: str, target: Path, data: Path | None = None, overwrite: bool = False) -> int:
     """Returns the exit status."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     saved = locate(source)
     if target.is_dir() or not target.parent.is_dir():
         raise ConfigError(f"{target} cannot be written: name a file in a folder that exists")
@@ -24,9 +25,8 @@ def export(source: str, target: Path, data: Path | None = None, overwrite: bool 
         raise ConfigError(f"{target} exists: name another file, or add --overwrite")
     if missing := [name for name in ("onnxscript", "onnxruntime") if not find_spec(name)]:
         raise ModuleNotFoundError(name=missing[0])
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with quiet():
-        model = find_host(saved.host).open_model(saved.checkpoint, data or saved.data)
+        model = saved.host.open_model(saved.checkpoint, data or saved.data, saved.recipe)
     _refuse_sparse_attention(model)
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         # A file of over 2 GB keeps its weights beside it, under a name that it remembers.

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from moe_layers.options import ConfigError
-from moe_recipes.check.adjusting import with_values
 from moe_recipes.data.corpus import Corpus
 from moe_recipes.hosts import Host, Weight
 from moe_recipes.plan.costs import Estimate
 from moe_recipes.quiet import quiet
+from moe_recipes.recipe.building import with_values
 from moe_recipes.recipe.conflicts import check_together
 from moe_recipes.recipe.schema import Parallel, Recipe
 from moe_recipes.run.train import checked_host

@@ -1,16 +1,13 @@
 """Keys of a recipe that contradict each other, or that a host cannot honour."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import Any
 
 from moe_layers.options import ConfigError, as_text, value_at
 from moe_layers.parallel.sizes import check_layout
-
-if TYPE_CHECKING:
-    from moe_recipes.recipe.schema import Recipe
+from moe_recipes.recipe.schema import Recipe, default_of, values_of
 
 _MOST_LAYERS = 10_000
 
@@ -22,8 +19,23 @@ def require_values(recipe: Recipe, allowed: dict[str, tuple[Any, ...]]) -> None:
             use = " or ".join("null" if one is None else as_text(one) for one in values)
             raise ConfigError(
                 f"{key}={as_text(value)} is not supported by host={recipe.host}: "
-                f"use {use}, or the other host"
+                f"use {use}, or another host"
             )
+
+
+def require_defaults(recipe: Recipe, honoured: Collection[str]) -> None:
+    """For a host's `check`: refuse every key that is set, unless it is honoured.
+
+    Args:
+        recipe: the recipe to check.
+        honoured: the keys and whole sections, such as "train.lr" or "moe", that may have any value.
+    """
+    free = tuple(f"{key}." for key in ("host", "out", *honoured))
+    given = [key for key, value in values_of(recipe).items() if value is not None]
+    fixed = [key for key in given if not f"{key}.".startswith(free)]
+    require_values(recipe, {key: (default_of(key),) for key in fixed})
+    if recipe.host_args and "host_args" not in honoured:
+        raise ConfigError(f"host_args is not supported by host={recipe.host}: use null")
 
 
 def require_divisor(name: str, size: int, divided: str, value: int) -> None:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, cast
 import yaml
 
 from moe_layers.options import ConfigError, suggest
-from moe_recipes.data.decoding import read_text
 from moe_recipes.recipe import schema
+from moe_recipes.recipe.building import build
 from moe_recipes.recipe.paths import expand_home
+from moe_recipes.text_files import read_text
 
 _MAX_LENGTH = 1 << 20
 _MAX_DEPTH = 8
@@ -206,6 +207,6 @@ def load(name: str, overrides: Sequence[str] = ()) -> schema.Recipe:
         for assignment in overrides:
             values.override(assignment)
         host_args = _split(values.by_key.pop("host_args", None))
-        return schema.build(values.by_key, host_args)
+        return build(values.by_key, host_args)
     except ConfigError as error:
         raise ConfigError(f"{name}: {values.locate(str(error))}") from None

@@ -2,26 +2,20 @@
 
 import dataclasses
 import math
-import re
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any
 
 from moe_layers import Capacity, MoEConfig, presets
-from moe_layers.attention.patterns import MODES
+from moe_layers.attention.settings import OPTIONS as ATTENTION_OPTIONS
 from moe_layers.attention.settings import AttentionSettings
 from moe_layers.config import EXPERTS_PER_LAYER, experts_of_layers
 from moe_layers.options import (
-    ConfigError,
-    Option,
     flatten,
     option,
     options_of,
-    suggest,
-    unflatten,
     value_at,
 )
-from moe_recipes.recipe.conflicts import check_together
 from moe_recipes.recipe.paths import expand_home
 
 # A host has another default for the first, and the second says that there is a capacity.
@@ -160,7 +154,7 @@ class Train:
 
 
 @dataclass(frozen=True)
-class _Settings:
+class Settings:
     host: str = option(help="fairseq or megatron")
     out: str = option(help="the run's folder; the same one again resumes", affects="speed")
     data: Data = Data()
@@ -172,7 +166,7 @@ class _Settings:
 
 
 @dataclass(frozen=True)
-class Recipe(_Settings):
+class Recipe(Settings):
     host_args: tuple[str, ...] = ()
 
     @property
@@ -230,17 +224,18 @@ class Recipe(_Settings):
 
 
 # The keys that are not options.
-WORDS = {
+SPECIAL_KEYS = {
     "extends": "a recipe whose keys this one starts from: a path from this file, or a bundled name",
     "host_args": "more words for the host's command: a list, or one string",
 }
 # A layer's width is `model.dim`.
-KEYS = {path: option for path, option in options_of(_Settings).items() if path != "moe.model_dim"}
+KEYS = {path: option for path, option in options_of(Settings).items() if path != "moe.model_dim"}
 KEYS["moe.preset"] = presets.PRESET  # it leaves only its values in a `Recipe`
 # A list of paths is kept as one text, with a path on each line.
 PATH_LISTS = tuple(
     f"data.{name}" for name in ("text", "valid", "source", "target", "valid_source", "valid_target")
 )
+_OPTIONAL_SECTIONS = {"moe": options_of(MoEConfig), "attention": ATTENTION_OPTIONS}
 SECTIONS = {path[:at] for path in KEYS for at, letter in enumerate(path) if letter == "."}
 
 
@@ -249,65 +244,10 @@ def values_of(recipe: Recipe) -> dict[str, Any]:
     return {path: value_at(recipe, path) for path in KEYS}
 
 
-def _check(key: str, value: Any) -> Any:
-    if key in SECTIONS:
-        inner = ", ".join(path for path in KEYS if path.startswith(key + "."))
-        raise ConfigError(f"{key}={value!r} is not allowed: it is a section, with the keys {inner}")
-    if key not in KEYS:
-        raise ConfigError(f"{key} is not a key: {suggest(key, [*KEYS, *SECTIONS, *WORDS])}")
-    declared: Option = KEYS[key]
-    if declared.kind is tuple and isinstance(value, list):
-        value = ",".join(value)
-    elif key in PATH_LISTS and isinstance(value, list):
-        value = "\n".join(value)
-    if key.startswith("data.") and value == "":
-        raise ConfigError(f"{key} is empty: give it a value, or null for the default")
-    return declared.parse(value, key) if isinstance(value, str) else declared.check(value, key)
-
-
-def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:
-    """Check the values, by dotted key. None stands for the default."""
-    checked = {
-        key: _check(key, value)
-        for key, value in values.items()
-        if value is not None or key not in {*KEYS, *SECTIONS}
-    }
-    required = [key for key, declared in KEYS.items() if declared.default is MISSING]
-    if any(key.startswith("moe.") for key in checked):
-        required += ["moe.num_experts", "moe.hidden_dim"]
-        checked["moe.model_dim"] = checked.get("model.dim", Model.dim)
-    if any(key.startswith("attention.") for key in checked):
-        required.append("attention.mode")
-    for key in required:
-        if checked.get(key) in (None, ""):
-            raise ConfigError(f"{key} is missing: {KEYS[key].rule.help}")
-    try:
-        settings = unflatten(_Settings, _with_preset(checked, values))
-        members = {one.name: getattr(settings, one.name) for one in dataclasses.fields(settings)}
-        recipe = Recipe(**members, host_args=host_args)
-        check_together(recipe)
-    except ConfigError as error:
-        text = str(error).replace("MoEConfig.", "moe.").replace("Capacity.", "moe.capacity.")
-        layouts = "|".join(kind.__name__ for kind in MODES.values())
-        raise ConfigError(re.sub(rf"^({layouts})\.", "attention.", text)) from None
-    return recipe
-
-
-def _with_preset(checked: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """A key or a section that is null has its plain default, not the preset's value."""
-    if not checked.get("moe.preset"):
-        return checked
-    nulls = tuple(f"{key}." for key, value in given.items() if value is None and key != "moe")
-    stated = dict.fromkeys(key for key in KEYS if f"{key}.".startswith(nulls)) | checked
-    of_moe = {key[4:]: value for key, value in stated.items() if key.startswith("moe.")}
-    # One config serves all layers, so it gets what the preset gives for each of their sizes.
-    counts = checked.get("model.experts_per_layer") or [of_moe["num_experts"]]
-    first, *others = (
-        presets.fill(checked["moe.preset"], of_moe | {"num_experts": count}) for count in counts
-    )
-    filled = {
-        path: value
-        for path, value in first.items()
-        if path == "num_experts" or all(other.get(path) == value for other in others)
-    }
-    return checked | {f"moe.{path}": value for path, value in filled.items()}
+def default_of(key: str) -> Any:
+    """Within a section that is there. A section that may be absent has none of its own."""
+    section, _, path = key.partition(".")
+    declared = _OPTIONAL_SECTIONS.get(section, {}).get(path, KEYS[key])
+    if path.startswith("capacity."):
+        declared = options_of(Capacity)[path.removeprefix("capacity.")]
+    return None if declared.default is MISSING else declared.default

@@ -51,7 +51,7 @@ def _loads(path: Path, last: dict[str, Any], stride: int) -> list[Any]:
 
 
 def read_history(out: str) -> History:
-    recipe = resume.recall(out)
+    recipe = resume.recipe_of_run(out)
     if not (ends := read_ends(recipe.metrics)):
         raise ConfigError(f"{recipe.metrics} holds no step yet: train first")
     last = ends[1]

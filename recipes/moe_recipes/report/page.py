@@ -10,7 +10,7 @@ import jinja2
 from moe_layers.checkpoint.files.atomic import replacing
 from moe_layers.monitoring.step_log import WINDOW, busiest_share, has_collapsed, starved_experts
 from moe_layers.options import ConfigError
-from moe_recipes.commands.reference import as_yaml
+from moe_recipes.recipe.dumping import as_yaml
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.report import charts
 from moe_recipes.report.history import History, read_history

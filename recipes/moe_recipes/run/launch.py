@@ -16,10 +16,10 @@ from typing import Any
 
 from moe_layers.monitoring.metrics import read_lines, read_metrics
 from moe_layers.options import ConfigError
-from moe_recipes.data.prepared import progress_bar
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run.cluster import Node, on_every_rank
 from moe_recipes.run.failures import culprit
+from moe_recipes.run.progress import progress_bar
 
 _ERROR_LINES = 30
 _SET_PARENT_DEATH_SIGNAL = 1

@@ -8,10 +8,11 @@ from moe_layers.checkpoint import allowed_changes
 from moe_layers.monitoring.metrics import replace_text
 from moe_layers.options import ConfigError
 from moe_recipes.recipe import schema
+from moe_recipes.recipe.building import from_json_values
 from moe_recipes.recipe.paths import expand_home
 from moe_recipes.recipe.schema import KEYS, Recipe
 
-FILE = "run.json"
+SETTINGS_FILE = "run.json"
 _DATA = "data.text"  # holds the checksum of the tokens, wherever they came from
 
 
@@ -24,8 +25,10 @@ def _settings(recipe: Recipe, fingerprint: str | None) -> dict[str, Any]:
     return as_stored
 
 
-def remember(recipe: Recipe, fingerprint: str) -> None:
-    replace_text(recipe.folder / FILE, json.dumps(_settings(recipe, fingerprint), indent=2) + "\n")
+def save_settings(recipe: Recipe, fingerprint: str) -> None:
+    replace_text(
+        recipe.folder / SETTINGS_FILE, json.dumps(_settings(recipe, fingerprint), indent=2) + "\n"
+    )
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -37,21 +40,17 @@ def _read(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def recall(out: str) -> Recipe:
+def recipe_of_run(out: str) -> Recipe:
     """The run's model and schedule, on one process."""
-    path = expand_home(out) / FILE
+    path = expand_home(out) / SETTINGS_FILE
     if not path.is_file():
-        raise ConfigError(f"{out} holds no {FILE}: give the `out` of a `moe-layers train`")
-    values = {
-        key: tuple(value) if isinstance(value, list) else value
-        for key, value in _read(path).items()
-        if key != _DATA
-    }
-    return schema.build(values | {"out": out}, ())
+        raise ConfigError(f"{out} holds no {SETTINGS_FILE}: give the `out` of a `moe-layers train`")
+    values = {key: value for key, value in _read(path).items() if key != _DATA}
+    return from_json_values(values | {"out": out})
 
 
 def refuse_changes(recipe: Recipe, fingerprint: str | None = None) -> None:
-    path = recipe.folder / FILE
+    path = recipe.folder / SETTINGS_FILE
     if not path.exists() or not any(recipe.checkpoints.glob("*")):
         return
     saved, allowed, changes = _read(path), allowed_changes(), []

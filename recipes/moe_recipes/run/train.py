@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from moe_layers.monitoring.metrics import keep_steps_up_to, read_ends
 from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Corpus
-from moe_recipes.data.prepared import describe, prepare
+from moe_recipes.data.prepared import describe
 from moe_recipes.hosts import Host, find_host, word_for
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.paths import expand_home
@@ -22,6 +22,7 @@ from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run import resume
 from moe_recipes.run.cluster import Node, on_every_rank, sbatch_script
 from moe_recipes.run.launch import choose_device, count_gpus, run_with_progress
+from moe_recipes.run.preparing import prepare
 
 
 def checked_host(recipe: Recipe) -> Host:
@@ -53,7 +54,7 @@ def _prepare(host: Host, corpus: Corpus, recipe: Recipe) -> None:
             made = prepare(host, corpus, recipe, functools.partial(resume.refuse_changes, recipe))
     finally:
         signal.signal(signal.SIGTERM, before)
-    resume.remember(recipe, made.fingerprint)
+    resume.save_settings(recipe, made.fingerprint)
 
 
 def prepare_only(recipe: Recipe) -> int:

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from moe_layers.monitoring.metrics import read_metrics
-from moe_recipes.check.adjusting import shrunken, without_layout_effects
+from moe_recipes.check.layout_effects import without_layout_effects
+from moe_recipes.check.shrinking import shrunken
 from moe_recipes.cli import main
 from moe_recipes.hosts import find_host
 from moe_recipes.recipe.loading import load

@@ -8,8 +8,8 @@ import pytest
 
 from moe_layers.kernels import status
 from moe_layers.monitoring.step_log import StepLog
-from moe_recipes import hosts
 from moe_recipes.check import doctor
+from moe_recipes.hosts import registry
 from moe_recipes.recipe.loading import load
 from moe_recipes.report.history import read_history
 from moe_recipes.run import resume
@@ -46,8 +46,8 @@ def test_a_kernels_state_comes_with_its_cure(tmp_path, monkeypatch, variables, s
 
 
 def test_a_missing_host_gets_the_command_that_installs_it(monkeypatch):
-    find = hosts.find_spec
-    monkeypatch.setattr(hosts, "find_spec", lambda name: name != "fairseq" and find(name))
+    find = registry.find_spec
+    monkeypatch.setattr(registry, "find_spec", lambda name: name != "fairseq" and find(name))
     for said in (refusal("train", "fairseq_lm_tiny"), doctor._host("fairseq")["why"]):
         assert re.search(r"pip install .*\[fairseq\].* && .*--no-deps fairseq==0.12.2", said)
 
@@ -81,7 +81,9 @@ def test_the_report_is_one_file_in_which_text_stays_text(tmp_path):
     outs = [tmp_path / '<script>alert("$x_$")<b> é', tmp_path / "dense"]
     for out, settings in zip(outs, ([], ["moe=null", "attention=null"]), strict=True):
         out.mkdir()
-        resume.remember(recipe := load("megatron_gpt_sparse_tiny", [f"out={out}", *settings]), "0")
+        resume.save_settings(
+            recipe := load("megatron_gpt_sparse_tiny", [f"out={out}", *settings]), "0"
+        )
         if recipe.moe:
             log_steps(StepLog(recipe.metrics), [EVEN] * 700 + [COLLAPSED] * 100)
         else:

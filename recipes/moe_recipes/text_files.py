@@ -4,7 +4,6 @@ import bz2
 import codecs
 import gzip
 import io
-import json
 import lzma
 import re
 import zlib
@@ -12,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from moe_layers.options import ConfigError, suggest
+from moe_layers.options import ConfigError
 
 _BLOCK = 1 << 16
 # UTF-32's marks begin like UTF-16's, so they come first.
@@ -90,30 +89,3 @@ def lines_of(blocks: Iterable[str]) -> Iterator[str]:
         begun.append(rest)
     if last := "".join(begun):
         yield last.lstrip("\ufeff")
-
-
-def is_json_lines(path: Path) -> bool:
-    return bool(re.search(r"\.(jsonl|ndjson|json)(\.(gz|bz2|xz))?$", path.name.lower()))
-
-
-def json_texts(lines: Iterable[str], key: str) -> Iterator[str]:
-    """One text for each line; an empty one for a blank line."""
-    for number, line in enumerate(lines, start=1):
-        try:
-            record = json.loads(line) if line.strip() else {key: ""}
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(
-                f"line {number} is not JSON ({getattr(error, 'msg', error)}): "
-                "write one whole object on each line"
-            ) from None
-        if not isinstance(record, dict):
-            raise ConfigError(f'line {number} is no object: write {{"{key}": "..."}} on each line')
-        if key not in record:
-            raise ConfigError(
-                f"line {number} has no {key!r}: set data.text_key; {suggest(key, record)}"
-            )
-        if not isinstance(text := record[key], str):
-            raise ConfigError(f"line {number}: {key!r} is not text: mend or remove the line")
-        if re.search("[\ud800-\udfff]", text):
-            raise ConfigError(f"line {number} holds half a character: mend or remove the line")
-        yield text.replace("\r\n", "\n").replace("\r", "\n")

@@ -5,7 +5,6 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,28 +14,13 @@ from torch import Tensor
 from moe_layers.monitoring.metrics import replace_text
 from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Tokens, regroup
-from moe_recipes.data.prepared import describe, require_same_data
+from moe_recipes.data.prepared import describe
 from moe_recipes.data.vocabulary import Vocabulary
-from moe_recipes.hosts import Host, LanguageModel, Scored, find_host
-from moe_recipes.infer.checkpoints import locate
+from moe_recipes.hosts import LanguageModel, Scored, find_host
+from moe_recipes.infer.loading import DEVICE, open_latest
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.schema import Recipe
-
-_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-class Sampling(NamedTuple):
-    max_tokens: int = 200
-    temperature: float = 0.8
-    top_k: int = 40
-    seed: int = 1
-
-
-def _open(host: Host, recipe: Recipe) -> LanguageModel:
-    with quiet():
-        model = host.open_model(locate(recipe.folder).checkpoint, recipe.prepared, recipe)
-    model.module.to(_DEVICE)
-    return model
+from moe_recipes.run.preparing import require_same_data
 
 
 def _microbatches(runs: Iterable[Tokens], length: int, rows: int) -> Iterator[list[Tensor]]:
@@ -46,7 +30,7 @@ def _microbatches(runs: Iterable[Tokens], length: int, rows: int) -> Iterator[li
     while run is not None:
         following = next(stream, None)
         joined = run if following is None else np.concatenate([run, following[:1]])
-        tokens = torch.tensor(joined, dtype=torch.long, device=_DEVICE)
+        tokens = torch.tensor(joined, dtype=torch.long, device=DEVICE)
         sides, whole = (tokens[:-1], tokens[1:]), (len(tokens) - 1) // length * length
         if whole:
             yield [side[:whole].view(-1, length) for side in sides]
@@ -80,7 +64,8 @@ def _bleu(translations: Sequence[tuple[list[int], list[int]]], vocabulary: Vocab
 
 
 def evaluate(recipe: Recipe, as_json: bool) -> int:
-    host, checkpoint = find_host(recipe.host), locate(recipe.folder).checkpoint
+    host = find_host(recipe.host)
+    checkpoint = host.latest_checkpoint(recipe)
     require_same_data(host, recipe)
     step, more = host.saved_step(recipe), {}
     with quiet():
@@ -91,7 +76,7 @@ def evaluate(recipe: Recipe, as_json: bool) -> int:
                 "bleu": _bleu(scored.translations, Vocabulary(recipe.prepared, translator.symbols))
             }
         else:
-            scored = _score(_open(host, recipe), host.held_out(recipe.prepared), recipe)
+            scored = _score(open_latest(host, recipe), host.held_out(recipe.prepared), recipe)
     if not scored.tokens:
         raise ConfigError(f"{recipe.out} holds out too little: give a longer data.valid")
     loss = scored.loss / scored.tokens
@@ -116,59 +101,7 @@ def _sentence(result: dict[str, float], recipe: Recipe) -> str:
     )
     if "bleu" in result:
         text += (
-            f"\nBLEU {result['bleu']:.2f} (sacreBLEU, of the decoded text); fairseq-generate's "
+            f"\nBLEU {result['bleu']:.2f} (sacreBLEU, of the decoded text); the host's "
             f"own output is in {recipe.folder / 'translations'}"
         )
     return text
-
-
-@torch.no_grad()
-def _continue(
-    model: LanguageModel, prompt: list[int], vocabulary: Vocabulary, sampling: Sampling
-) -> list[int]:
-    """Each token costs a whole forward pass: this is for a look at a model, not for serving it."""
-    tokens, source = list(prompt), torch.Generator().manual_seed(sampling.seed)
-    allowed = torch.tensor(vocabulary.known)
-    for _ in range(sampling.max_tokens):
-        window = torch.tensor([tokens[-model.max_length :]], device=_DEVICE)
-        logits = model.module(window)[0, -1].double().cpu()[allowed]
-        best, places = logits.topk(min(sampling.top_k or len(logits), len(logits)))
-        choice = 0
-        if sampling.temperature:
-            chances = ((best - best[0]) / sampling.temperature).softmax(0)
-            choice = int(torch.multinomial(chances, 1, generator=source))
-        if [token := int(allowed[places[choice]])] == vocabulary.end:
-            break
-        tokens.append(token)
-    return tokens
-
-
-@contextlib.contextmanager
-def _blaming_moved_data(host: Host, recipe: Recipe) -> Iterator[None]:
-    """Generating needs the data only in a host that keeps its dictionary there."""
-    try:
-        yield
-    except ConfigError:
-        require_same_data(host, recipe)
-        raise
-
-
-def generate(recipe: Recipe, prompt: str, sampling: Sampling) -> int:
-    host = find_host(recipe.host)
-    with quiet():
-        if recipe.translates:
-            with _blaming_moved_data(host, recipe):
-                translator = host.open_translator(locate(recipe.folder).checkpoint, recipe.prepared)
-            source = Vocabulary(recipe.prepared, translator.source_symbols).encode(prompt.strip())
-            text = Vocabulary(recipe.prepared, translator.symbols).decode(
-                translator.translate(source)
-            )
-        else:
-            with _blaming_moved_data(host, recipe):
-                model = _open(host, recipe)
-            model = model._replace(max_length=min(model.max_length, recipe.data.sequence_length))
-            vocabulary = Vocabulary(recipe.prepared, model.symbols, model.vocab_size)
-            tokens = _continue(model, vocabulary.encode(prompt), vocabulary, sampling)
-            text = vocabulary.decode(tokens)
-    print(text)
-    return 0

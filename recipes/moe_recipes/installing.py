@@ -1,16 +1,22 @@
-"""The command that adds an extra to this very installation."""
+"""The command that adds an extra to this installation of moe-layers."""
 
 import json
 import shlex
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 from urllib.parse import unquote, urlparse
 
 _EXTRAS = {"onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx", "triton": "triton"}
 
 
-def install_command(extra: str) -> str:
-    """It names the place that moe-layers came from, which may be no index."""
+def install_command(extra: str, without_dependencies: Sequence[str] = ()) -> str:
+    """Return the shell command that installs `moe-layers[extra]` from where moe-layers came from.
+
+    Args:
+        extra: one of the package's optional dependency groups.
+        without_dependencies: requirements to install afterwards, with `--no-deps`.
+    """
     try:
         ours = metadata.distribution("moe-layers")
         origin = json.loads(ours.read_text("direct_url.json") or "{}")
@@ -29,10 +35,11 @@ def install_command(extra: str) -> str:
     elif origin:
         wanted = [f"{wanted[0]} @ {origin['url']}"]
     commands = [[*pip, *wanted]]
-    if extra == "fairseq":  # its own pins cannot be resolved
-        commands.append([*pip, "--no-deps", "fairseq==0.12.2"])
+    if without_dependencies:
+        commands.append([*pip, "--no-deps", *without_dependencies])
     return " && ".join(map(shlex.join, commands))
 
 
-def cure_for(module: str) -> str:
+def install_command_for(module: str) -> str:
+    """Return the shell command that installs the extra which provides `module`."""
     return install_command(_EXTRAS.get(module.partition(".")[0], "recipes"))

@@ -1,0 +1,229 @@
+"""`Host`: all that the `moe-layers` command knows about a training framework."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from moe_layers.options import ConfigError
+from moe_recipes.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from moe_recipes.data.corpus import Corpus, Pair, Tokens
+
+
+class LanguageModel(NamedTuple):
+    """A trained language model, as `eval`, `generate` and `export` use it."""
+
+    module: Any  # fp32, in evaluation mode: tokens [batch, length] -> [batch, length, vocab_size]
+    vocab_size: int
+    max_length: int
+    # The context in which `torch.export` can trace the module.
+    traceable: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    symbols: Sequence[str] | None = None  # the host's dictionary, if it numbers tokens its own way
+
+
+class Scored(NamedTuple):
+    """A model's result on the held-out data."""
+
+    loss: float  # cross-entropy in nats, summed over the tokens
+    tokens: int
+    translations: Sequence[tuple[list[int], list[int]]] = ()  # (hypothesis, reference)
+
+
+class Translator(NamedTuple):
+    """A trained translation model. Its tokens are indices into the two dictionaries."""
+
+    source_symbols: Sequence[str]
+    symbols: Sequence[str]
+    translate: Callable[[list[int]], list[int]]
+    score: Callable[[Path], Scored]  # on the held-out pairs; the host's output goes in the folder
+
+
+class Weight(NamedTuple):
+    """One parameter tensor, and which ranks hold it."""
+
+    size: int  # elements
+    layer: int | None  # from 0; None outside the layers
+    split_by: str | None  # "expert", "tensor", or None if each rank of its stage has all of it
+    last_stage: bool = False  # outside the layers: whether it is on the last pipeline stage
+    tied: bool = False  # whether the last pipeline stage has a copy
+
+
+class Footprint(NamedTuple):
+    """Bytes for each parameter."""
+
+    always: int  # the weight and its gradient
+    optimizer: int  # the optimizer's state, which `train.shard_optimizer` shards
+    reduced: int  # the gradient as it is all-reduced
+
+
+class Host(ABC):
+    """A training framework, registered in the entry point group `moe_layers.hosts`.
+
+    The abstract methods give `prepare`, `train`, `eval` and `generate`. Each other feature is
+    refused by name until its method is overridden.
+
+    The entry point's module is run without its parent package. Import the framework inside the
+    methods, so that a bad recipe is refused before seconds have gone into imports.
+
+    Attributes:
+        needs: the modules that must be installed.
+        distributions: the packages whose versions `doctor` shows.
+        checkpoint_format: the name of its checkpoints' format in `moe_layers.convert`. With it,
+            commands find the host of a checkpoint that lies outside any run.
+        splits_sequences: whether tensor parallelism splits the dense layers and the sequence too.
+    """
+
+    needs: tuple[str, ...] = ()
+    distributions: tuple[str, ...] = ()
+    checkpoint_format: str | None = None
+    splits_sequences = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for defined, alias in (("patches", "cures"), ("cures", "patches")):
+            if defined in vars(cls) and alias not in vars(cls):
+                setattr(cls, alias, vars(cls)[defined])
+
+    # prepare and train
+
+    @abstractmethod
+    def check(self, recipe: Recipe) -> None:
+        """Raise `ConfigError` for each key that this host cannot honour.
+
+        `moe_recipes.recipe.conflicts` has helpers for it.
+        """
+
+    def vocab_size(self, recipe: Recipe, corpus: Corpus) -> int:
+        """Return the number of rows of the embedding."""
+        return rows_for(recipe, corpus)
+
+    @abstractmethod
+    def write_text(self, runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
+        """Store one split of the corpus in the host's own format.
+
+        Args:
+            runs: consecutive parts of one stream of tokens, each a 1-D integer array.
+            prefix: `FOLDER/train` or `FOLDER/valid`. Write plain files into that folder, which
+                then becomes `recipe.prepared`.
+            vocab_size: what `vocab_size` returned.
+        """
+
+    def write_pairs(self, pairs: Iterable[Pair], prefix: Path, vocab_size: int) -> None:
+        """Like `write_text`, for translation: each pair holds a source's and a target's tokens."""
+        raise self._lacks("cannot translate", "write_pairs")
+
+    def binarized_files(self, recipe: Recipe) -> list[Path]:
+        """Return the files of `data.binarized`. Raise `ConfigError` if one is missing."""
+        raise self._lacks("cannot read data.binarized", "binarized_files")
+
+    @abstractmethod
+    def saved_step(self, recipe: Recipe) -> int:
+        """Return the step of the checkpoint that the run would resume from, or 0."""
+
+    @abstractmethod
+    def command(self, recipe: Recipe, device: str, vocab_size: int) -> list[str]:
+        """Return the command that each rank runs; torchrun is added for several ranks.
+
+        It must resume from `recipe.checkpoints`, write each step to a `StepLog` at
+        `recipe.metrics`, and save and exit at `recipe.train.last_step` or once `recipe.stop_file`
+        exists.
+
+        Args:
+            recipe: a recipe that passed `check`.
+            device: "cpu" or "cuda".
+            vocab_size: what `vocab_size` returned.
+        """
+
+    # eval, generate and export
+
+    def latest_checkpoint(self, recipe: Recipe) -> Path:
+        """Return the run's newest checkpoint. The default knows `moe_layers.convert`'s formats."""
+        from moe_layers.convert.finding import find  # it loads torch
+
+        return find(recipe.folder)[1]
+
+    @abstractmethod
+    def open_model(
+        self, checkpoint: Path, data: Path | None, recipe: Recipe | None = None
+    ) -> LanguageModel:
+        """Load a language model into this process.
+
+        Args:
+            checkpoint: one checkpoint, as `latest_checkpoint` returns it.
+            data: the folder of its prepared data, if that is known.
+            recipe: the run's settings. None for a checkpoint that lies outside any run.
+        """
+
+    @abstractmethod
+    def held_out(self, data: Path) -> Iterable[Tokens]:
+        """Return the `valid` split in the folder `data`, as 1-D arrays of the model's token ids."""
+
+    def open_translator(self, checkpoint: Path, data: Path) -> Translator:
+        """Like `open_model`, for a translation model."""
+        raise self._lacks("cannot translate", "open_translator")
+
+    # verify
+
+    def gradient_flags(self, folder: Path) -> list[str]:
+        """Return the flags that make `command` dump each step's gradients, and save no checkpoint.
+
+        The dump is `moe_layers.monitoring.gradient_dump`'s, in `folder`.
+        """
+        raise self._lacks("cannot run `moe-layers verify`", "gradient_flags")
+
+    def depends_on_layout(self, recipe: Recipe) -> dict[str, str]:
+        """Return the keys that by design make results depend on the parallel layout in this host.
+
+        Each maps to the reason. `verify` sets them to null.
+        """
+        return {}
+
+    # plan
+
+    def weights(self, recipe: Recipe, vocab_size: int) -> list[Weight]:
+        """Return the parameters of the host's model for one process, built on the meta device."""
+        raise self._lacks("cannot run `moe-layers plan`", "weights")
+
+    def footprint(self, recipe: Recipe) -> Footprint:
+        """Return the bytes that each parameter costs at the recipe's precision."""
+        raise self._lacks("cannot run `moe-layers plan`", "footprint")
+
+    # doctor and bench
+
+    def install_command(self) -> str | None:
+        """Return the shell command that installs `needs`, if there is one."""
+        return None
+
+    def patches(self) -> list[str]:
+        """Import the framework as training does; return the compatibility patches that it got."""
+        return []
+
+    cures = patches  # another name for it: a subclass may define either, and gets both
+
+    def own_layer(self, layer: Any) -> Any:
+        """Return the framework's stock MoE layer with the weights of `layer`, an `MoE`.
+
+        Returns:
+            The module, and a function that maps its input to its output tensor.
+        """
+        raise self._lacks("has no MoE layer of its own", "own_layer")
+
+    def _lacks(self, what: str, method: str) -> ConfigError:
+        return ConfigError(f"{type(self).__name__} {what}: use another host, or add `{method}`")
+
+
+def rows_for(recipe: Recipe, corpus: Corpus, reserved: int = 0) -> int:
+    if recipe.model.vocab_size and not corpus.is_read:
+        return recipe.model.vocab_size
+    needed = corpus.tokenizer.size + reserved
+    if (recipe.model.vocab_size or needed) < needed:
+        raise ConfigError(
+            f"model.vocab_size={recipe.model.vocab_size} is too small for the tokenizer: "
+            f"use at least {needed}, or null"
+        )
+    return recipe.model.vocab_size or needed

@@ -1,0 +1,74 @@
+"""`moe-layers eval` and `generate`: a run's latest checkpoint, in one process."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from moe_layers.options import ConfigError
+from moe_recipes.data.vocabulary import Vocabulary
+from moe_recipes.hosts import Host, LanguageModel, find_host
+from moe_recipes.infer.loading import DEVICE, open_latest
+from moe_recipes.quiet import quiet
+from moe_recipes.recipe.schema import Recipe
+from moe_recipes.run.preparing import require_same_data
+
+
+class Sampling(NamedTuple):
+    max_tokens: int = 200
+    temperature: float = 0.8
+    top_k: int = 40
+    seed: int = 1
+
+
+@torch.no_grad()
+def _continue(
+    model: LanguageModel, prompt: list[int], vocabulary: Vocabulary, sampling: Sampling
+) -> list[int]:
+    """Each token costs a whole forward pass: this is for a look at a model, not for serving it."""
+    tokens, source = list(prompt), torch.Generator().manual_seed(sampling.seed)
+    allowed = torch.tensor(vocabulary.known)
+    for _ in range(sampling.max_tokens):
+        window = torch.tensor([tokens[-model.max_length :]], device=DEVICE)
+        logits = model.module(window)[0, -1].double().cpu()[allowed]
+        best, places = logits.topk(min(sampling.top_k or len(logits), len(logits)))
+        choice = 0
+        if sampling.temperature:
+            chances = ((best - best[0]) / sampling.temperature).softmax(0)
+            choice = int(torch.multinomial(chances, 1, generator=source))
+        if [token := int(allowed[places[choice]])] == vocabulary.end:
+            break
+        tokens.append(token)
+    return tokens
+
+
+@contextlib.contextmanager
+def _blaming_moved_data(host: Host, recipe: Recipe) -> Iterator[None]:
+    """Generating needs the data only in a host that keeps its dictionary there."""
+    try:
+        yield
+    except ConfigError:
+        require_same_data(host, recipe)
+        raise
+
+
+def generate(recipe: Recipe, prompt: str, sampling: Sampling) -> int:
+    host = find_host(recipe.host)
+    with quiet():
+        if recipe.translates:
+            with _blaming_moved_data(host, recipe):
+                translator = host.open_translator(host.latest_checkpoint(recipe), recipe.prepared)
+            source = Vocabulary(recipe.prepared, translator.source_symbols).encode(prompt.strip())
+            text = Vocabulary(recipe.prepared, translator.symbols).decode(
+                translator.translate(source)
+            )
+        else:
+            with _blaming_moved_data(host, recipe):
+                model = open_latest(host, recipe)
+            model = model._replace(max_length=min(model.max_length, recipe.data.sequence_length))
+            vocabulary = Vocabulary(recipe.prepared, model.symbols, model.vocab_size)
+            tokens = _continue(model, vocabulary.encode(prompt), vocabulary, sampling)
+            text = vocabulary.decode(tokens)
+    print(text)
+    return 0

@@ -1,0 +1,116 @@
+"""Make a checked `Recipe` from values by dotted key."""
+
+import dataclasses
+import json
+import re
+from dataclasses import MISSING
+from typing import Any
+
+from moe_layers import presets
+from moe_layers.attention.patterns import MODES
+from moe_layers.options import ConfigError, Option, suggest, unflatten
+from moe_recipes.recipe.conflicts import check_together
+from moe_recipes.recipe.schema import (
+    KEYS,
+    PATH_LISTS,
+    SECTIONS,
+    SPECIAL_KEYS,
+    Model,
+    Recipe,
+    Settings,
+    values_of,
+)
+
+
+def _check(key: str, value: Any) -> Any:
+    if key in SECTIONS:
+        inner = ", ".join(path for path in KEYS if path.startswith(key + "."))
+        raise ConfigError(f"{key}={value!r} is not allowed: it is a section, with the keys {inner}")
+    if key not in KEYS:
+        raise ConfigError(f"{key} is not a key: {suggest(key, [*KEYS, *SECTIONS, *SPECIAL_KEYS])}")
+    declared: Option = KEYS[key]
+    if declared.kind is tuple and isinstance(value, list):
+        value = ",".join(value)
+    elif key in PATH_LISTS and isinstance(value, list):
+        value = "\n".join(value)
+    if key.startswith("data.") and value == "":
+        raise ConfigError(f"{key} is empty: give it a value, or null for the default")
+    return declared.parse(value, key) if isinstance(value, str) else declared.check(value, key)
+
+
+def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:
+    """Check the values, by dotted key. None stands for the default."""
+    checked = {
+        key: _check(key, value)
+        for key, value in values.items()
+        if value is not None or key not in {*KEYS, *SECTIONS}
+    }
+    required = [key for key, declared in KEYS.items() if declared.default is MISSING]
+    if any(key.startswith("moe.") for key in checked):
+        required += ["moe.num_experts", "moe.hidden_dim"]
+        checked["moe.model_dim"] = checked.get("model.dim", Model.dim)
+    if any(key.startswith("attention.") for key in checked):
+        required.append("attention.mode")
+    for key in required:
+        if checked.get(key) in (None, ""):
+            raise ConfigError(f"{key} is missing: {KEYS[key].rule.help}")
+    try:
+        settings = unflatten(Settings, _with_preset(checked, values))
+        members = {one.name: getattr(settings, one.name) for one in dataclasses.fields(settings)}
+        recipe = Recipe(**members, host_args=host_args)
+        check_together(recipe)
+    except ConfigError as error:
+        text = str(error).replace("MoEConfig.", "moe.").replace("Capacity.", "moe.capacity.")
+        layouts = "|".join(kind.__name__ for kind in MODES.values())
+        raise ConfigError(re.sub(rf"^({layouts})\.", "attention.", text)) from None
+    return recipe
+
+
+def _with_preset(checked: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A key or a section that is null has its plain default, not the preset's value."""
+    if not checked.get("moe.preset"):
+        return checked
+    nulls = tuple(f"{key}." for key, value in given.items() if value is None and key != "moe")
+    stated = dict.fromkeys(key for key in KEYS if f"{key}.".startswith(nulls)) | checked
+    of_moe = {key[4:]: value for key, value in stated.items() if key.startswith("moe.")}
+    # One config serves all layers, so it gets what the preset gives for each of their sizes.
+    counts = checked.get("model.experts_per_layer") or [of_moe["num_experts"]]
+    first, *others = (
+        presets.fill(checked["moe.preset"], of_moe | {"num_experts": count}) for count in counts
+    )
+    filled = {
+        path: value
+        for path, value in first.items()
+        if path == "num_experts" or all(other.get(path) == value for other in others)
+    }
+    return checked | {f"moe.{path}": value for path, value in filled.items()}
+
+
+def with_values(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
+    """A key may be a whole section, to be set to None."""
+    values = {
+        key: value
+        for key, value in values_of(recipe).items()
+        if not any(key.startswith(f"{section}.") for section in changes)
+    }
+    return build(values | changes, recipe.host_args)
+
+
+def from_json_values(values: dict[str, Any]) -> Recipe:
+    """Like `build`, for values that were read from JSON, which has lists in place of tuples."""
+    found = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
+    }
+    host_args = found.pop("host_args", ())
+    return build(found, host_args)
+
+
+def to_json(recipe: Recipe) -> str:
+    """Return the recipe as one word, which a host's command can hand to its training script."""
+    given = {key: value for key, value in values_of(recipe).items() if value is not None}
+    return json.dumps(given | {"host_args": recipe.host_args})
+
+
+def from_json(text: str) -> Recipe:
+    """Return the recipe that `to_json` was given."""
+    return from_json_values(json.loads(text))
