@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from moe_layers.experts.init import Init
     from moe_layers.layer import MoE, MoEOutput
     from moe_layers.parallel.groups import Groups
-    from moe_layers.routing.balancing import update_balance
+    from moe_layers.training.balance import update_balance
     from moe_layers.training.gradients import clip_grad_norm_, sync_gradients
 
 __all__ = [
@@ -50,7 +50,7 @@ _HOMES = {
     "Groups": "moe_layers.parallel.groups",
     "clip_grad_norm_": "moe_layers.training.gradients",
     "sync_gradients": "moe_layers.training.gradients",
-    "update_balance": "moe_layers.routing.balancing",
+    "update_balance": "moe_layers.training.balance",
     "save_checkpoint": "moe_layers.checkpoint.saving",
     "load_checkpoint": "moe_layers.checkpoint.loading",
     "convert_checkpoint": "moe_layers.convert.converting",

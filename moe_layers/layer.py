@@ -196,10 +196,6 @@ class MoE(nn.Module):
             stamp.check(
                 state_dict.pop(prefix + stamp.KEY), self.config, prefix.rstrip("."), shard.place
             )
-        for name, _ in self.experts.named_parameters() if shard.place else ():
-            key = f"{prefix}experts.{name}"
-            if key in state_dict and state_dict[key].shape == shard.whole_shape(name):
-                state_dict[key] = shard.take(name, state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:

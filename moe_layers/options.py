@@ -5,6 +5,7 @@ import difflib
 import functools
 import math
 import numbers
+import os
 import re
 import types
 import typing
@@ -13,6 +14,7 @@ from dataclasses import MISSING, dataclass
 from typing import Any, TypeVar
 
 Config = TypeVar("Config")
+ALLOW_VARIABLE = "MOE_LAYERS_ALLOW_CHANGES"
 
 
 class ConfigError(ValueError):
@@ -216,3 +218,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if len(names) > 30:  # their sections will do
         names = sorted({re.sub(r"\..*", ".*", one) for one in names})
     return f"use one of {', '.join(names)}"
+
+
+def allowed_changes() -> set[str]:
+    """Read `MOE_LAYERS_ALLOW_CHANGES`.
+
+    Returns:
+        The options and recipe keys that may differ from a checkpoint's.
+    """
+    return {name.strip() for name in os.environ.get(ALLOW_VARIABLE, "").split(",")}

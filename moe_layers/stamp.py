@@ -11,9 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_layers.checkpoint import ALLOW_VARIABLE, allowed_changes
 from moe_layers.config import Capacity, MoEConfig
-from moe_layers.options import ConfigError, flatten, options_of, unflatten
+from moe_layers.options import (
+    ALLOW_VARIABLE,
+    ConfigError,
+    allowed_changes,
+    flatten,
+    options_of,
+    unflatten,
+)
 
 FORMAT_VERSION = 1
 # Tools that keep moving averages of weights leave keys with "version" in them alone.
@@ -38,7 +44,20 @@ def encode(config: MoEConfig, shard: Place = None) -> Tensor:
         for path, value in settings.items()
         if value != defaults[path] or (path == "capacity.factor" and value)
     }
-    content = {"format": FORMAT_VERSION, "config": stated} | ({"shard": shard} if shard else {})
+    return _encoded(stated, shard)
+
+
+def is_stamp(key: str, value: Any) -> bool:
+    """Whether an entry of a live model's state dict is an MoE layer's stamp."""
+    return key.rpartition(".")[2] == KEY and getattr(value, "shape", None) == (_LENGTH,)
+
+
+def without_shard(stamp: Tensor) -> Tensor:
+    return _encoded(decode(stamp, "an MoE layer")[0], None)
+
+
+def _encoded(settings: dict[str, Any], shard: Place) -> Tensor:
+    content = {"format": FORMAT_VERSION, "config": settings} | ({"shard": shard} if shard else {})
     text = json.dumps(content, separators=(",", ":"))
     return torch.tensor(list(text.ljust(_LENGTH).encode()), dtype=torch.int32, device="cpu")
 

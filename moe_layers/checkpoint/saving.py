@@ -16,12 +16,13 @@ from torch import Tensor, nn
 
 from moe_layers import stamp
 from moe_layers.checkpoint import folder as own
-from moe_layers.checkpoint import whole
+from moe_layers.checkpoint import model_state
 from moe_layers.checkpoint.files import atomic, safetensors
 from moe_layers.checkpoint.lazy import Lazy, full_box
-from moe_layers.layer import MoE
+from moe_layers.checkpoint.model_state import by_plain_name, plain_name, unwrapped
 from moe_layers.options import ConfigError
 from moe_layers.parallel.groups import rank_in
+from moe_layers.parallel.shard import ParameterShard, split_parameters
 
 Result = TypeVar("Result")
 
@@ -43,18 +44,10 @@ def on_every_rank(action: Callable[[], Result]) -> list[Result]:
     return [result for _, result in outcomes]
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """So that the keys are the same with and without DDP and `torch.compile`."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}: pass the module")
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrapped(inner)
-
-
 def names_of_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
-    names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
+    names: dict[Tensor, str] = {
+        weight: plain_name(name) for name, weight in model.named_parameters()
+    }
     if any(p not in names for group in optimizer.param_groups for p in group["params"]):
         raise ConfigError(
             "the optimizer trains a tensor that is not in the model: pass one module that holds "
@@ -71,33 +64,32 @@ def generators() -> dict[str, Any]:
 class _Share:
     """What this rank writes."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self) -> None:
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.file = f"rank-{self.rank:05d}.safetensors"
         self.tensors: dict[str, Lazy] = {}
         self.entries: dict[str, dict[str, Any]] = {}
-        self._model, self._shards = model, whole.expert_shards(model)
 
-    def add(self, key: str, tensor: Tensor, parameter: str = "", of_rank: bool = False) -> None:
-        """A tensor that belongs to `parameter` is cut as that is."""
+    def add(
+        self, key: str, tensor: Tensor, shard: ParameterShard | None = None, of_rank: bool = False
+    ) -> None:
+        """A tensor that is shaped like a split parameter comes with its `shard`."""
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_sparse:
             raise ConfigError(
                 f"{key} is a {type(tensor).__name__} ({tensor.layout}), which cannot be saved "
                 "here: use torch.distributed.checkpoint for a model that FSDP shards"
             )
-        if parameter not in self._shards or not tensor.dim():
+        if shard is None or not tensor.dim():
             if of_rank or self.rank == 0:
                 self._add_piece(key, tensor, tensor.shape, ())
             return
-        shard, name = self._shards[parameter]
-        if tensor.shape != shard.shape(name):
+        if tensor.shape != shard.shape:
             raise ConfigError(
                 f"{key} is not shaped like its parameter, so no other layout could use it: "
                 "use an optimizer that keeps a number for each weight, such as AdamW"
             )
-        experts: Any = self._model.get_submodule(parameter.removesuffix(name).rstrip("."))
-        for here, there in shard.pieces(name) if rank_in(experts.groups.replica) == 0 else ():
-            self._add_piece(key, tensor.detach()[here], shard.whole_shape(name), there)
+        for here, there in shard.pieces() if rank_in(shard.groups.replica) == 0 else ():
+            self._add_piece(key, tensor.detach()[here], shard.whole_shape, there)
 
     def _add_piece(self, key: str, tensor: Tensor, shape: Any, place: Any) -> None:
         pieces = self.entries.setdefault(key, {"shape": [*shape], "pieces": []})["pieces"]
@@ -107,23 +99,26 @@ class _Share:
 
 
 def _share(model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any) -> _Share:
-    share, weights = _Share(model), model.state_dict()
-    for prefix, layer in model.named_modules(remove_duplicate=False):
-        if isinstance(layer, MoE):
-            weights[f"{prefix}.{stamp.KEY}".lstrip(".")] = stamp.encode(layer.config)
+    share, weights = _Share(), by_plain_name(model.state_dict())
+    weights |= model_state.whole_stamps(weights)
+    shards = by_plain_name(model_state.split_keys(model))
     state: dict[str, Any] = {"extra": extra, "model": {}, "optimizer": None}
     for name, value in weights.items():
         if isinstance(value, Tensor):
-            share.add(own.MODEL + name, value, name)
+            share.add(own.MODEL + name, value, shards.get(name))
         else:
             state["model"][name] = value
     if optimizer is not None:
         names, packed = names_of_parameters(model, optimizer), optimizer.state_dict()
         flat, others = [name for group in names for name in group], dict[str, Any]()
+        split = split_parameters(model)
+        trained = [weight for group in optimizer.param_groups for weight in group["params"]]
         for index, values in packed["state"].items():
             for kind, value in values.items():
                 if isinstance(value, Tensor):
-                    share.add(f"{own.OPTIMIZER}{flat[index]}/{kind}", value, flat[index])
+                    share.add(
+                        f"{own.OPTIMIZER}{flat[index]}/{kind}", value, split.get(trained[index])
+                    )
                 else:
                     others.setdefault(flat[index], {})[kind] = value
         state["optimizer"] = {
@@ -210,7 +205,7 @@ def _manifest(model: nn.Module, step: int, shares: list[Any]) -> dict[str, Any]:
     return {
         "format": stamp.FORMAT_VERSION,
         "step": step,
-        "layout": whole.layout_of(model),
+        "layout": model_state.layout_of(model),
         "files": {file: facts for file, facts, _ in shares},
         "tensors": tensors,
     }

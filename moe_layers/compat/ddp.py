@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from moe_layers.training.gradients import split_parameters
+from moe_layers.parallel.shard import split_parameters
 
 
 def _exempt_experts(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -7,8 +7,9 @@ from moe_layers import presets
 from moe_layers.checkpoint.lazy import Lazy
 from moe_layers.checkpoint.weights import Pile, stamped
 from moe_layers.config import MoEConfig
+from moe_layers.experts.module import Experts
 from moe_layers.options import ConfigError, options_of, suggest, unflatten
-from moe_layers.parallel.shard import Shard
+from moe_layers.parallel.groups import Groups
 
 Options = Mapping[str, Any]  # by path
 
@@ -54,6 +55,6 @@ def checked_layer(
         preset, {**facts, **sizes, "bias": "experts.in_proj.bias" in found}, options
     )
     pile = Pile(tensors, f"the checkpoint (as read with activation={config.activation})")
-    for name in (name[8:] for name in found if name.startswith("experts.")):
-        pile.take(f"{prefix}experts.{name}", Shard(config).whole_shape(name))
+    for name, parameter in Experts(config, Groups(), device="meta").named_parameters():
+        pile.take(f"{prefix}experts.{name}", parameter.shape)
     return tensors | stamped(prefix, config)

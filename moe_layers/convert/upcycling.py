@@ -15,6 +15,7 @@ from moe_layers.convert.formats import fairseq, megatron
 from moe_layers.convert.options import Options, config_from
 from moe_layers.layer import MoE
 from moe_layers.options import ConfigError
+from moe_layers.parallel.shard import shards_in
 
 _ROUTER_STD = 0.02
 
@@ -83,9 +84,11 @@ def upcycle(
         raise ConfigError(f"bias={layer.config.bias} does not suit these weights: use the other")
     tensors = {name: Lazy.of(tensor) for name, tensor in given.items() if tensor is not None}
     dense = _take_dense(Pile(tensors, "the dense feed-forward"), names, layer.config)
+    shards = shards_in(layer)
     for name, whole in _experts(layer.config, dense).items():
-        for here, there in layer.experts.shard.pieces(name):
-            layer.experts.get_parameter(name)[here] = whole.read(there)
+        parameter = layer.experts.get_parameter(name)
+        for here, there in shards[parameter].pieces():
+            parameter[here] = whole.read(there)
     _silence_the_rest(layer, _slices(layer.config, w_out.shape[1]))
     return layer
 

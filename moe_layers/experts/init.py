@@ -13,6 +13,7 @@ from moe_layers.experts.module import Experts
 from moe_layers.experts.shared import SharedExpert
 from moe_layers.options import ConfigError
 from moe_layers.parallel.groups import Group, size_of
+from moe_layers.parallel.shard import shards_in
 from moe_layers.routing.router import Router
 
 Filler = Callable[[Tensor], Any]
@@ -109,11 +110,12 @@ def initialize(router: Router, experts: Experts, shared: SharedExpert | None, in
 
 
 def _fill_experts(experts: Experts, init: Init, seed: int, *kind: str) -> None:
-    shard = experts.shard
+    shards = shards_in(experts)
     for name, stacked in experts.named_parameters():
+        shard = shards[stacked]
         filler = {"in_proj.bias": "b_in", "out_proj.bias": "b_out"}.get(name, name)
         for weight, expert in zip(stacked, shard.experts, strict=True):
-            shape = shard.whole_shape(name)[1:]
+            shape = shard.whole_shape[1:]
             whole = _draw(getattr(init, filler), shape, weight, seed, filler, expert, *kind)
-            for here, there in shard.pieces(name):
+            for here, there in shard.pieces():
                 weight[here[1:]] = whole[there[1:]]

@@ -13,8 +13,8 @@ from moe_layers.kernels.exporting import exporting
 from moe_layers.kernels.ops.experts import choose_backend, feed_forward
 from moe_layers.kernels.plans.experts import sort_choices
 from moe_layers.kernels.torch_backend import portable
-from moe_layers.parallel.groups import Groups, rank_in, size_of
-from moe_layers.parallel.shard import Shard
+from moe_layers.parallel.groups import Groups
+from moe_layers.parallel.shard import ShardedModule
 
 
 class _Bias(nn.Module):
@@ -36,25 +36,18 @@ class _ScaleGradient(torch.autograd.Function):
         return grad * ctx.scale, None
 
 
-class Experts(nn.Module):
+class Experts(ShardedModule):
     """This rank's `shard` of the experts."""
 
     def __init__(self, config: MoEConfig, groups: Groups, **factory: Any) -> None:
-        super().__init__()
-        self.config, self.groups = config, groups
-        self.shard = Shard(
-            config,
-            *(rank_in(groups.expert), size_of(groups.expert)),
-            *(rank_in(groups.tensor), size_of(groups.tensor)),
-        )
-
-        def weights(name: str) -> nn.Parameter:
-            return nn.Parameter(torch.empty(self.shard.shape(name), **factory))
-
-        self.w_in = weights("w_in")  # gate rows first
-        self.w_out = weights("w_out")
-        self.in_proj = _Bias(weights("in_proj.bias") if config.bias else None)
-        self.out_proj = _Bias(weights("out_proj.bias") if config.bias else None)
+        super().__init__(config, groups)
+        width, hidden, sections = config.model_dim, config.hidden_dim, 1 + config.gated
+        new = functools.partial(self.new_parameter, **factory)
+        self.w_in = new(sections * hidden, width, sections=sections)  # gate rows first
+        self.w_out = new(width, hidden, tensor_dim=2)
+        self.in_proj = _Bias(new(sections * hidden, sections=sections) if config.bias else None)
+        self.out_proj = _Bias(new(width) if config.bias else None)
+        self.mark_parameters()
         self._shapes = {name: weight.shape for name, weight in self.named_parameters()}
 
     @property

@@ -1,88 +1,306 @@
-"""A rank's piece of the experts' weights, and its place in the whole tensors."""
+"""Which part of the experts a rank holds. Each of their parameters carries its own shard.
 
-from dataclasses import dataclass
+Gradient sync, clipping, DDP and checkpoints ask the parameter (`shard_of`), so they do not depend
+on the type or the name of the module around it.
+"""
 
-from torch import Tensor
+import copy
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
 
 from moe_layers.config import MoEConfig
+from moe_layers.parallel.groups import Groups, rank_in, size_of
 
 Index = tuple[slice, ...]
+_ATTRIBUTE = "_moe_layers_shard"
 
 
-@dataclass(frozen=True)
-class Shard:
-    """Every tensor is cut both ways, so that no two ranks of one replica hold the same number."""
+def _share(size: int, rank: int, ranks: int) -> range:
+    return range(size * rank // ranks, size * (rank + 1) // ranks)
 
-    config: MoEConfig
+
+@dataclass(frozen=True, kw_only=True)
+class ParameterShard:
+    """The place of one rank's parameter in the whole tensor, which is [experts, ...].
+
+    Expert ranks split dimension 0 and tensor ranks split `tensor_dim`, so no two ranks of one
+    replica hold the same element.
+    """
+
+    whole_shape: tuple[int, ...]
+    tensor_dim: int = 1
+    sections: int = 1  # of `tensor_dim`, each split alone: 2 keeps a gate row with its up row
     expert_rank: int = 0
     expert_size: int = 1
     tensor_rank: int = 0
     tensor_size: int = 1
+    # False if the parameter is this rank's own, but how the ranks' parts fit together is unknown.
+    has_place: bool = True
+    groups: Groups = field(default_factory=Groups, compare=False, repr=False)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether other ranks hold other parts of the tensor."""
+        return self.expert_size * self.tensor_size > 1
 
     @property
     def experts(self) -> range:
-        count = self.config.num_experts // self.expert_size
-        return range(self.expert_rank * count, (self.expert_rank + 1) * count)
+        """The experts that this rank holds."""
+        return _share(self.whole_shape[0], self.expert_rank, self.expert_size)
 
-    def share_of(self, size: int) -> range:
-        """This tensor rank's part of `range(size)`."""
-        rank, ranks = self.tensor_rank, self.tensor_size
-        return range(size * rank // ranks, size * (rank + 1) // ranks)
-
-    def whole_shape(self, name: str) -> tuple[int, ...]:
-        """`name` is that of a parameter of `Experts`."""
-        config = self.config
-        projected = config.hidden_dim * (2 if config.gated else 1)
-        return config.num_experts, *{
-            "w_in": (projected, config.model_dim),
-            "w_out": (config.model_dim, config.hidden_dim),
-            "in_proj.bias": (projected,),
-            "out_proj.bias": (config.model_dim,),
-        }[name]
-
-    def _cuts(self, name: str) -> tuple[int, list[range]]:
-        """The dimension that tensor ranks cut, and this rank's ranges of it."""
-        hidden = self.config.hidden_dim
-        units = self.share_of(hidden)
-        if name == "w_out":
-            return 2, [units]
-        if name == "out_proj.bias":
-            return 1, [self.share_of(self.config.model_dim)]
-        if self.config.gated:  # a gate row stays with the row that it gates
-            return 1, [units, range(hidden + units.start, hidden + units.stop)]
-        return 1, [units]
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        shape, (dim, cuts) = [*self.whole_shape(name)], self._cuts(name)
-        shape[0], shape[dim] = len(self.experts), sum(map(len, cuts))
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of this rank's parameter."""
+        if not self.has_place:
+            return self.whole_shape
+        shape = [len(self.experts), *self.whole_shape[1:]]
+        if self.tensor_dim < len(shape):
+            shape[self.tensor_dim] = sum(map(len, self._ranges()))
         return tuple(shape)
 
-    def pieces(self, name: str) -> list[tuple[Index, Index]]:
-        """Pairs of an index into this rank's tensor and the same numbers' index into the whole."""
-        (dim, cuts), experts = self._cuts(name), slice(self.experts.start, self.experts.stop)
-        between = (slice(None),) * (dim - 1)
+    def _ranges(self) -> list[range]:
+        size = self.whole_shape[self.tensor_dim] // self.sections
+        own = _share(size, self.tensor_rank, self.tensor_size)
+        return [range(n * size + own.start, n * size + own.stop) for n in range(self.sections)]
+
+    def pieces(self) -> list[tuple[Index, Index]]:
+        """Locate this rank's elements.
+
+        Returns:
+            For each section, `(local, whole)` such that `parameter[local] == tensor[whole]`.
+        """
+        experts = slice(self.experts.start, self.experts.stop)
+        if len(self.whole_shape) == 1:
+            return [((slice(None),), (experts,))]
+        between = (slice(None),) * (self.tensor_dim - 1)
         return [
             (
                 (slice(None), *between, slice(number * len(cut), (number + 1) * len(cut))),
                 (experts, *between, slice(cut.start, cut.stop)),
             )
-            for number, cut in enumerate(cuts)
+            for number, cut in enumerate(self._ranges())
         ]
 
-    def take(self, name: str, whole: Tensor) -> Tensor:
-        """A copy of this rank's piece."""
-        local = whole.new_empty(self.shape(name))
-        for here, there in self.pieces(name):
+    def take(self, whole: Tensor) -> Tensor:
+        """Copy this rank's part out of the whole tensor.
+
+        Args:
+            whole: a tensor of `whole_shape`.
+
+        Returns:
+            A new tensor of `shape`.
+        """
+        local = whole.new_empty(self.shape)
+        for here, there in self.pieces():
             local[here] = whole[there]
         return local
 
+
+@dataclass(frozen=True)
+class Shard:
+    """A rank's part of one layer's experts."""
+
+    config: MoEConfig
+    groups: Groups
+
+    @property
+    def tensor_size(self) -> int:
+        """The number of ranks that split each expert."""
+        return size_of(self.groups.tensor)
+
+    @property
+    def experts(self) -> range:
+        """The experts that this rank holds."""
+        group = self.groups.expert
+        return _share(self.config.num_experts, rank_in(group), size_of(group))
+
+    def share_of(self, size: int) -> range:
+        """Split a dimension among the tensor ranks.
+
+        Args:
+            size: its length.
+
+        Returns:
+            This rank's part of `range(size)`.
+        """
+        return _share(size, rank_in(self.groups.tensor), self.tensor_size)
+
     @property
     def place(self) -> dict[str, list[int]] | None:
-        """For a checkpoint's stamp. None when the shard is everything."""
-        if self.expert_size * self.tensor_size == 1:
+        """The experts and hidden units, as a version stamp states them. None if unsplit."""
+        if not self.groups.splits_experts:
             return None
         units = self.share_of(self.config.hidden_dim)
         return {
             "experts": [self.experts.start, self.experts.stop],
             "hidden_units": [units.start, units.stop],
         }
+
+
+class _Mark:
+    """The attribute on a parameter.
+
+    torch pickles a parameter's attributes. This one leaves its process groups out and becomes
+    plain data, so that `torch.save` and `torch.load(weights_only=True)` take the parameter.
+    """
+
+    def __init__(self, shard: ParameterShard) -> None:
+        self.shard = shard
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ([item for item in vars(self.shard).items() if item[0] != "groups"],)
+
+
+def set_shard(parameter: Tensor, shard: ParameterShard) -> None:
+    """Declare which part of a larger tensor a parameter is.
+
+    Args:
+        parameter: this rank's part, of shape `shard.shape`.
+        shard: its place in the whole tensor.
+    """
+    vars(parameter)[_ATTRIBUTE] = _Mark(shard)
+
+
+def shard_of(parameter: Any) -> ParameterShard | None:
+    """Read a parameter's shard.
+
+    Args:
+        parameter: a parameter, or any other value of `state_dict(keep_vars=True)`.
+
+    Returns:
+        Its shard, or None if it is not an expert's parameter.
+    """
+    mark = getattr(parameter, _ATTRIBUTE, None)
+    if mark is None:
+        return None
+    return mark.shard if isinstance(mark, _Mark) else ParameterShard(**mark)
+
+
+def shards_in(model: nn.Module) -> dict[nn.Parameter, ParameterShard]:
+    """Find the experts' parameters, those that were replaced or added by hand included.
+
+    Args:
+        model: any module, wrapped or not.
+
+    Returns:
+        Each parameter that has a shard, in the order of `model.parameters()`.
+    """
+    for module in model.modules():
+        if isinstance(module, ShardedModule):
+            module.mark_parameters()
+    return {p: shard for p in model.parameters() if (shard := shard_of(p))}
+
+
+def split_parameters(model: nn.Module) -> dict[nn.Parameter, ParameterShard]:
+    """Find the parameters that differ from rank to rank.
+
+    Args:
+        model: any module, wrapped or not.
+
+    Returns:
+        Those of `shards_in(model)` of which other ranks hold other parts.
+    """
+    return {p: shard for p, shard in shards_in(model).items() if shard.is_split}
+
+
+class ShardedModule(nn.Module):
+    """A module whose parameters keep their shards.
+
+    torch drops a parameter's attributes whenever it makes a new parameter: in `to_empty`,
+    `load_state_dict(assign=True)` and `deepcopy`. This class puts the shards back.
+
+    Args:
+        config: the layer's config.
+        groups: the ranks that split its experts.
+    """
+
+    def __init__(self, config: MoEConfig, groups: Groups) -> None:
+        super().__init__()
+        self.config, self.groups, self.shard = config, groups, Shard(config, groups)
+        self._shards_by_name: dict[str, ParameterShard] = {}
+        self.register_load_state_dict_post_hook(_mark_after_load)
+
+    def new_parameter(
+        self, *shape: int, tensor_dim: int = 1, sections: int = 1, **factory: Any
+    ) -> nn.Parameter:
+        """Allocate this rank's part of a stacked weight. Call `mark_parameters` once all are set.
+
+        Args:
+            shape: that of one whole expert's weight.
+            tensor_dim: the dimension of the stacked weight that tensor ranks split.
+            sections: the equal sections of that dimension, each of which is split alone.
+            factory: `device` and `dtype`.
+
+        Returns:
+            An uninitialised parameter that carries its shard.
+        """
+        whole_shape = (self.config.num_experts, *shape)
+        shard = self._shard(whole_shape=whole_shape, tensor_dim=tensor_dim, sections=sections)
+        set_shard(parameter := nn.Parameter(torch.empty(shard.shape, **factory)), shard)
+        return parameter
+
+    def _shard(self, **fields: Any) -> ParameterShard:
+        expert, tensor = self.groups.expert, self.groups.tensor
+        return ParameterShard(
+            expert_rank=rank_in(expert), expert_size=size_of(expert),
+            tensor_rank=rank_in(tensor), tensor_size=size_of(tensor),
+            groups=self.groups, **fields,
+        )  # fmt: skip
+
+    def mark_parameters(self) -> None:
+        """Give a parameter that lacks its shard the one that was last seen under its name."""
+        for name, parameter in self.named_parameters():
+            shard = shard_of(parameter)
+            if shard is None or shard.groups is not self.groups:
+                shard = self._shards_by_name.get(name)
+                if shard is None or shard.shape != parameter.shape:
+                    shard = self._shard_of_added(parameter)
+                set_shard(parameter, shard)
+            self._shards_by_name[name] = shard
+
+    def _shard_of_added(self, parameter: Tensor) -> ParameterShard:
+        """A parameter that the user adds, such as a LoRA factor, serves this rank's experts."""
+        shape = tuple(parameter.shape)
+        if self.shard.tensor_size == 1 and shape[:1] == (len(self.shard.experts),):
+            return self._shard(whole_shape=(self.config.num_experts, *shape[1:]))
+        return self._shard(whole_shape=shape, has_place=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.mark_parameters()  # a parametrization may have renamed one since the last call
+        super()._apply(fn, recurse)
+        self.mark_parameters()
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Whole tensors load on any parallel layout."""
+        self.mark_parameters()
+        for name, _ in self.named_parameters():
+            shard, saved = self._shards_by_name[name], state_dict.get(prefix + name)
+            if shard.is_split and shard.has_place and isinstance(saved, Tensor):
+                whole = saved.shape == shard.whole_shape
+                state_dict[prefix + name] = shard.take(saved) if whole else saved
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.mark_parameters()
+        state: dict[str, Any] = super().__getstate__()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.mark_parameters()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Without this, torch would copy a parametrized module by a path of its own."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(ShardedModule.__getstate__(self), memo))
+        return twin
+
+
+def _mark_after_load(module: ShardedModule, _incompatible_keys: Any) -> None:
+    module.mark_parameters()

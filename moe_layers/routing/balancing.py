@@ -1,8 +1,7 @@
 """Balancing that looks at a whole step: the bias of DeepSeek-V3, and the global batch's load."""
 
-import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -10,8 +9,7 @@ from torch import Tensor, nn
 
 from moe_layers.config import MoEConfig
 from moe_layers.kernels.exporting import exporting
-from moe_layers.options import ConfigError
-from moe_layers.parallel.groups import Groups, size_of
+from moe_layers.parallel.groups import Groups
 from moe_layers.parallel.shared_tokens import summed
 
 _CALLS_BEFORE_WARNING = 1024
@@ -116,41 +114,3 @@ class Balancing(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
         if self.bias is not None:  # `assign=True` brings the checkpoint's dtype
             self.bias = self.bias.float()
-
-
-def _balancers(model: nn.Module) -> list[Balancing]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}: pass the module")
-    return [module for module in model.modules() if isinstance(module, Balancing)]
-
-
-@torch.no_grad()
-def update_balance(model: nn.Module, groups: Groups | None = None) -> None:
-    """End a step: move each balancing bias towards an even load, and start counting anew.
-
-    Call it on every rank after each optimizer step. `groups` defaults to the layers' own.
-    """
-    balancers = _balancers(model)
-    if not balancers:
-        return
-    world = (groups or balancers[0].groups).world
-    if {size_of(one.groups.world) for one in balancers} - {1, size_of(world)}:
-        raise ConfigError("the model's layers run on other ranks: pass the groups that they have")
-    # Tensor ranks that share tokens count them as often on every expert, which keeps each sign.
-    loads = [one.own_load for one in balancers]
-    totals = summed(torch.cat(loads), world).split([len(load) for load in loads])
-    for balancer, total in zip(balancers, totals, strict=True):
-        balancer.finish_step(total)
-
-
-@contextlib.contextmanager
-def not_counting(model: nn.Module) -> Iterator[None]:
-    """For a batch that a rank runs only to keep step with the others."""
-    balancers = _balancers(model)
-    for balancer in balancers:
-        balancer.counting = False
-    try:
-        yield
-    finally:
-        for balancer in balancers:
-            balancer.counting = True

@@ -15,7 +15,14 @@ BUCKET_BYTES = 32 << 20
 
 @torch.no_grad()
 def average(parameters: Sequence[Tensor], group: Group) -> None:
-    """A missing gradient counts as zeros, and stays missing only if it is on every rank."""
+    """All-reduce gradients to their mean, in place. Call it on every rank of the group.
+
+    A missing gradient counts as zeros, and stays missing only if it is missing on every rank.
+
+    Args:
+        parameters: the same ones on every rank, in the same order.
+        group: the ranks to average over; None is this rank alone.
+    """
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if size_of(group) == 1 or not trained:
         return

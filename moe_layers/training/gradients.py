@@ -1,37 +1,27 @@
 """After backward: average gradients over ranks, and clip them by their norm over all ranks."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from moe_layers.experts.module import Experts
 from moe_layers.options import ConfigError
 from moe_layers.parallel.groups import Group, Groups, size_of
+from moe_layers.parallel.shard import shards_in, split_parameters
 from moe_layers.training.averaging import average
 
 
-def split_parameters(model: nn.Module) -> dict[nn.Parameter, Groups]:
-    """The parameters that differ from rank to rank, with their layers' groups."""
-    return {
-        parameter: module.groups
-        for module in model.modules()
-        if isinstance(module, Experts) and module.groups.splits_experts
-        for parameter in module.parameters()
-    }
-
-
-def _checked(model: nn.Module, groups: Groups | None) -> tuple[dict[nn.Parameter, Groups], Group]:
+def _split_groups(model: nn.Module, groups: Groups | None) -> dict[Tensor, Groups]:
+    """The groups of each split parameter, after checking the public functions' arguments."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: pass the module, not its parameters")
-    split, world = split_parameters(model), None if groups is None else groups.world
-    layers = (module for module in model.modules() if isinstance(module, Experts))
-    if {size_of(layer.groups.world) for layer in layers} - {1, size_of(world)}:
+    shards, ranks = shards_in(model), size_of(groups.world) if groups else 1
+    if {size_of(shard.groups.world) for shard in shards.values()} - {1, ranks}:
         raise ConfigError("the model's layers run on other ranks: pass the groups that they have")
-    return split, world
+    return {parameter: shard.groups for parameter, shard in shards.items() if shard.is_split}
 
 
 def sync_gradients(model: nn.Module, groups: Groups | None) -> None:
@@ -39,8 +29,12 @@ def sync_gradients(model: nn.Module, groups: Groups | None) -> None:
 
     Call it on every rank, after the last backward of a step. Calling it more often does no harm.
     Parameters that a `DistributedDataParallel` in `model` reduces are left to it.
+
+    Args:
+        model: the whole model, wrapped or not. Its gradients are changed in place.
+        groups: the groups that its layers were given; None on one process.
     """
-    split, world = _checked(model, groups)
+    split, world = _split_groups(model, groups), groups.world if groups else None
     wrapped = {
         parameter
         for wrapper in model.modules()
@@ -55,7 +49,7 @@ def sync_gradients(model: nn.Module, groups: Groups | None) -> None:
 
 
 @torch.no_grad()
-def _share_overflow(split: dict[nn.Parameter, Groups], world: Group) -> None:
+def _share_overflow(split: Mapping[Tensor, Groups], world: Group) -> None:
     """A loss scaler looks at its own rank alone, and all ranks must skip the same steps."""
     if not split:
         return
@@ -69,15 +63,21 @@ def _share_overflow(split: dict[nn.Parameter, Groups], world: Group) -> None:
 
 
 def sync_replicas(model: nn.Module) -> None:
-    """The experts' part of `sync_gradients`, for hosts that reduce the rest themselves."""
+    """Average the split experts' gradients over their replicas. Call it on every rank.
+
+    It is the experts' part of `sync_gradients`, for hosts that all-reduce the rest themselves.
+
+    Args:
+        model: the whole model. Its gradients are changed in place.
+    """
     by_group = defaultdict(list)
-    for parameter, groups in split_parameters(model).items():
-        by_group[groups.replica].append(parameter)
+    for parameter, shard in split_parameters(model).items():
+        by_group[shard.groups.replica].append(parameter)
     for group, parameters in by_group.items():
         average(parameters, group)
 
 
-def squared_norm(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
+def _squared_norm(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
     """Of these parameters' gradients on this rank, in fp32."""
     total = torch.zeros((), device=device, dtype=torch.float32)
     for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
@@ -87,30 +87,44 @@ def squared_norm(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
     return total
 
 
-def total_norm(
-    of_common: Tensor, split: dict[Tensor, Groups] | dict[nn.Parameter, Groups]
-) -> Tensor:
-    """Add all ranks' experts, each once, to the squared norm of what all ranks hold."""
+def total_norm(dense_squares: Tensor, split: Mapping[Tensor, Groups]) -> Tensor:
+    """Compute the whole model's gradient norm, counting each expert once. Call it on every rank.
+
+    Args:
+        dense_squares: the squared norm of the gradients that are equal on all ranks, a scalar.
+        split: this rank's split parameters, or a host's fp32 copies of them, with their groups.
+
+    Returns:
+        The 2-norm, a scalar that is equal on all ranks.
+    """
     if not split:
-        return of_common.sqrt()
-    parts = (squared_norm([p], of_common.device) / size_of(own.replica) for p, own in split.items())
+        return dense_squares.sqrt()
+    parts = (
+        _squared_norm([p], dense_squares.device) / size_of(own.replica) for p, own in split.items()
+    )
     of_experts = torch.stack(list(parts)).sum()
     dist.all_reduce(of_experts, group=next(iter(split.values())).world)
-    return (of_common + of_experts).sqrt()
+    return (dense_squares + of_experts).sqrt()
 
 
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float, groups: Groups | None = None) -> Tensor:
-    """Scale the gradients to a norm of at most `max_norm`, and return their norm before that.
+    """Clip the gradients by the whole model's norm. Call it on every rank, after `sync_gradients`.
 
-    It is the whole model's norm, and the same on every rank. Call it after `sync_gradients`.
+    Args:
+        model: the whole model, wrapped or not. Its gradients are scaled in place.
+        max_norm: the largest 2-norm that is left; `inf` only measures it.
+        groups: the groups that its layers were given; None on one process.
+
+    Returns:
+        The norm before clipping: an fp32 scalar that is equal on all ranks.
     """
-    split, _ = _checked(model, groups)
+    split = _split_groups(model, groups)
     if not max_norm > 0:
         raise ConfigError(f"max_norm={max_norm!r} is not allowed: use a number above 0, or inf")
     parameters = list(model.parameters())
     device = next(iter(split or parameters), torch.empty(0)).device
-    norm = total_norm(squared_norm((p for p in parameters if p not in split), device), split)
+    norm = total_norm(_squared_norm((p for p in parameters if p not in split), device), split)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     for parameter in parameters:
         if parameter.grad is not None:

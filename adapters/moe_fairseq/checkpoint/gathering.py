@@ -20,11 +20,10 @@ from fairseq import checkpoint_utils, utils
 from torch import Tensor
 
 from moe_fairseq.config.flags import PARALLEL_SIZES
-from moe_layers import MoE, stamp
-from moe_layers.checkpoint import whole
+from moe_layers.checkpoint import model_state
 from moe_layers.checkpoint.files import torch_save
 from moe_layers.convert import finding
-from moe_layers.parallel.shard import Shard
+from moe_layers.parallel.shard import ParameterShard, shard_of
 
 
 def _copies_of_weights(state: dict[str, Any]) -> list[dict[str, Any]]:
@@ -32,19 +31,21 @@ def _copies_of_weights(state: dict[str, Any]) -> list[dict[str, Any]]:
     return [weights for weights in (state["model"], *extras) if weights]
 
 
-def _expert_tensors(state: dict[str, Any], trainer: Any) -> Iterator[tuple[Any, Any, Shard, str]]:
+def _expert_tensors(
+    state: dict[str, Any], trainer: Any
+) -> Iterator[tuple[Any, Any, ParameterShard]]:
     """Where in `state` each tensor that is shaped like an expert parameter lies: container, key."""
     model = trainer.get_model()
-    shards = whole.expert_shards(model)
+    shards = model_state.split_keys(model)
     for weights in _copies_of_weights(state):
-        yield from ((weights, name, *shards[name]) for name in shards if name in weights)
-    parameters = chain(model.named_parameters(), trainer.get_criterion().named_parameters())
-    trained = [name for name, parameter in parameters if parameter.requires_grad]
+        yield from ((weights, name, shards[name]) for name in shards if name in weights)
+    parameters = chain(model.parameters(), trainer.get_criterion().parameters())
+    trained = [shard_of(parameter) for parameter in parameters if parameter.requires_grad]
     moments = (state.get("last_optimizer_state") or {}).get("state", {})
-    for index, name in enumerate(trained):
-        for key, value in moments.get(index, {}).items() if name in shards else ():
-            if isinstance(value, Tensor) and value.dim():
-                yield moments[index], key, *shards[name]
+    for index, shard in enumerate(trained):
+        for key, value in moments.get(index, {}).items():
+            if shard and shard.is_split and isinstance(value, Tensor) and value.dim():
+                yield moments[index], key, shard
 
 
 def gather(state: dict[str, Any], trainer: Any, scratch: Path) -> dict[str, Any]:
@@ -61,13 +62,13 @@ def gather(state: dict[str, Any], trainer: Any, scratch: Path) -> dict[str, Any]
 
     # The containers are the optimizer's own, so they are copied.
     state = utils.apply_to_sample(lambda tensor: tensor, state)
-    for container, key, shard, name in _expert_tensors(state, trainer):
-        container[key] = whole.gather(container[key], shard, name, trainer.groups, allocate)
+    for container, key, shard in _expert_tensors(state, trainer):
+        container[key] = model_state.gather(container[key], shard, allocate)
     if not trainer.is_data_parallel_master:
         return {}
-    for prefix, layer in trainer.get_model().named_modules():
-        for weights in _copies_of_weights(state) if isinstance(layer, MoE) else ():
-            weights[f"{prefix}.{stamp.KEY}"] = stamp.encode(layer.config)
+    stamps = model_state.whole_stamps(trainer.get_model().state_dict())
+    for weights in _copies_of_weights(state):
+        weights.update(stamps)
     # Whoever builds the model from the file builds it whole.
     flags = state["cfg"]["model"] = copy.copy(state["cfg"]["model"])
     (flags if isinstance(flags, dict) else vars(flags)).update(dict.fromkeys(PARALLEL_SIZES, 1))
@@ -88,9 +89,9 @@ def _is_older_than_zip(path: Path) -> bool:
 
 def load_share(path: str, trainer: Any) -> dict[str, Any]:
     state = checkpoint_utils.torch.load(path, map_location="cpu", mmap=True)
-    for container, key, shard, name in _expert_tensors(state, trainer):
-        if container[key].shape == shard.whole_shape(name):  # the stamp explains any other shape
-            container[key] = shard.take(name, container[key])
+    for container, key, shard in _expert_tensors(state, trainer):
+        if container[key].shape == shard.whole_shape:  # the stamp explains any other shape
+            container[key] = shard.take(container[key])
     # Nothing may stay mapped, since the next save overwrites this file.
     share: dict[str, Any] = utils.apply_to_sample(torch.clone, state)
     return share

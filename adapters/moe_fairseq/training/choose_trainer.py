@@ -7,7 +7,7 @@ from fairseq.trainer import Trainer
 from moe_fairseq.model.architectures import MoEModel
 from moe_fairseq.training.split_trainer import SplitExpertsTrainer
 from moe_fairseq.training.trainer import MoETrainer
-from moe_layers.training.gradients import split_parameters
+from moe_layers.parallel.shard import split_parameters
 
 
 def _new_trainer(cls: type, *arguments: Any, **options: Any) -> Any:

@@ -18,7 +18,8 @@ from moe_fairseq.training.trainer import MoETrainer
 from moe_layers import Groups
 from moe_layers.options import ConfigError
 from moe_layers.parallel.groups import rank_in, size_of
-from moe_layers.training.gradients import split_parameters, sync_replicas, total_norm
+from moe_layers.parallel.shard import split_parameters
+from moe_layers.training.gradients import sync_replicas, total_norm
 
 logger = logging.getLogger(__name__)
 

@@ -15,13 +15,14 @@ from moe_fairseq.config import flags
 from moe_fairseq.model.architectures import moe_layers_of
 from moe_fairseq.training import logs
 from moe_fairseq.training.criteria import WithGateLoss
-from moe_layers.checkpoint.whole import expert_shards, layout_of
+from moe_layers.checkpoint.model_state import layout_of
 from moe_layers.convert.formats.fairseq import LAYOUT_KEY
 from moe_layers.monitoring.gradient_dump import Piece, save_pieces
 from moe_layers.monitoring.step_log import StepLog, open_tensorboard
 from moe_layers.monitoring.stop_file import stop_requested
 from moe_layers.options import ConfigError
-from moe_layers.routing.balancing import not_counting, update_balance
+from moe_layers.parallel.shard import split_parameters
+from moe_layers.training.balance import not_counting, update_balance
 
 logger = logging.getLogger(__name__)
 
@@ -40,17 +41,16 @@ def _not_counting_filler(train_step: Callable[..., Any], model: nn.Module) -> Ca
 
 
 def gradient_pieces(model: nn.Module, scale: float) -> list[Piece]:
-    shards, pieces = expert_shards(model), []
+    shards, pieces = split_parameters(model), []
     for name, parameter in model.named_parameters():
         if parameter.grad is None:
             continue
         grad = parameter.grad.float() * scale
-        if name not in shards:
+        if parameter not in shards:
             pieces.append(Piece(name, grad.shape, (), grad))
             continue
-        shard, short = shards[name]
-        for here, there in shard.pieces(short):
-            pieces.append(Piece(name, shard.whole_shape(short), there, grad[here]))
+        for here, there in shards[parameter].pieces():
+            pieces.append(Piece(name, shards[parameter].whole_shape, there, grad[here]))
     return pieces
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from moe_layers import MoE, stamp
 from moe_layers.convert.formats.megatron import EXPERT_KEYS, OTHER_KEYS, SHARED_KEYS
 from moe_layers.options import ConfigError
-from moe_layers.parallel.shard import Index, Shard
+from moe_layers.parallel.shard import Index, ParameterShard, shards_in
 
 LAYOUT_KEY = "layout_of_layer_"
 FOR_OWN_LAYER = "for_megatrons_own_layer."  # in the names of what is saved and never loaded
@@ -23,12 +23,13 @@ def sharded_state(
     if (metadata or {}).get("singleton_local_shards"):
         raise ConfigError("singleton_local_shards is not supported: the experts are saved stacked")
     state, everywhere = {}, (0, groups.tp.rank(), groups.dp_cp.rank())
+    shards = shards_in(moe)
     # Megatron puts the shards together, so the stamp describes the whole.
     for name, tensor in (
         moe.state_dict(keep_vars=True) | {stamp.KEY: stamp.encode(moe.config)}
     ).items():
         if name in EXPERT_KEYS:
-            build = functools.partial(_expert_pieces, moe.experts.shard, name, offsets)
+            build = functools.partial(_expert_pieces, shards[tensor], offsets)
             replica = (0, 0, groups.expt_dp.rank())
             entry = ShardedTensorFactory(prefix + EXPERT_KEYS[name], tensor, build, _join, replica)
         elif name in SHARED_KEYS:
@@ -75,8 +76,7 @@ def _lone_expert(
 
 
 def _expert_pieces(
-    shard: Shard,
-    name: str,
+    shard: ParameterShard,
     offsets: tuple[Any, ...],
     key: str,
     tensor: Tensor,
@@ -84,8 +84,7 @@ def _expert_pieces(
     _: Any,
 ) -> list[list[Any]]:
     """One piece per expert and half, so that each is contiguous. Optimizer state comes here too."""
-    name = name.removeprefix("experts.")
-    whole, first_axis = shard.whole_shape(name), len(offsets)
+    whole, first_axis = shard.whole_shape, len(offsets)
 
     def piece(expert: int, here: Index, there: Index) -> Any:
         cut, dim = there[-1], len(there) - 1
@@ -100,7 +99,7 @@ def _expert_pieces(
             prepend_axis_num=first_axis + 1,
         )
 
-    return [[piece(expert, *indices) for indices in shard.pieces(name)] for expert in shard.experts]
+    return [[piece(expert, *indices) for indices in shard.pieces()] for expert in shard.experts]
 
 
 def _join(pieces: list[list[Tensor]]) -> Tensor:

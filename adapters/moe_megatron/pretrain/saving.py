@@ -9,12 +9,11 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 
 from moe_layers import stamp
-from moe_layers.checkpoint import ALLOW_VARIABLE, allowed_changes
 from moe_layers.checkpoint.saving import on_every_rank
 from moe_layers.convert import finding
 from moe_layers.convert.formats import megatron
 from moe_layers.monitoring.metrics import replace_text
-from moe_layers.options import ConfigError
+from moe_layers.options import ALLOW_VARIABLE, ConfigError, allowed_changes
 from moe_megatron.checkpoint import resuming
 from moe_megatron.config.translate import layer_config
 from moe_megatron.pretrain import arguments

@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from moe_layers.checkpoint import allowed_changes
 from moe_layers.monitoring.metrics import replace_text
-from moe_layers.options import ConfigError
+from moe_layers.options import ConfigError, allowed_changes
 from moe_recipes.recipe import schema
 from moe_recipes.recipe.building import from_json_values
 from moe_recipes.recipe.paths import expand_home

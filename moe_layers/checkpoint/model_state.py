@@ -1,0 +1,160 @@
+"""A model's state as checkpoints store it: with whole tensors, and no trace of any wrapper."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_layers import stamp
+from moe_layers.options import ConfigError
+from moe_layers.parallel.groups import rank_in
+from moe_layers.parallel.shard import ParameterShard, shards_in, split_parameters
+
+Value = TypeVar("Value")
+# What `torch.compile` and `checkpoint_wrapper` insert into the names of a module's parameters.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Take DDP and `torch.compile` off a model's root.
+
+    Args:
+        model: the module that the training loop calls.
+
+    Returns:
+        The module inside.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}: pass the module")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+def plain_name(name: str) -> str:
+    """Take the wrappers of inner modules out of a name.
+
+    Args:
+        name: a parameter's name, or a key of a state dict.
+
+    Returns:
+        The name that it has in the same model without wrappers.
+    """
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def by_plain_name(values: Mapping[str, Value]) -> dict[str, Value]:
+    """Apply `plain_name` to every key.
+
+    Args:
+        values: a state dict, or anything else that has its keys.
+
+    Returns:
+        The same values under their plain names.
+    """
+    return {plain_name(name): value for name, value in values.items()}
+
+
+def split_keys(model: nn.Module) -> dict[str, ParameterShard]:
+    """Find the entries of a state dict that hold only this rank's part of a tensor.
+
+    Args:
+        model: any module, wrapped or not.
+
+    Returns:
+        Their shards, by the keys of `model.state_dict()`.
+
+    Raises:
+        ConfigError: a split parameter could not be saved whole.
+    """
+    split = split_parameters(model)
+    if not split:
+        return {}
+    named, found = by_plain_name(dict(model.named_parameters(remove_duplicate=False))), {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        # A state dict hook may rename an entry or copy it. One that does both is refused below.
+        parameter = value if isinstance(value, nn.Parameter) else named.get(plain_name(key))
+        if parameter is not None and parameter in split:
+            found[key] = parameter
+    stored = set(found.values())
+    for name, parameter in named.items():
+        if parameter in split and not split[parameter].has_place:
+            raise ConfigError(
+                f"{name} was added to split experts, and its place in a whole tensor is unknown: "
+                "give it one row for each of this rank's experts, and use no tensor parallelism"
+            )
+        if parameter in split and parameter.requires_grad and parameter not in stored:
+            raise ConfigError(
+                f"{name} is split over ranks, and state_dict(keep_vars=True) does not hold it: "
+                "remove the state dict hook that replaces it"
+            )
+    return {key: split[parameter] for key, parameter in found.items()}
+
+
+def whole_stamps(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Make the version stamps that go with gathered weights.
+
+    Args:
+        state: one rank's `state_dict()`.
+
+    Returns:
+        Each MoE layer's stamp without this rank's shard, by its key.
+    """
+    return {
+        key: stamp.without_shard(value)
+        for key, value in state.items()
+        if stamp.is_stamp(key, value)
+    }
+
+
+def layout_of(model: nn.Module) -> dict[str, int]:
+    """Describe a model's parallel layout.
+
+    Args:
+        model: any module, wrapped or not.
+
+    Returns:
+        The sizes `ranks`, `expert` and `tensor`.
+    """
+    shards = shards_in(model).values()
+    return {
+        "ranks": dist.get_world_size() if dist.is_initialized() else 1,
+        "expert": max((shard.expert_size for shard in shards), default=1),
+        "tensor": max((shard.tensor_size for shard in shards), default=1),
+    }
+
+
+def gather(
+    local: Tensor, shard: ParameterShard, allocate: Callable[[Sequence[int]], Tensor]
+) -> Tensor | None:
+    """Put a split tensor together on rank 0, one rank's part at a time. Call it on every rank.
+
+    Args:
+        local: this rank's part of a parameter, or of a tensor shaped like it.
+        shard: the parameter's. Its groups come from `Groups.create`, whose first ranks hold the
+            first replica.
+        allocate: makes the whole tensor, given its shape.
+
+    Returns:
+        The whole tensor on rank 0, and None elsewhere.
+    """
+    world, local = shard.groups.world, local.detach()
+    if rank_in(world):
+        if rank_in(shard.groups.replica) == 0:
+            dist.send(local.contiguous(), group=world, group_dst=0)
+        return None
+    whole = allocate(shard.whole_shape)
+    places = product(range(shard.expert_size), range(shard.tensor_size))
+    for source, (expert_rank, tensor_rank) in enumerate(places):
+        theirs, part = replace(shard, expert_rank=expert_rank, tensor_rank=tensor_rank), local
+        if source:
+            part = torch.empty(theirs.shape, dtype=local.dtype, device=local.device)
+            dist.recv(part, group=world, group_src=source)
+        for here, there in theirs.pieces():
+            whole[there] = part[here]
+    return whole

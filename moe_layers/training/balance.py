@@ -1,0 +1,61 @@
+"""The end of a step for load balancing: all-reduce the experts' loads, and move the biases."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from moe_layers.options import ConfigError
+from moe_layers.parallel.groups import Groups, size_of
+from moe_layers.parallel.shared_tokens import summed
+from moe_layers.routing.balancing import Balancing
+
+
+def _balancers(model: nn.Module) -> list[Balancing]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}: pass the module")
+    return [module for module in model.modules() if isinstance(module, Balancing)]
+
+
+@torch.no_grad()
+def update_balance(model: nn.Module, groups: Groups | None = None) -> None:
+    """End a step: move each balancing bias towards an even load, and start counting anew.
+
+    Call it on every rank after each optimizer step. It does nothing unless a layer has
+    `routing.balancing_bias` or `losses.global_batch`.
+
+    Args:
+        model: any module that holds MoE layers, wrapped or not.
+        groups: the ranks whose loads are summed; by default the layers' own.
+    """
+    balancers = _balancers(model)
+    if not balancers:
+        return
+    world = (groups or balancers[0].groups).world
+    if {size_of(one.groups.world) for one in balancers} - {1, size_of(world)}:
+        raise ConfigError("the model's layers run on other ranks: pass the groups that they have")
+    # Tensor ranks that share tokens count them as often on every expert, which keeps each sign.
+    loads = [one.own_load for one in balancers]
+    totals = summed(torch.cat(loads), world).split([len(load) for load in loads])
+    for balancer, total in zip(balancers, totals, strict=True):
+        balancer.finish_step(total)
+
+
+@contextlib.contextmanager
+def not_counting(model: nn.Module) -> Iterator[None]:
+    """Leave the forward passes in this context out of the step's load.
+
+    It is for a dummy batch, which a rank runs only to take part in the others' all-to-alls.
+
+    Args:
+        model: any module that holds MoE layers.
+    """
+    balancers = _balancers(model)
+    for balancer in balancers:
+        balancer.counting = False
+    try:
+        yield
+    finally:
+        for balancer in balancers:
+            balancer.counting = True
