@@ -9,7 +9,7 @@ __all__ = ["layer_spec"]
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded late, so that `python -m moe_megatron` can cure Megatron before importing it.
+    # Loaded late, so that `python -m moe_megatron` can patch Megatron before importing it.
     if name != "layer_spec":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from moe_megatron.model.spec import layer_spec

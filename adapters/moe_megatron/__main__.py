@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 
 from moe_megatron import compat
-from moe_megatron.config import options as own_options
+from moe_megatron.config import options
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
         add_help=False,
         allow_abbrev=False,
     )
-    own_options.add_flags(parser)
+    options.add_flags(parser)
     ours, rest = parser.parse_known_args()
     if not rest or rest[0] in ("-h", "--help"):
         parser.print_help()
@@ -29,7 +29,8 @@ def main() -> None:
     if not script.is_file():
         parser.error(f"{script} is not a file: name a script first, such as pretrain_gpt.py")
     uses_our_layer = "moe_megatron" in rest or b"moe_megatron" in script.read_bytes()
-    own_options.export(parser, ours, uses_our_layer)
+    # The script parses the command line itself, and may start other processes.
+    os.environ.update(options.flags_as_variables(parser, ours, uses_our_layer))
 
     sys.argv = rest
     sys.path.insert(0, str(script.resolve().parent))  # as Python does; a checkout's Megatron wins
@@ -38,7 +39,9 @@ def main() -> None:
         [sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
     )
     compat.install(for_script=True)
-    runpy.run_path(str(script), run_name="__main__")
+    from moe_megatron.compat.torch_view import script_globals  # --help needs no torch
+
+    runpy.run_path(str(script), script_globals(script), "__main__")
 
 
 if __name__ == "__main__":

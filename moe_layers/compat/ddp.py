@@ -1,17 +1,13 @@
-"""Keeps `DistributedDataParallel` away from split experts, with no step left to the user.
-
-It would overwrite every rank's experts with rank 0's, and then average different experts'
-gradients. Its list of exceptions is read from the root module, which a layer cannot reach. So we
-add to that list at the moment when the wrapper takes its module.
-"""
-
-import functools
+"""Keeps `DistributedDataParallel` away from split experts, with no step left to the user."""
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from moe_layers.compat.registry import patches_of
 from moe_layers.parallel.shard import split_parameters
+
+PATCHES = patches_of("torch")
 
 
 def _exempt_experts(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -21,6 +17,11 @@ def _exempt_experts(parent: nn.Module, name: str, child: nn.Module | None) -> No
         parent.parameters_to_ignore.update(names)
 
 
-@functools.cache
+@PATCHES.permanent(essential=True)
 def protect_experts_from_ddp() -> None:
+    """DDP would give every rank the experts of rank 0, and average different experts' gradients.
+
+    It reads the parameters to ignore from the root module, which a layer cannot reach. So a hook
+    adds ours at the moment when the wrapper takes its module.
+    """
     register_module_module_registration_hook(_exempt_experts)

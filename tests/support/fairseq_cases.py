@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -24,11 +25,12 @@ def _configure(data, flags):
     return shared[0]
 
 
-def train(data, flags, out, overflow_at=None, late_rank=None):
+def train(data, flags, out, overflow_at=None, late_rank=None, env=None):
     """`fairseq-train`'s main, on one process or on each rank. Returns what this rank saw."""
     from fairseq import checkpoint_utils
     from fairseq_cli import train as train_cli
 
+    os.environ.update(env or {})
     out = Path(out)
     flags += (
         f" --save-dir {out} --moe-metrics-file {out}/metrics.jsonl "

@@ -5,7 +5,7 @@ import json
 import random
 from pathlib import Path
 
-import moe_fairseq  # isort: skip  (it cures fairseq)
+import moe_fairseq  # isort: skip  (it patches fairseq)
 from fairseq import checkpoint_utils, options, tasks
 from fairseq.data import Dictionary, indexed_dataset
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf

@@ -1,4 +1,4 @@
-"""What the Megatron tests run inside their workers. Importing this cures the whole process."""
+"""What the Megatron tests run inside their workers. Importing this patches Megatron."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,6 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from moe_megatron import compat
-from moe_megatron.config import options as own_options
 from moe_recipes import cli
 from support import measuring
 
@@ -36,8 +35,6 @@ SPEC = "--spec moe_megatron layer_spec"
 
 def start(flags, env=None, **fields):
     """`fields` are config values that no flag can give."""
-    for name in own_options.VARIABLES.values():  # the last model's flags
-        os.environ.pop(name, None)
     os.environ.update(env or {})
     _logged_losses()  # the last model may have had another depth
     sys.argv[1:] = flags.split()
@@ -154,6 +151,10 @@ def with_padding(flags):
     padded_totals = layer.take_totals()
     real, _ = layer(x[~mask.T][:, None])
     return padded[mask.T], (padded[~mask.T], padded_totals), (real[:, 0], layer.take_totals())
+
+
+def patch_names():
+    return list(compat.PATCHES.patches)
 
 
 def config_fields():
@@ -280,8 +281,6 @@ def pass_buckets(saved_flags, flags, folder):
 
 def run_printed(command):
     """A command that `--dry-run` printed, in this process."""
-    for name in own_options.VARIABLES.values():
-        os.environ.pop(name, None)
     _logged_losses()
     sys.argv[1:] = shlex.split(command)[3:]
     loop.main()

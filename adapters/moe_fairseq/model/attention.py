@@ -6,6 +6,7 @@ import torch
 from fairseq.modules import MultiheadAttention
 from torch import Tensor
 
+from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
 from moe_layers import SparseAttention
 from moe_layers.options import ConfigError
@@ -69,10 +70,6 @@ class SparseSelfAttention(MultiheadAttention):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-def _token_for_a_future_mask(x: Tensor) -> Tensor:
-    return x.new_empty(0)
-
-
 def make_sparse(stack: Any, name: str, args: Any) -> None:
     """`stack` is the encoder or the decoder, as `name` says."""
     settings, cfg, causal = flags.attention_settings(args, name), stack.cfg, name == "decoder"
@@ -106,4 +103,4 @@ def make_sparse(stack: Any, name: str, args: Any) -> None:
         limit = "max_target_positions" if causal else "max_source_positions"
         setattr(stack, limit, min(longest, settings.max_seq_length))
     if causal and len({*chosen}) == len(stack.layers):
-        stack.buffered_future_mask = _token_for_a_future_mask  # the real one is length x length
+        hooks.no_future_mask(stack)

@@ -1,6 +1,7 @@
 """fairseq's own transformer layers, with an MoE in place of the feed-forward."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from fairseq.modules.transformer_layer import (
@@ -14,11 +15,29 @@ from moe_fairseq.model.reports import Figures
 from moe_layers import MoE
 from moe_layers.convert.formats.fairseq import SHADOWS
 
+# fairseq calls `fc1` with the activations alone, so the rest of a call travels beside them.
+_call: ContextVar[tuple[Any, Tensor | None, list[Any]]] = ContextVar("moe_call")
+
+
+class _RunMoE(nn.Module):
+    """Stands in for `fc1`. It holds nothing, so the MoE's keys stay under `moe_layer`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer, padding, figures = _call.get()
+        moe, retains_dropout = (
+            layer.moe_layer,
+            layer.activation_dropout_module.apply_during_inference,
+        )
+        moe.experts.training = moe.training or retains_dropout
+        out = moe(x.transpose(0, 1), padding)
+        figures.extend(Figures.of(moe, out))
+        hidden: Tensor = out.hidden.transpose(0, 1)
+        return hidden
+
 
 def _replace_feed_forward(layer: Any, moe: MoE) -> None:
-    """The stock forward runs `fc2(dropout(activation(fc1(x))))`; the MoE will stand in for fc1."""
-    del layer.fc1
-    layer.moe_layer = moe
+    """The stock forward runs `fc2(dropout(activation(fc1(x))))`; only fc1 will do anything."""
+    layer.fc1, layer.moe_layer = _RunMoE(), moe
     layer.activation_fn, layer.fc2 = nn.Identity(), nn.Identity()
     layer.activation_dropout_module.p = 0.0
     layer.register_forward_hook(_publish_figures)
@@ -26,22 +45,12 @@ def _replace_feed_forward(layer: Any, moe: MoE) -> None:
 
 def _run(layer: Any, stock_forward: Callable[[], Any], padding: Tensor | None) -> tuple[Any, ...]:
     """The stock layer's outputs, followed by the `Figures`."""
-    moe, figures = layer.moe_layer, list[Any]()
-
-    def feed_forward(x: Tensor) -> Tensor:
-        # --retain-dropout
-        moe.experts.training = (
-            moe.training or layer.activation_dropout_module.apply_during_inference
-        )
-        out = moe(x.transpose(0, 1), padding)
-        figures.extend(Figures.of(moe, out))
-        return out.hidden.transpose(0, 1)
-
-    layer.fc1 = feed_forward
+    figures: list[Any] = []
+    token = _call.set((layer, padding, figures))
     try:
         outputs = stock_forward()
     finally:
-        del layer.fc1
+        _call.reset(token)
     return *(outputs if isinstance(outputs, tuple) else (outputs,)), *figures
 
 

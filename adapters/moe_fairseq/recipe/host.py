@@ -132,7 +132,7 @@ class FairseqHost(Host):
     def patches(self) -> list[str]:
         from moe_fairseq import compat
 
-        return compat.active_cures()
+        return compat.PATCHES.enabled()
 
     def check(self, recipe: Recipe) -> None:
         parallel = recipe.parallel

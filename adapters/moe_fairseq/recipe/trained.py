@@ -1,18 +1,13 @@
 """A trained language model from its checkpoint, as a function from tokens to logits."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import torch
 from fairseq import checkpoint_utils, tasks
 from fairseq.models.transformer_lm import TransformerLanguageModel
-from fairseq.modules import SinusoidalPositionalEmbedding
-from fairseq.utils import make_positions
 from torch import Tensor, nn
 
+from moe_fairseq.compat import hooks
 from moe_layers.options import ConfigError
 from moe_recipes.hosts import LanguageModel
 
@@ -58,30 +53,6 @@ def open_model(checkpoint: Path, data: Path | None) -> LanguageModel:
         _Logits(decoder).eval(),
         len(task.target_dictionary),
         decoder.max_positions(),
-        lambda: _traceable(decoder),
+        lambda: hooks.traceable_decoder(decoder),
         task.target_dictionary.symbols,
     )
-
-
-@contextlib.contextmanager
-def _traceable(decoder: Any) -> Iterator[None]:
-    """fairseq branches on whether a batch has padding, and grows its caches with the length."""
-
-    def future_mask(x: Tensor) -> Tensor:
-        return x.new_full((x.shape[0], x.shape[0]), -torch.inf).triu(1)
-
-    with contextlib.ExitStack() as stack:
-        # The decoder reads this flag only to decide that it always makes a padding mask.
-        stack.enter_context(mock.patch.object(decoder, "cross_self_attention", True))
-        stack.enter_context(mock.patch.object(decoder, "buffered_future_mask", future_mask))
-        if isinstance(positions := decoder.embed_positions, SinusoidalPositionalEmbedding):
-            pad = positions.padding_idx
-            table = positions.get_embedding(
-                pad + 1 + decoder.max_positions(), positions.embedding_dim, pad
-            )
-
-            def look_up(tokens: Tensor, **_: Any) -> Tensor:
-                return nn.functional.embedding(make_positions(tokens, pad), table)
-
-            stack.enter_context(mock.patch.object(positions, "forward", look_up))
-        yield

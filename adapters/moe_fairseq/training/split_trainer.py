@@ -3,15 +3,15 @@
 import logging
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
-from fairseq import checkpoint_utils, models
+from fairseq import models
 from fairseq.file_io import PathManager
 from torch import Tensor
 
-from moe_fairseq.checkpoint import gathering as whole_checkpoint
+from moe_fairseq.checkpoint import gathering
+from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
 from moe_fairseq.model.architectures import moe_layers_of
 from moe_fairseq.training.trainer import MoETrainer
@@ -103,13 +103,7 @@ class SplitExpertsTrainer(MoETrainer):
 
     def _build_optimizer(self) -> None:
         super()._build_optimizer()
-        reduce_dense = self._optimizer.all_reduce_grads
-
-        def reduce(module: Any) -> None:
-            reduce_dense(module)
-            sync_replicas(module)
-
-        self._optimizer.all_reduce_grads = reduce
+        hooks.expert_gradients(self._optimizer, sync_replicas)
 
     def _clip(self, clip_norm: float) -> Any:
         """An overflow on any rank makes this norm infinite on all, and so all skip the step."""
@@ -142,7 +136,7 @@ class SplitExpertsTrainer(MoETrainer):
         if not self._in_step:
             super().consolidate_optimizer()
             scratch = Path(self.cfg.checkpoint.save_dir)
-            self._whole = whole_checkpoint.gather(super().state_dict(), self, scratch)
+            self._whole = gathering.gather(super().state_dict(), self, scratch)
 
     def state_dict(self) -> dict[str, Any]:
         if not self._whole:
@@ -157,8 +151,8 @@ class SplitExpertsTrainer(MoETrainer):
         self._whole = {}
 
     def load_checkpoint(self, *arguments: Any, **options: Any) -> Any:
-        def load_own_share(path: str, **_: Any) -> dict[str, Any]:
-            return whole_checkpoint.load_share(PathManager.get_local_path(path), self)
+        def load_shard(path: str) -> dict[str, Any]:
+            return gathering.load_share(PathManager.get_local_path(path), self)
 
-        with mock.patch.object(checkpoint_utils, "load_checkpoint_to_cpu", load_own_share):
+        with hooks.sharded_load(load_shard):
             return super().load_checkpoint(*arguments, **options)

@@ -5,12 +5,12 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from fairseq.trainer import Trainer
 from torch import nn
 
 from moe_fairseq.checkpoint.gathering import refuse_damaged
+from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
 from moe_fairseq.model.architectures import moe_layers_of
 from moe_fairseq.training import logs
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 _FP32_WEIGHT = "fp32_weight"  # a key in the optimizer's state of each parameter
 
 
-def _not_counting_filler(train_step: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
+def _not_counting_dummies(train_step: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
     def step(*arguments: Any, ignore_grad: bool = False, **options: Any) -> Any:
         with not_counting(model) if ignore_grad else contextlib.nullcontext():
             loss, size, log = train_step(*arguments, ignore_grad=ignore_grad, **options)
@@ -161,8 +161,8 @@ class MoETrainer(Trainer):
         if all(samples):
             logged = super().train_step(samples, raise_oom)
         else:
-            step = _not_counting_filler(self.task.train_step, model)
-            with mock.patch.object(self.task, "train_step", step):
+            step = _not_counting_dummies(self.task.train_step, model)
+            with hooks.dummy_batches(self.task, step):
                 logged = super().train_step(sorted(samples, key=bool), raise_oom)
         update_balance(model)
         if stop_requested(self._stop_file) and self.get_num_updates():

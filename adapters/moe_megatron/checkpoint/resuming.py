@@ -4,7 +4,6 @@ A layer is not told whether it is being saved or loaded, nor from where. Only he
 be checked against the model, or found to be that of Megatron's own layer.
 """
 
-import functools
 import re
 import warnings
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from megatron.core.dist_checkpointing.mapping import (
     LocalNonpersistentObject,
@@ -28,6 +27,7 @@ from moe_layers.convert import finding
 from moe_layers.convert.formats import megatron
 from moe_layers.options import ConfigError
 from moe_megatron.checkpoint.sharded_state import FOR_OWN_LAYER, LAYOUT_KEY
+from moe_megatron.compat import hooks
 
 # By default the distributed optimizer saves its flat buckets, in which our weights lie in another
 # order than Megatron's own. Under a name of their own, the one is never loaded as the other.
@@ -210,7 +210,7 @@ def _copy_counters(saved: dict[str, Any], state: dict[str, Any]) -> None:
         state["state"]["common_step"] = saved["state"]["common_step"]
 
 
-@functools.cache
 def install() -> None:
-    dist_checkpointing.save = functools.partial(_save, dist_checkpointing.save)
-    dist_checkpointing.load = functools.partial(_load, dist_checkpointing.load)
+    """Route Megatron's `dist_checkpointing.save` and `load` through this module."""
+    hooks.checkpoint_save(_save)
+    hooks.checkpoint_load(_load)

@@ -1,24 +1,40 @@
-"""Makes Megatron run without CUDA, Transformer Engine or Apex, its files unedited.
+"""Every compatibility patch of Megatron. Its files stay unedited.
 
-The cures change the whole process, so only our launchers install them.
+`cuda_stand_ins` and `workarounds` make it run without CUDA, Transformer Engine or Apex; `install`
+applies them. `hooks` lets our layers into the places where Megatron has no extension point.
 """
 
-import os
+from moe_layers.compat.registry import patches_of
 
-from moe_megatron.compat.registry import CURES, When
+PATCHES = patches_of("megatron")
 
 
 def install(for_script: bool = False) -> None:
-    """Call it before Megatron is imported. `for_script` adds the cures of `megatron.training`."""
+    """Apply the patches that this machine needs. Call it before Megatron is imported.
+
+    Args:
+        for_script: Whether to add those that `megatron.training` needs on a CPU.
+    """
     import torch
 
-    # Importing these registers their cures, in the order in which they must be applied.
-    from moe_megatron.compat import cuda_stand_ins, megatron_faults  # noqa: F401
+    from moe_megatron.compat import cuda_stand_ins, workarounds
 
-    skipped = os.environ.get("MOE_LAYERS_SKIP_CURES", "").split(",")
     on_cpu = not torch.cuda.is_available()
-    needed = {When.ALWAYS: True, When.ON_CPU: on_cpu, When.FOR_SCRIPT_ON_CPU: on_cpu and for_script}
-    for name, cure in CURES.items():
-        if needed[cure.when] and not cure.applied and not {name, "all"} & set(skipped):
-            cure.applied = True
-            cure.apply()
+    if on_cpu:
+        cuda_stand_ins.cuda_device()
+        cuda_stand_ins.cuda_tensor_types()
+        cuda_stand_ins.cuda_streams()
+        cuda_stand_ins.cuda_random_state()
+        if for_script:
+            cuda_stand_ins.cuda_presence()
+        workarounds.compiled_fusions()
+        # Those from here on import Megatron.
+        workarounds.random_state_tracker()
+        workarounds.rotary_device()
+        workarounds.checkpoint_writer()
+    workarounds.router_without_transformer_engine()
+    workarounds.own_experts_with_biases()
+    workarounds.torch_norm_under_sequence_parallelism()
+    workarounds.distributed_optimizer_steps()
+    if on_cpu and for_script:
+        workarounds.training_start_up()

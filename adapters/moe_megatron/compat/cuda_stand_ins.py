@@ -1,4 +1,9 @@
-"""What Megatron asks of CUDA, answered with the CPU. These patch torch, before Megatron loads."""
+"""What Megatron asks of CUDA, answered with the CPU.
+
+They change Megatron's view of torch (see `torch_view.py`). The exceptions are tensors' methods,
+which no view can hold, and the three calls with which a program selects and awaits its GPU. Those
+change for the whole process, and only where they would raise for lack of CUDA.
+"""
 
 import contextlib
 import functools
@@ -10,7 +15,10 @@ from typing import Any
 
 import torch
 
-from moe_megatron.compat.registry import When, cure
+from moe_layers.compat.registry import patches_of
+from moe_megatron.compat.torch_view import TORCH, change
+
+PATCHES = patches_of("megatron")
 
 _FACTORIES = """
     arange as_tensor empty empty_like eye full full_like linspace ones ones_like rand randint randn
@@ -18,7 +26,9 @@ _FACTORIES = """
     """
 
 
-def _replace(owner: Any, **members: Any) -> None:
+def _replace_for_everyone(owner: Any, **members: Any) -> None:
+    import torch._dynamo  # noqa: F401 - it makes tables of torch's functions, and needs the real ones
+
     for name, member in members.items():
         setattr(owner, name, member)
 
@@ -51,18 +61,16 @@ def _nothing(*_: Any, **__: Any) -> None:
     return None
 
 
-@cure(When.ON_CPU)
+@PATCHES.permanent()
 def cuda_device() -> None:
     """`current_device()`, `device="cuda"`, `.cuda()` and pinned memory all give the CPU."""
-    import torch._dynamo  # it makes tables of torch's functions, and must see the real ones
-
-    _replace(torch, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES.split()})
-    _replace(torch.Tensor, cuda=_itself, pin_memory=_itself, to=_on_cpu(torch.Tensor.to))
-    _replace(torch.nn.Module, cuda=_itself)
-    _replace(torch.cuda, current_device=lambda: "cpu", set_device=_nothing)
+    change(TORCH, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES.split()})
+    to = _on_cpu(torch.Tensor.to)
+    _replace_for_everyone(torch.Tensor, cuda=_itself, pin_memory=_itself, to=to)
+    _replace_for_everyone(torch.cuda, current_device=lambda: "cpu", set_device=_nothing)
 
 
-@cure(When.ON_CPU)
+@PATCHES.permanent()
 def cuda_tensor_types() -> None:
     """The optimizers accept a parameter only if its type is named like a CUDA tensor's."""
     plain = torch.Tensor.type
@@ -73,7 +81,7 @@ def cuda_tensor_types() -> None:
             return found.replace("torch.", "torch.cuda.")
         return found
 
-    _replace(torch.Tensor, type=type_name)
+    _replace_for_everyone(torch.Tensor, type=type_name)
 
 
 class _Stream:
@@ -86,42 +94,45 @@ class _Stream:
         return True
 
 
-@cure(When.ON_CPU)
+@PATCHES.permanent()
 def cuda_streams() -> None:
-    _replace(
-        torch.cuda,
+    """Streams and events do nothing, and no CUDA graph is ever being captured."""
+    change(
+        TORCH.cuda,
         Stream=_Stream,
         Event=_Stream,
         current_stream=_Stream,
         default_stream=_Stream,
         stream=lambda _: contextlib.nullcontext(),
-        synchronize=_nothing,
         is_current_stream_capturing=lambda: False,
     )
-    _replace(torch.Tensor, record_stream=_nothing)
+    _replace_for_everyone(torch.cuda, synchronize=_nothing)
+    _replace_for_everyone(torch.Tensor, record_stream=_nothing)
 
 
-@cure(When.ON_CPU)
+@PATCHES.permanent()
 def cuda_random_state() -> None:
-    """Megatron's tracker of random states drives the CPU's generator instead."""
+    """Megatron's RNG tracker drives the CPU's generator instead."""
     generator = torch.default_generator
     stand_ins = {
         "get_rng_state": lambda *_, **__: generator.get_state(),
         "set_rng_state": lambda state, *_, **__: generator.set_state(state),
         "manual_seed": generator.manual_seed,
     }
-    _replace(torch.cuda, **stand_ins)
-    _replace(torch.cuda.random, **stand_ins)
+    change(TORCH.cuda, **stand_ins)
+    change(TORCH.cuda.random, **stand_ins)
 
 
-@cure(When.FOR_SCRIPT_ON_CPU)
+@PATCHES.permanent()
 def cuda_presence() -> None:
-    """`megatron.training` insists on a GPU. Everyone else still hears that there is none."""
+    """`megatron.training` insists on a GPU. The rest of Megatron still hears that there is none."""
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # asserted under tensor parallelism
     card = SimpleNamespace(name="cpu", major=8, minor=0, total_memory=0)
-    _replace(
-        torch.cuda,
+    change(
+        TORCH.cuda,
         is_available=lambda: _called_from("megatron.training.initialize"),
         device_count=lambda: int(_called_from("megatron.training")),
         get_device_properties=lambda *_: card,
+        get_device_capability=lambda *_: (card.major, card.minor),
+        get_device_name=lambda *_: card.name,
     )

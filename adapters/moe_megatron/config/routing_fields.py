@@ -1,11 +1,11 @@
 """Megatron's routing fields as our options."""
 
 import dataclasses
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from moe_layers.options import ConfigError
+from moe_megatron.config.options import PluginOptions
 
 _LOSSES = {
     "aux_loss": "losses.balance",
@@ -22,15 +22,19 @@ class Translated(NamedTuple):
 
 
 def _stated(config: Any, field: str) -> bool:
-    """The config alone cannot tell a default from the same value on the command line."""
+    """Whether the user set the field: it is on the command line, or differs from its default."""
     default = next(one.default for one in dataclasses.fields(config) if one.name == field)
-    flag, value = "--" + field.replace("_", "-"), getattr(config, field)
-    typed = any(word.partition("=")[0] == flag for word in sys.argv)
-    return typed or value not in (default, [default])
+    typed = "--" + field.replace("_", "-") in PluginOptions.of(config).typed_flags
+    return typed or getattr(config, field) not in (default, [default])
 
 
 def translated(config: Any, own: dict[str, Any]) -> Iterator[Translated]:
-    """`own` holds what our flags and their preset give."""
+    """Each routing field of a `TransformerConfig` as one of our options.
+
+    Args:
+        config: Megatron's config.
+        own: What our flags and their preset give, by path.
+    """
     for field, path, value in (*_scores(config, own), *_capacity(config, own), *_extras(config)):
         if value is not None:
             yield Translated(field, path, value, _stated(config, field))

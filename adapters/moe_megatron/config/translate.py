@@ -8,9 +8,9 @@ from megatron.core.activations import fast_gelu, squared_relu
 from moe_layers import MoEConfig, presets
 from moe_layers.config import experts_of_layers
 from moe_layers.options import ConfigError, as_text, unflatten
-from moe_megatron.config import options as own_options
 from moe_megatron.config import routing_fields
 from moe_megatron.config.fields import refuse_what_cannot_be_honoured
+from moe_megatron.config.options import FLAGS, OPTIONS, PluginOptions
 
 # (function, gated) -> name
 _ACTIVATIONS = {
@@ -29,7 +29,7 @@ def _activation(config: Any) -> str:
         raise ConfigError(
             f"activation_func={getattr(function, '__name__', function)} with "
             f"gated_linear_unit={gated} has no fused kernel: give the experts --moe-activation, "
-            + own_options.OPTIONS["activation"].allowed
+            + OPTIONS["activation"].allowed
         )
     return _ACTIVATIONS[function, gated]
 
@@ -75,7 +75,7 @@ def expert_counts(config: Any) -> dict[int, int]:
     indices = [index for index, chosen in enumerate(moe_pattern(config)) if chosen]
     if not indices:
         return {}
-    per_layer = own_options.from_environment().get("experts_per_layer")
+    per_layer = PluginOptions.of(config).moe.get("experts_per_layer")
     counts = experts_of_layers(per_layer, len(indices), "--moe-experts-per-layer")
     return {at: count or config.num_moe_experts for at, count in zip(indices, counts, strict=True)}
 
@@ -83,7 +83,7 @@ def expert_counts(config: Any) -> dict[int, int]:
 def layer_config(config: Any, num_experts: int | None = None) -> MoEConfig:
     refuse_what_cannot_be_honoured(config)
     _refuse_values(config)
-    own = own_options.from_environment()
+    own = PluginOptions.of(config).moe
     values = {
         "model_dim": config.hidden_size,
         "hidden_dim": config.moe_ffn_hidden_size,
@@ -98,7 +98,7 @@ def layer_config(config: Any, num_experts: int | None = None) -> MoEConfig:
         if stated and own.get(path, value) != value:
             raise ConfigError(
                 f"{field}={getattr(config, field)!r} contradicts "
-                f"{own_options.FLAGS[path]} {as_text(own[path])}: drop one"
+                f"{FLAGS[path]} {as_text(own[path])}: drop one"
             )
         # Megatron's defaults fill what a preset leaves open, but would undo its loss and its k.
         open_in_preset = path not in ours and not path.startswith(("losses.", "routing.renorm"))

@@ -11,7 +11,7 @@ from torch import Tensor
 from moe_layers import Groups, SparseAttention
 from moe_layers.options import ConfigError
 from moe_megatron.checkpoint.sharded_state import LAYOUT_KEY
-from moe_megatron.config import options as own_options
+from moe_megatron.config.options import PluginOptions
 from moe_megatron.training.step_end import stock_globals
 
 # Fields that the attention cannot honour, with the one value that each may have besides None.
@@ -76,7 +76,7 @@ class SparseCoreAttention(MegatronModule):
         **_: Any,
     ) -> None:
         super().__init__(config)
-        settings = own_options.attention_settings()
+        settings = PluginOptions.of(config).attention
         self.layer_number, self.pg_collection = layer_number, pg_collection
         self.sparse = SparseAttention(
             settings.layout(layer_number - 1, causal=True),

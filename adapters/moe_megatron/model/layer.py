@@ -14,6 +14,7 @@ from moe_layers.options import ConfigError
 from moe_layers.parallel.shared_tokens import summed
 from moe_layers.stats import MoEStats
 from moe_megatron.checkpoint.sharded_state import sharded_state
+from moe_megatron.compat import hooks
 from moe_megatron.config.translate import layer_config
 from moe_megatron.training.step_end import StepEnd
 
@@ -78,6 +79,7 @@ class FusedMoELayer(MoELayer):
         self, config: Any, pg_collection: Any, num_experts: int | None = None, **_: Any
     ) -> None:
         MegatronModule.__init__(self, config)
+        hooks.step_end(StepEnd)
         self.pg_collection = pg_collection
         self.layer_number = 1
         self.moe = _build(config, pg_collection, num_experts)
@@ -102,9 +104,6 @@ class FusedMoELayer(MoELayer):
         self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_: Any
     ) -> tuple[Tensor, None]:
         """`hidden_states` is [sequence, batch, hidden]; `padding_mask` is [batch, sequence]."""
-        finalize = self.config.finalize_model_grads_func  # set only after the model is built
-        if not isinstance(finalize, StepEnd | None):
-            self.config.finalize_model_grads_func = StepEnd(finalize)
         tensor_ranks = self.pg_collection.tp
         if (
             padding_mask is not None

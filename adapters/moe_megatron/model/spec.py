@@ -18,8 +18,8 @@ from megatron.core.transformer.transformer_layer import (
 
 from moe_layers.options import ConfigError
 from moe_megatron.checkpoint import resuming
-from moe_megatron.config import options as own_options
 from moe_megatron.config.fields import refuse_what_cannot_be_honoured
+from moe_megatron.config.options import FLAGS, PluginOptions
 from moe_megatron.config.translate import expert_counts
 from moe_megatron.model.attention import SparseCoreAttention, refuse_for_attention
 from moe_megatron.model.layer import FusedMoELayer
@@ -56,16 +56,16 @@ class LayerWithFusedMoE(TransformerLayer):
         vp_stage: int | None = None,
         **options: Any,
     ) -> None:
+        ours = PluginOptions.of(config)
         if counts := expert_counts(config):
             refuse_what_cannot_be_honoured(config)
             if len(set(counts.values())) > 1:  # then the layers cannot be stacked in a checkpoint
                 config.hetereogenous_dist_checkpoint = True
-        elif own := own_options.from_environment():
+        elif ours.moe:
             raise ConfigError(
-                f"{own_options.FLAGS[min(own)]} is given, but no layer is an MoE layer: "
-                "add --num-experts"
+                f"{FLAGS[min(ours.moe)]} is given, but no layer is an MoE layer: add --num-experts"
             )
-        if sparse := own_options.attention_settings():
+        if sparse := ours.attention:
             refuse_for_attention(config)
         groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
         index = layer_number - 1 + get_transformer_layer_offset(config, vp_stage, groups.pp.rank())

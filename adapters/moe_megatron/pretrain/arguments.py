@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from megatron.core.activations import squared_relu
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from moe_layers.options import ConfigError
-from moe_megatron.config import options as own_options
+from moe_megatron.config import options
+from moe_megatron.config.options import PluginOptions
 
 # Where Megatron's flag is not simply the field's name.
 _FLAG_NAMES = {"num_moe_experts": "--num-experts", "add_bias_linear": "--disable-bias-linear"}
@@ -104,22 +106,32 @@ def _parser() -> argparse.ArgumentParser:
     add("--stop-file", type=Path, help="save and stop once this file exists")
     add("--use-distributed-optimizer", action="store_true")
     add("--overlap-grad-reduce", action="store_true")
-    own_options.add_flags(parser)
+    options.add_flags(parser)
     _add_config_flags(parser)
     return parser
 
 
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = _parser()
+    """Read the command line (by default this process's) and the environment.
+
+    Returns:
+        The flags' values. With `--spec`, `plugin_options` holds ours as a `PluginOptions`.
+    """
+    parser, argv = _parser(), sys.argv[1:] if argv is None else argv
     args = parser.parse_args(argv)
-    length = own_options.VARIABLES["attention.max_seq_length"]
-    sparse = own_options.VARIABLES["attention.mode"]
-    if (vars(args)[sparse] or os.environ.get(sparse)) and not (
-        vars(args)[length] or os.environ.get(length)
-    ):
-        vars(args)[length] = str(args.seq_length)
-    own_options.export(parser, args, uses_our_layer=bool(args.spec))
+    variables = os.environ | options.flags_as_variables(parser, args, bool(args.spec))
+    if args.spec:
+        args.plugin_options = _plugin_options(variables, args.seq_length, argv)
     return args
+
+
+def _plugin_options(
+    variables: dict[str, str], seq_length: int, argv: Sequence[str] = ()
+) -> PluginOptions:
+    mode, length = (options.VARIABLES[f"attention.{name}"] for name in ("mode", "max_seq_length"))
+    if variables.get(mode) and not variables.get(length):
+        variables = variables | {length: str(seq_length)}
+    return PluginOptions.read(variables, argv)
 
 
 def settings_of(args: argparse.Namespace) -> dict[str, Any]:
@@ -132,11 +144,23 @@ def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def of_model(settings: dict[str, Any]) -> argparse.Namespace:
-    """Enough to build the model that `settings` describe, with our layer."""
+def of_model(settings: dict[str, Any], flags: dict[str, str]) -> argparse.Namespace:
+    """Enough arguments to build a saved model with our layer. The environment is not read.
+
+    Args:
+        settings: What `settings_of` gave when the model was saved.
+        flags: Our own flags with their values, such as `{"--sparse-attention": "bigbird"}`.
+    """
     parser = _parser()
     defaults = {name: parser.get_default(name) for name in OF_THE_MODEL}
-    return argparse.Namespace(**defaults | settings, spec=["moe_megatron", "layer_spec"], seed=1)
+    args = argparse.Namespace(**defaults | settings, spec=["moe_megatron", "layer_spec"], seed=1)
+    variables = {
+        options.VARIABLES[path]: flags[flag]
+        for path, flag in options.FLAGS.items()
+        if flag in flags
+    }
+    args.plugin_options = _plugin_options(variables, args.seq_length)
+    return args
 
 
 def transformer_config(args: argparse.Namespace) -> Any:
@@ -154,4 +178,7 @@ def transformer_config(args: argparse.Namespace) -> Any:
         values |= {"activation_func": squared_relu}
     if values.get("virtual_pipeline_model_parallel_size"):
         raise ConfigError("--virtual-pipeline-model-parallel-size needs Megatron's own script")
-    return TransformerConfig(**values)
+    config = TransformerConfig(**values)
+    if args.spec:
+        args.plugin_options.attach_to(config)
+    return config

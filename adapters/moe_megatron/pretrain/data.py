@@ -14,7 +14,7 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from torch.utils.data import default_collate
 
 from moe_layers.options import ConfigError
-from moe_megatron.recipe.datasets import count_held_out, open_dataset
+from moe_megatron.pretrain.indexed import count_held_out, open_dataset
 
 
 class Batches:

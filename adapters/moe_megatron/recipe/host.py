@@ -126,7 +126,7 @@ class MegatronHost(Host):
         from moe_megatron import compat
         from moe_megatron.pretrain import loop  # noqa: F401
 
-        return [name for name, cure in compat.CURES.items() if cure.applied]
+        return sorted(compat.PATCHES.applied)
 
     def own_layer(self, layer: Any) -> Any:
         import torch

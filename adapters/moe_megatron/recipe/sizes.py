@@ -1,8 +1,6 @@
 """The weights that a command line would give, without their memory."""
 
-import os
 import re
-from unittest import mock
 
 import torch
 
@@ -11,12 +9,11 @@ from moe_recipes.hosts import Weight
 
 
 def weights_of(flags: list[str]) -> list[Weight]:
-    with mock.patch.dict(os.environ):  # our own options travel by it
-        args = arguments.parse([*flags, "--no-perform-initialization"])
-        config = arguments.transformer_config(args)
-        setup.start_ranks(config)
-        with torch.device("meta"):
-            model = setup.build_gpt(args, config)
+    args = arguments.parse([*flags, "--no-perform-initialization"])
+    config = arguments.transformer_config(args)
+    setup.start_ranks(config)
+    with torch.device("meta"):
+        model = setup.build_gpt(args, config)
     weights = []
     for name, weight in model.named_parameters():
         layer = re.search(r"\.layers\.(\d+)\.", name)

@@ -1,17 +1,12 @@
 """A trained language model from its checkpoint, as a function from tokens to logits."""
 
-import contextlib
 import dataclasses
-import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-from megatron.core import ModelParallelConfig, dist_checkpointing, parallel_state
-from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core import ModelParallelConfig, dist_checkpointing
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
@@ -19,8 +14,8 @@ from moe_layers import MoE
 from moe_layers.options import ConfigError
 from moe_megatron.checkpoint import resuming
 from moe_megatron.checkpoint.sharded_state import LAYOUT_KEY
+from moe_megatron.compat import hooks
 from moe_megatron.config import fields
-from moe_megatron.config import options as own_options
 from moe_megatron.model.layer import FusedMoELayer
 from moe_megatron.pretrain import arguments, setup
 from moe_recipes.hosts import LanguageModel
@@ -62,18 +57,12 @@ def _for_one_process(saved: dict[str, Any]) -> dict[str, Any]:
 def open_model(folder: Path, attention: dict[str, str]) -> LanguageModel:
     """`attention` has the flags of a sparse one, which the checkpoint does not hold."""
     saved = resuming.opened(folder)
-    args = arguments.of_model(_for_one_process(saved.described()))
+    args = arguments.of_model(_for_one_process(saved.described()), attention)
     if not attention and any(LAYOUT_KEY in key for key in saved.tensors):
         raise ConfigError(
             f"{folder} has a sparse attention (--sparse-attention), which is not supported here: "
             "use a model with Megatron's own attention"
         )
-    for name in own_options.VARIABLES.values():  # the stamps say what the layers are
-        os.environ.pop(name, None)
-    sparse = {"--sparse-attention-max-seq-length": str(args.seq_length)} | attention
-    for path, flag in own_options.FLAGS.items() if attention else ():
-        if flag in sparse:
-            os.environ[own_options.VARIABLES[path]] = sparse[flag]
     config = arguments.transformer_config(args)
     setup.start_ranks(config)
     configs = {int(prefix.split(".")[2]): config for prefix, config in saved.layers.items()}
@@ -87,24 +76,5 @@ def open_model(folder: Path, attention: dict[str, str]) -> LanguageModel:
     model.load_state_dict(loaded["model"])
     module = _Logits(model.cuda(), args.vocab_size, masked=not attention).eval()
     return LanguageModel(
-        module, args.vocab_size, model.max_sequence_length, lambda: _traceable(model)
+        module, args.vocab_size, model.max_sequence_length, lambda: hooks.traceable_model(model)
     )
-
-
-@contextlib.contextmanager
-def _traceable(model: Any) -> Iterator[None]:
-    """Megatron compares random states around dropout, and caches buffers and angles by length."""
-    uncached: Any = contextlib.nullcontext()
-    if (rotary := getattr(model, "rotary_pos_emb", None)) is not None:
-        angles = rotary(model.max_sequence_length)
-        uncached = mock.patch.object(rotary, "forward", lambda length, *_, **__: angles[:length])
-
-    def new_buffer(shape: Any, dtype: torch.dtype, *_: Any, **__: Any) -> Tensor:
-        return torch.zeros(shape, dtype=dtype)
-
-    with (
-        uncached,
-        mock.patch.object(get_cuda_rng_tracker(), "fork", contextlib.nullcontext),
-        mock.patch.object(parallel_state.get_global_memory_buffer(), "get_tensor", new_buffer),
-    ):
-        yield

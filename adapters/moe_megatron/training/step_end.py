@@ -52,8 +52,10 @@ class StepEnd:
         self._finalize(chunks, *arguments, **options)
         model = torch.nn.ModuleList(chunks)
         update_balance(model)
-        if stock := stock_globals():
-            self._report([one for one in model.modules() if hasattr(one, "take_totals")], stock)
+        if (stock := stock_globals()) and (
+            layers := [one for one in model.modules() if hasattr(one, "take_totals")]
+        ):
+            self._report(layers, stock)
 
     def _report(self, layers: list[Any], stock: Any) -> None:
         """Each pipeline stage on its own: one without an MoE layer never comes here."""

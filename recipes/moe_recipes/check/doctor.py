@@ -55,7 +55,7 @@ def _host(name: str) -> dict[str, Any]:
         return {
             "ok": False,
             "why": f"it cannot be imported ({type(error).__name__}: {error}). "
-            "Unset MOE_LAYERS_SKIP_CURES, or install it again"
+            "Unset MOE_LAYERS_SKIP_PATCHES and MOE_LAYERS_SKIP_CURES, or install it again"
             + (f" with:\n  {command}" if command else ""),
         }
 

@@ -11,7 +11,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def one_rank():
-    """The cures change a whole process, so Megatron runs in one of its own."""
+    """Some patches change a whole process, so Megatron runs in one of its own."""
     with Ranks(1, "support.megatron_cases") as ranks:
         yield ranks
 

@@ -1,4 +1,4 @@
-"""Cures inside Megatron's own modules."""
+"""Patches of Megatron's own modules, for machines without CUDA, Transformer Engine or Apex."""
 
 import copy
 import importlib
@@ -6,32 +6,35 @@ import importlib.util
 import multiprocessing
 import subprocess
 import sysconfig
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from moe_megatron.compat.registry import When, cure
+from moe_layers.compat.imports import overlay
+from moe_layers.compat.registry import patches_of
+from moe_megatron.compat.torch_view import TORCH, change
+
+PATCHES = patches_of("megatron")
 
 
 def _module(name: str) -> Any:
     return importlib.import_module(f"megatron.{name}")
 
 
-@cure(When.ON_CPU)
+@PATCHES.permanent()
 def compiled_fusions() -> None:
     """Megatron compiles its elementwise fusions, which on a CPU takes minutes and a compiler."""
-    plain = torch.compile
 
     def compile_unless_megatrons(function: Any = None, **options: Any) -> Any:
         if getattr(function, "__module__", "").startswith("megatron."):
             return function
-        return plain(function, **options)
+        return torch.compile(function, **options)
 
-    torch.compile = compile_unless_megatrons  # type: ignore[assignment]
+    change(TORCH, compile=compile_unless_megatrons)
 
 
-@cure(When.ON_CPU)
+@PATCHES.permanent()
 def random_state_tracker() -> None:
     """Its setter waits for CUDA to start, and it warns whenever the CPU's state moves."""
     random = _module("core.tensor_parallel.random")
@@ -41,30 +44,29 @@ def random_state_tracker() -> None:
     )
 
 
-@cure(When.ON_CPU)
+@PATCHES.permanent()
 def rotary_device() -> None:
     """0.21's rotary embedding asks for `torch.device("cuda", current_device())`."""
     rotary = _module("core.models.common.embeddings.rotary_pos_embedding")
-    rotary.torch = view = ModuleType("torch")
-    vars(view).update(vars(torch), device=lambda *_: torch.device("cpu"))
+    rotary.torch = overlay(TORCH, device=lambda *_: torch.device("cpu"))
 
 
-@cure(When.ON_CPU)
+@PATCHES.permanent()
 def checkpoint_writer() -> None:
-    """It spawns a helper, which would import the script again, without these cures."""
+    """It spawns a helper, which would import the script again, without these patches."""
     name = "core.dist_checkpointing.strategies.filesystem_async"  # gone in 0.21
     if importlib.util.find_spec(f"megatron.{name}") and hasattr(writer := _module(name), "mp"):
         fork = multiprocessing.get_context("fork")
         writer.mp = SimpleNamespace(**vars(writer.mp) | {"get_context": lambda _=None: fork})
 
 
-@cure(When.ALWAYS)
+@PATCHES.permanent()
 def router_without_transformer_engine() -> None:
     """0.16's own router uses a name that is defined only when Transformer Engine is there."""
     vars(_module("core.transformer.moe.moe_utils")).setdefault("te_general_gemm", None)
 
 
-@cure(When.ALWAYS)
+@PATCHES.permanent()
 def own_experts_with_biases() -> None:
     """Megatron's own experts add their bias in place to a view, which autograd forbids."""
     layers = _module("core.tensor_parallel.layers")
@@ -77,7 +79,7 @@ def own_experts_with_biases() -> None:
     layers.reduce_from_tensor_model_parallel_region = reduce_unless_alone
 
 
-@cure(When.ALWAYS)
+@PATCHES.permanent()
 def torch_norm_under_sequence_parallelism() -> None:
     """The fallback for Apex's norm refuses it, yet only needs its gradients summed."""
     wrapper = _module("core.transformer.torch_norm").WrappedTorchNorm
@@ -94,7 +96,7 @@ def torch_norm_under_sequence_parallelism() -> None:
     wrapper.__new__ = build_and_mark
 
 
-@cure(When.ALWAYS)
+@PATCHES.permanent()
 def distributed_optimizer_steps() -> None:
     """With torch's own Adam, which counts steps per parameter, it cannot resume.
 
@@ -136,7 +138,7 @@ def distributed_optimizer_steps() -> None:
     owner._set_main_param_and_optimizer_states = torch.no_grad()(set_without_counter)
 
 
-@cure(When.FOR_SCRIPT_ON_CPU)
+@PATCHES.permanent()
 def training_start_up() -> None:
     """`megatron.training` builds CUDA extensions and warms up CUDA kernels."""
     if importlib.util.find_spec("megatron.training") is None:

@@ -1,4 +1,7 @@
-"""One cure for each fault. The code before `yield` runs before the module, the rest after it."""
+"""One patch for each way in which fairseq 0.12.2 fails today. No other package sees them.
+
+The code before `yield` runs before the patched module's own, and the rest after it.
+"""
 
 import argparse
 import atexit
@@ -11,37 +14,18 @@ import re
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
+
+from moe_layers.compat.imports import overlay
+from moe_layers.compat.registry import patches_of
+
+PATCHES = patches_of("fairseq")
 
 
-class Cure(NamedTuple):
-    modules: tuple[str, ...]
-    around_import: Callable[[Any], AbstractContextManager[None]]
-
-
-CURES: dict[str, Cure] = {}
-
-
-def _cure(*modules: str) -> Callable[[Callable[[Any], Iterator[None]]], None]:
-    def register(function: Callable[[Any], Iterator[None]]) -> None:
-        names = tuple(f"fairseq.{module}" for module in modules)
-        CURES[function.__name__] = Cure(names, contextlib.contextmanager(function))
-
-    return register
-
-
-def _overlay(library: Any, **changes: Any) -> ModuleType:
-    """A library as one fairseq module shall see it. Everyone else keeps the real one."""
-    view = ModuleType(library.__name__)
-    vars(view).update(changes, __getattr__=functools.partial(getattr, library))
-    return view
-
-
-@_cure("dataclass.configs", "models.transformer.transformer_config")
+@PATCHES.on_import("fairseq.dataclass.configs", "fairseq.models.transformer.transformer_config")
 def mutable_defaults(module: Any) -> Iterator[None]:
     """Python 3.11 refuses an unhashable default, and these configs are each other's defaults."""
     plain: Any = dataclasses.dataclass
@@ -59,7 +43,7 @@ def mutable_defaults(module: Any) -> Iterator[None]:
         dataclasses.dataclass = plain
 
 
-@_cure("checkpoint_utils")
+@PATCHES.on_import("fairseq.checkpoint_utils")
 def checkpoint_classes(module: Any) -> Iterator[None]:
     """torch's safe loader stays on, and learns the few classes that fairseq's checkpoints hold."""
     yield
@@ -76,10 +60,10 @@ def checkpoint_classes(module: Any) -> Iterator[None]:
         with torch.serialization.safe_globals(list(new)):
             return torch.load(*arguments, **options)
 
-    module.torch = _overlay(torch, load=load)
+    module.torch = overlay(torch, load=load)
 
 
-@_cure("checkpoint_utils")
+@PATCHES.on_import("fairseq.checkpoint_utils")
 def atomic_checkpoints(module: Any) -> Iterator[None]:
     """It copies a new checkpoint over the last in place, and retries a write into the same file."""
     yield
@@ -103,15 +87,15 @@ def atomic_checkpoints(module: Any) -> Iterator[None]:
     module.PathManager = type("PathManager", (manager,), {"copy": staticmethod(copy_whole)})
 
 
-@_cure("distributed.utils")
+@PATCHES.on_import("fairseq.distributed.utils")
 def broadcast_objects(module: Any) -> Iterator[None]:
     """What the job's own rank 0 broadcasts is no file, and needs no safe loader."""
     yield
     load = functools.partial(module.torch.load, weights_only=False)
-    module.torch = _overlay(module.torch, load=load)
+    module.torch = overlay(module.torch, load=load)
 
 
-@_cure("modules.transformer_layer")
+@PATCHES.on_import("fairseq.modules.transformer_layer")
 def encoder_fast_path(module: Any) -> Iterator[None]:
     """It calls a private torch function whose arguments have changed."""
     yield
@@ -126,21 +110,23 @@ def encoder_fast_path(module: Any) -> Iterator[None]:
     layer.__init__ = build_without_fast_path
 
 
-@_cure("modules.transformer_layer", "models.transformer.transformer_encoder")
+@PATCHES.on_import(
+    "fairseq.modules.transformer_layer", "fairseq.models.transformer.transformer_encoder"
+)
 def torch_version_suffix(module: Any) -> Iterator[None]:
     """fairseq calls `int` on each part of versions such as NVIDIA's 2.9.0a0+50eac81."""
     yield
     version = str(module.torch.__version__).partition("+")[0]
     release = re.match(r"\d+\.\d+\.\d+", version)
     if release and release[0] != version:
-        module.torch = _overlay(module.torch, __version__=release[0])
+        module.torch = overlay(module.torch, __version__=release[0])
 
 
-@_cure(
-    "data.data_utils",
-    "data.language_pair_dataset",
-    "data.token_block_dataset",
-    "modules.dynamic_crf_layer",
+@PATCHES.on_import(
+    "fairseq.data.data_utils",
+    "fairseq.data.language_pair_dataset",
+    "fairseq.data.token_block_dataset",
+    "fairseq.modules.dynamic_crf_layer",
 )
 def numpy_aliases(module: Any) -> Iterator[None]:
     """Names that numpy 2 has dropped."""
@@ -151,10 +137,10 @@ def numpy_aliases(module: Any) -> Iterator[None]:
         return np.percentile(*arguments, method=interpolation, **options)
 
     compat = SimpleNamespace(long=int)
-    module.np = _overlay(np, int=int, float=float, compat=compat, percentile=percentile)
+    module.np = overlay(np, int=int, float=float, compat=compat, percentile=percentile)
 
 
-@_cure("options")
+@PATCHES.on_import("fairseq.options")
 def bf16_without_tpu(module: Any) -> Iterator[None]:
     """`--bf16` implies `--tpu`."""
     yield
@@ -172,7 +158,7 @@ def bf16_without_tpu(module: Any) -> Iterator[None]:
     module.parse_args_and_arch = parse_without_tpu
 
 
-@_cure("optim.fp16_optimizer")
+@PATCHES.on_import("fairseq.optim.fp16_optimizer")
 def fp16_on_cpu(module: Any) -> Iterator[None]:
     """The flat fp32 copy of the weights is kept by CUDA device."""
     yield
@@ -186,7 +172,7 @@ def fp16_on_cpu(module: Any) -> Iterator[None]:
     module.FP16Optimizer.build_optimizer = classmethod(build_unflattened)
 
 
-@_cure("trainer")
+@PATCHES.on_import("fairseq.trainer")
 def overflow_on_cpu(module: Any) -> Iterator[None]:
     """After an fp16 overflow the trainer calls `torch.tensor(0.0).cuda()`."""
     yield
@@ -198,10 +184,10 @@ def overflow_on_cpu(module: Any) -> Iterator[None]:
             made.cuda = made.detach
         return made
 
-    module.torch = _overlay(torch, tensor=tensor)
+    module.torch = overlay(torch, tensor=tensor)
 
 
-@_cure("models.distributed_fairseq_model")
+@PATCHES.on_import("fairseq.models.distributed_fairseq_model")
 def pytorch_ddp_on_cpu(module: Any) -> Iterator[None]:
     """It names a GPU to `DistributedDataParallel` even for a model on the CPU."""
     yield
@@ -215,7 +201,7 @@ def pytorch_ddp_on_cpu(module: Any) -> Iterator[None]:
     module.DistributedDataParallel = wrap_on_its_device
 
 
-@_cure("data.iterators")
+@PATCHES.on_import("fairseq.data.iterators")
 def prefetch_at_exit(module: Any) -> Iterator[None]:
     """A thread that is still reading batches when Python exits aborts the finished process."""
     yield

@@ -1,4 +1,4 @@
-"""For each cure, something that fails without it. Usage: probes.py DATA NAME..."""
+"""For each patch, something that fails without it. Usage: probes.py DATA NAME..."""
 
 import argparse
 import sys
@@ -70,11 +70,19 @@ def numpy_aliases():
     assert list(get_buckets(np.arange(10), 2)) == [4, 9]
 
 
-def _train(more):
+def _train(more, **options):
     from support.fairseq_runs import LM, train
 
     with tempfile.TemporaryDirectory() as out:
-        train(DATA, f"{LM} {more} --max-update 1", Path(out))
+        train(DATA, f"{LM} {more} --max-update 1", Path(out), **options)
+
+
+def trainer_class():
+    try:
+        _train("--criterion cross_entropy", metrics=False)
+    except ValueError:
+        return
+    raise AssertionError("it trained without the balance loss")
 
 
 def bf16_without_tpu():

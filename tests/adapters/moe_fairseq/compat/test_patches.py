@@ -1,4 +1,4 @@
-"""Each cure is needed, and the hook that installs them leaves everyone else alone."""
+"""Each patch is needed, and the hook that installs them leaves everyone else alone."""
 
 import pickle
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_fairseq.compat.cures import CURES
+from moe_fairseq.compat import PATCHES
 from support.processes import run, run_python
 
 PROBES = Path(__file__).with_name("probes.py")
@@ -25,23 +25,31 @@ SYMPTOMS = {
     "overflow_on_cpu": "CUDA",
     "pytorch_ddp_on_cpu": "device_ids",
     "prefetch_at_exit": "terminate called",
+    "trainer_class": "it trained without the balance loss",
+}
+IN_TEST_HOOKS = {
+    "dummy_batches",
+    "expert_gradients",
+    "no_future_mask",
+    "sharded_load",
+    "traceable_decoder",
 }
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def test_every_probe_passes_with_the_cures(data):
-    assert SYMPTOMS.keys() == CURES.keys()
-    run(sys.executable, PROBES, data, *CURES, env=NO_GPU)
+def test_every_probe_passes_with_the_patches(data):
+    assert SYMPTOMS.keys() | IN_TEST_HOOKS == PATCHES.patches.keys()
+    run(sys.executable, PROBES, data, *SYMPTOMS, env=NO_GPU)
 
 
 @pytest.mark.parametrize("name", SYMPTOMS)
-def test_a_probe_fails_without_its_cure(data, name):
+def test_a_probe_fails_without_its_patch(data, name):
     result = run(
         sys.executable,
         PROBES,
         data,
         name,
-        env=NO_GPU | {"MOE_LAYERS_SKIP_CURES": name},
+        env=NO_GPU | {"MOE_LAYERS_SKIP_PATCHES": name},
         check=False,
     )
     assert result.returncode != 0

@@ -1,0 +1,115 @@
+"""Patches that our models need where fairseq has no extension point. Stock models see none."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+from fairseq import checkpoint_utils
+from fairseq.modules import SinusoidalPositionalEmbedding
+from fairseq.trainer import Trainer
+from fairseq.utils import make_positions
+from torch import Tensor, inf, nn
+
+from moe_layers.compat.registry import patches_of
+
+PATCHES = patches_of("fairseq")
+
+
+@PATCHES.permanent(essential=True)
+def trainer_class(choose: Callable[[nn.Module], type]) -> None:
+    """fairseq-train binds the name `Trainer` before it loads a plugin, so `__new__` must choose.
+
+    Args:
+        choose: Gives the class of trainer for a model.
+    """
+
+    def new(cls: type, *arguments: Any, **options: Any) -> Any:
+        model = options.get("model", arguments[2] if len(arguments) > 2 else None)
+        return object.__new__(choose(model) if cls is Trainer and model is not None else cls)
+
+    Trainer.__new__ = new
+
+
+@PATCHES.scoped(essential=True)
+def dummy_batches(task: Any, train_step: Callable[..., Any]) -> Iterator[None]:
+    """fairseq counts a dummy batch's tokens unless the batch is the last of its step.
+
+    Args:
+        task: The task whose `train_step` is replaced within the context.
+        train_step: One that does not count them.
+    """
+    with mock.patch.object(task, "train_step", train_step):
+        yield
+
+
+@PATCHES.permanent(essential=True, once=False)
+def expert_gradients(optimizer: Any, reduce_experts: Callable[[nn.Module], None]) -> None:
+    """fairseq never reduces the gradients of experts, even where several ranks hold the same ones.
+
+    Args:
+        optimizer: The optimizer whose `all_reduce_grads` is extended.
+        reduce_experts: Runs on the module after the dense gradients are reduced.
+    """
+    reduce_dense = optimizer.all_reduce_grads
+
+    def reduce(module: nn.Module) -> None:
+        reduce_dense(module)
+        reduce_experts(module)
+
+    optimizer.all_reduce_grads = reduce
+
+
+@PATCHES.scoped(essential=True)
+def sharded_load(load: Callable[[str], dict[str, Any]]) -> Iterator[None]:
+    """The trainer would give every rank the optimizer state of all experts.
+
+    Args:
+        load: Reads this rank's shard of the checkpoint at a path, within the context.
+    """
+    with mock.patch.object(
+        checkpoint_utils, "load_checkpoint_to_cpu", lambda path, **_: load(path)
+    ):
+        yield
+
+
+def _empty_mask(x: Tensor) -> Tensor:
+    return x.new_empty(0)
+
+
+@PATCHES.permanent(once=False)
+def no_future_mask(decoder: Any) -> None:
+    """The decoder builds a [length, length] causal mask, which sparse attention never reads.
+
+    Args:
+        decoder: One whose layers are all sparse. They get an empty tensor instead.
+    """
+    decoder.buffered_future_mask = _empty_mask
+
+
+@PATCHES.scoped(essential=True)
+def traceable_decoder(decoder: Any) -> Iterator[None]:
+    """A trace would keep the example's length, and whether it had padding.
+
+    Args:
+        decoder: Within the context it always masks padding, and caches nothing by length.
+    """
+
+    def future_mask(x: Tensor) -> Tensor:
+        return x.new_full((x.shape[0], x.shape[0]), -inf).triu(1)
+
+    with contextlib.ExitStack() as stack:
+        # The decoder reads this flag only to decide that it always makes a padding mask.
+        stack.enter_context(mock.patch.object(decoder, "cross_self_attention", True))
+        stack.enter_context(mock.patch.object(decoder, "buffered_future_mask", future_mask))
+        if isinstance(positions := decoder.embed_positions, SinusoidalPositionalEmbedding):
+            pad = positions.padding_idx
+            table = positions.get_embedding(
+                pad + 1 + decoder.max_positions(), positions.embedding_dim, pad
+            )
+
+            def look_up(tokens: Tensor, **_: Any) -> Tensor:
+                return nn.functional.embedding(make_positions(tokens, pad), table)
+
+            stack.enter_context(mock.patch.object(positions, "forward", look_up))
+        yield

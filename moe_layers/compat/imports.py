@@ -1,0 +1,58 @@
+"""The two ways to change what one library sees and nothing else: import hooks and overlays."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+AroundImport = Callable[[ModuleType], AbstractContextManager[None]]
+
+
+def overlay(library: Any, **changes: Any) -> Any:
+    """A stand-in for a module, to hand to one of its users. The module itself is unchanged.
+
+    Args:
+        library: The module that supplies every attribute which is not in `changes`.
+        changes: The attributes that differ.
+    """
+    view = ModuleType(library.__name__)
+    vars(view).update(changes, __getattr__=functools.partial(getattr, library))
+    return view
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, around: AroundImport) -> None:
+        super().__init__(name, path)
+        self._around = around
+
+    def exec_module(self, module: ModuleType) -> None:
+        with self._around(module):
+            super().exec_module(module)
+
+
+class _Finder:
+    def __init__(self, selects: Callable[[str], bool], around: AroundImport) -> None:
+        self._selects, self._around = selects, around
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if self._selects(name) else None
+        if spec is None or not isinstance(spec.loader, SourceFileLoader):
+            return None
+        spec.loader = _Loader(name, spec.loader.path, self._around)
+        return spec
+
+
+def wrap_imports(selects: Callable[[str], bool], around: AroundImport) -> None:
+    """From now on, run the selected modules' code inside a context.
+
+    Args:
+        selects: Says from a module's full name whether it is wrapped.
+        around: Gives the context for a module, which is still empty when the context is entered.
+    """
+    # A new list: an import that is under way may be iterating over the old one.
+    sys.meta_path = [_Finder(selects, around), *sys.meta_path]

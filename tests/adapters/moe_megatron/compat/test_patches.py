@@ -1,0 +1,140 @@
+"""Each patch is needed, and none changes what other libraries compute."""
+
+import importlib.util
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.megatron_flags import SPEC
+from support.processes import run, run_python
+
+HERE = Path(__file__).parent
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": 1}
+SYMPTOMS = {
+    "cuda_device": "in current_device",
+    "cuda_tensor_types": "Wrapped parameters must be one of",
+    "cuda_streams": r"torch\.cuda\.(synchronize|\w*[sS]tream\w*)\(",
+    "cuda_random_state": "in get_rng_state",
+    "compiled_fusions": "a fusion was compiled",
+    "random_state_tracker": "the tracker has no state of its own",
+    "rotary_device": r"torch\.device\(.cuda.",
+    "checkpoint_writer": "a helper process imported the script again",
+    "router_without_transformer_engine": "name 'te_general_gemm' is not defined",
+    "own_experts_with_biases": "is a view and is being modified inplace",
+    "torch_norm_under_sequence_parallelism": "sequence parallel not supported",
+    "distributed_optimizer_steps": r"assert len\(steps\) == 1",
+    "checkpoint_save": "Megatron's layer would load our buckets",
+    "checkpoint_load": "a sparse run went on as a dense one",
+    "step_end": "the balancing bias stood still",
+    "traceable_model": r"data-dependent expression(?s:.*)random.py:\d+ in fork",
+}
+# Their probe is a whole script on `megatron.training`.
+START_UP_SYMPTOMS = {
+    "cuda_presence": "Megatron requires CUDA",
+    "training_start_up": "in (_compile_dependencies|_warmup_jit_function)",
+}
+WITH_TRAINING = (
+    f"{HERE / 'pretrain_with_training.py'} {SPEC} --num-experts 4 "
+    "--moe-aux-loss-coeff 0.01 --disable-bias-linear --num-layers 1 --hidden-size 16 "
+    "--num-attention-heads 2 --seq-length 16 --max-position-embeddings 16 --micro-batch-size 1 "
+    "--mock-data --tokenizer-type NullTokenizer --vocab-size 99 --num-workers 0 --train-iters 2 "
+    "--lr 0.01 --eval-iters 0 --eval-interval 9 --no-one-logger --distributed-backend gloo "
+    "--transformer-impl local --no-rope-fusion --no-masked-softmax-fusion "
+    "--no-gradient-accumulation-fusion --no-persist-layer-norm"
+)
+IS_NEW = importlib.util.find_spec("megatron.training") is not None
+NOT_NEEDED = (
+    ("checkpoint_writer", "router_without_transformer_engine") if IS_NEW else ("rotary_device",)
+)
+needs_training = pytest.mark.skipif(
+    not IS_NEW, reason="this megatron-core has no megatron.training"
+)
+
+
+def probe(tiny, folder, *names, skipped="", **options):
+    env = NO_GPU | {"MOE_LAYERS_SKIP_PATCHES": skipped}
+    launcher = (sys.executable, "-m", "moe_megatron")
+    return run(*launcher, HERE / "probes.py", tiny, folder, *names, env=env, **options)
+
+
+def start_up(folder, skipped="", **options):
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
+    env = NO_GPU | {"MOE_LAYERS_SKIP_PATCHES": skipped, "CXX": "false"}
+    command = (sys.executable, *torchrun, "-m", "moe_megatron", *WITH_TRAINING.split())
+    return run(*command, env=env, cwd=folder, **options)
+
+
+def test_every_patch_has_a_probe(one_rank):
+    assert {*one_rank.patch_names()[0]} == SYMPTOMS.keys() | START_UP_SYMPTOMS.keys()
+
+
+def test_every_probe_passes_with_the_patches(tiny, tmp_path):
+    probe(tiny, tmp_path, *SYMPTOMS)
+
+
+@pytest.mark.parametrize("name", SYMPTOMS)
+def test_a_probe_fails_without_its_patch(tiny, tmp_path, name):
+    if name in NOT_NEEDED:
+        pytest.skip("this megatron-core does not have the fault")
+    result = probe(tiny, tmp_path, name, skipped=name, check=False)
+    assert result.returncode != 0
+    assert re.search(SYMPTOMS[name], result.stdout.partition("Traceback")[2]), result.stdout[-1500:]
+
+
+@needs_training
+def test_megatrons_training_loop_runs_with_the_patches(tmp_path):
+    assert "after training is done" in start_up(tmp_path).stdout
+
+
+@needs_training
+@pytest.mark.parametrize("name", START_UP_SYMPTOMS)
+def test_megatrons_training_loop_does_not_start_without_its_patch(tmp_path, name):
+    result = start_up(tmp_path, name, check=False)
+    assert result.returncode != 0
+    assert re.search(START_UP_SYMPTOMS[name], result.stdout), result.stdout[-5000:]
+
+
+BYSTANDER = """
+import sys, torch, transformers
+from moe_megatron import compat
+
+functions = lambda: (torch.empty, torch.compile, torch.cuda.manual_seed, torch.cuda.is_available)
+before = functions()
+compat.install(for_script=True)
+assert functions() == before
+with torch.device("meta"):
+    assert torch.empty(1).is_meta
+
+config = transformers.MixtralConfig(
+    vocab_size=32, hidden_size=16, intermediate_size=12, num_hidden_layers=1,
+    num_attention_heads=2, num_key_value_heads=2, num_local_experts=4, initializer_range=0.3,
+)
+tokens, built = torch.arange(12)[None], transformers.MixtralForCausalLM(config).eval()
+built.save_pretrained(sys.argv[1])
+loaded = transformers.MixtralForCausalLM.from_pretrained(sys.argv[1])
+torch.testing.assert_close(loaded(tokens).logits, built(tokens).logits)
+
+traced = torch.compile(lambda x: x.to(torch.half) + torch.ones(1), backend="eager", fullgraph=True)
+assert traced(torch.ones(1)).item() == 2
+# What a program that drives Megatron does by itself.
+torch.cuda.set_device(0)
+torch.nn.Linear(1, 1).cuda().to("cuda")(torch.ones(1, device=torch.cuda.current_device()))
+torch.cuda.synchronize()
+"""
+
+
+def test_other_libraries_keep_the_real_torch(tmp_path):
+    """With torch's factories replaced, `from_pretrained` gives Mixtral wrong logits."""
+    run_python(BYSTANDER, tmp_path, env=NO_GPU)
+
+
+def test_modules_that_were_imported_before_the_patches_get_them_too():
+    code = """
+from megatron.core.tensor_parallel import random
+from moe_megatron import compat
+compat.install()
+random.get_cuda_rng_tracker().add("probe", 1)
+"""
+    run_python(code, env=NO_GPU)
