@@ -18,6 +18,7 @@ from moe_fairseq.training.criteria import WithGateLoss
 from moe_layers.checkpoint.model_state import layout_of
 from moe_layers.convert.formats.fairseq import LAYOUT_KEY
 from moe_layers.monitoring.gradient_dump import Piece, save_pieces
+from moe_layers.monitoring.route_replay import RouteReplay
 from moe_layers.monitoring.step_log import StepLog, open_tensorboard
 from moe_layers.monitoring.stop_file import stop_requested
 from moe_layers.options import ConfigError
@@ -97,6 +98,8 @@ class MoETrainer(Trainer):
         super().__init__(cfg, task, model, criterion, quantizer)
         self._step_log = _step_log(cfg) if cfg.distributed_training.distributed_rank == 0 else None
         self._stop_file = _path(flags.read(cfg.model, "moe_stop_file"))
+        dump = _path(flags.read(cfg.model, "moe_gradients_dir"))
+        self._replay = RouteReplay(model, dump) if dump else None
 
     def _build_ema(self) -> None:
         super()._build_ema()
@@ -176,6 +179,9 @@ class MoETrainer(Trainer):
             pieces = gradient_pieces(self.get_model(), scale)
             rank = self.cfg.distributed_training.distributed_rank
             save_pieces(Path(folder), self.get_num_updates() + 1, rank, pieces)
+        if self._replay:
+            step, rank = self.get_num_updates() + 1, self.cfg.distributed_training.distributed_rank
+            self._replay.end_step(step, rank)
         return self._clip(clip_norm)
 
     def _clip(self, clip_norm: float) -> Any:

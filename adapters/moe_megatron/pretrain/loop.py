@@ -12,6 +12,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from moe_layers.monitoring.gradient_dump import save_pieces
+from moe_layers.monitoring.route_replay import RouteReplay
 from moe_layers.monitoring.step_log import StepLog, open_tensorboard
 from moe_layers.monitoring.stop_file import stop_requested
 from moe_megatron.config.translate import expert_counts
@@ -44,6 +45,7 @@ class Run:
         self.step = saving.resume(args, self.model, self.optimizer)
         self.schedule = setup.build_schedule(args, self.optimizer)
         self.schedule.step(self.step)
+        self._replay = RouteReplay(self.model, args.gradients_dir) if args.gradients_dir else None
 
     def backward(self) -> Tensor:
         """Leave the next step's gradients in the model. Returns the summed loss and its tokens."""
@@ -71,7 +73,8 @@ class Run:
 
     def train_step(self) -> dict[str, Any]:
         loss, tokens = self.backward().tolist()
-        if self.args.gradients_dir:
+        if self._replay:
+            self._replay.end_step(self.step, dist.get_rank())
             scale = 1 / self.optimizer.get_loss_scale().item()
             pieces = gradient_pieces(self.model, scale)
             save_pieces(self.args.gradients_dir, self.step, dist.get_rank(), pieces)

@@ -30,6 +30,11 @@ def without_layout_effects(recipe: Recipe, host: Host) -> tuple[Recipe, dict[str
     for key, plain in _RANDOM_KEYS.items():
         if values[key] not in (None, plain) and (plain != "position" or values[key] == "random"):
             changes[key], reasons[key] = plain, _RANDOM
+    if values["moe.capacity.overflow"] in ("score", "batch_priority"):
+        changes["moe.capacity.overflow"] = "position"
+        reasons["moe.capacity.overflow"] = (
+            "rounding can reorder two tokens with nearly equal scores"
+        )
     if recipe.moe and recipe.moe.losses.load_importance:
         changes["moe.losses.load_importance"] = 0.0
         reasons["moe.losses.load_importance"] = "it needs noise"

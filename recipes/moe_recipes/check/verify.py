@@ -1,12 +1,11 @@
-"""`moe-layers verify`: a few steps through the real host, on the layout and on one process."""
+"""`moe-layers verify`: a few steps in the real host, on the parallel layout and on one process."""
 
 import math
 import shutil
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
-from moe_layers.monitoring.metrics import keep_steps_up_to, read_metrics
+from moe_layers.monitoring.metrics import Record, keep_steps_up_to, read_metrics
 from moe_recipes.check.layout_effects import without_layout_effects
 from moe_recipes.check.shrinking import as_overrides, shrunken
 from moe_recipes.data.corpus import Corpus
@@ -22,20 +21,22 @@ TOLERANCE = 2e-5
 # Adam turns rounding noise into steps of full size. At this rate the two runs' weights stay equal
 # enough for the later steps to be compared as strictly as the first.
 _LEARNING_RATE = 1e-7
-_ATTEMPTS = 3
-
-
-class _HostFailed(Exception):
-    pass
-
-
-class _Comparison(NamedTuple):
-    differences: dict[str, float]
-    rerouted: float  # the largest share of a step's choices that went to other experts
+_LOADS = "tokens per expert"
 
 
 def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
-    """Returns the exit status."""
+    """Compare the recipe's parallel layout with one process, and print the differences.
+
+    Each runs once. Where two experts nearly tie, the one process replays the layout's choice.
+
+    Args:
+        recipe: the run to check. Nothing is written to its `out`.
+        steps: how many optimizer steps to compare.
+        shrink: whether to use a tiny model on the same parallel layout.
+
+    Returns:
+        The exit status: 0 if all differences are within `TOLERANCE`.
+    """
     host = checked_host(recipe)
     host.gradient_flags(recipe.folder)  # a host without them is refused before any work
     if recipe.parallel.ranks == 1:
@@ -48,48 +49,47 @@ def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
         print("shrunk to:", *as_overrides(changes))
     settings = {"train.steps": steps, "train.stop_after": None, "train.lr": _LEARNING_RATE}
     recipe = with_values(recipe, settings | {"train.warmup_steps": 0, "parallel.nodes": 1})
-    Corpus(recipe).glance()
+    Corpus(recipe).check_beginning()
     device = choose_device(recipe)
+    from moe_layers.monitoring import route_replay  # it loads torch
 
     folder = Path(tempfile.mkdtemp(prefix="moe-layers-verify-"))
-    try:
-        for attempt in range(_ATTEMPTS):
-            seeded = with_values(recipe, {"train.seed": recipe.train.seed + attempt})
-            differences, rerouted = _compare(seeded, host, device, folder / str(attempt))
-            matches = max(differences.values()) <= TOLERANCE
-            print(_table(differences, recipe))
-            if matches or not 0 < rerouted < 0.002:
-                break
-            print("A few tokens chose other experts, as rounding can cause at a tie: another seed.")
-    except _HostFailed:
+    split = with_values(recipe, {"out": str(folder / "layout")})
+    alone = with_values(recipe, {"out": str(folder / "one-process"), "parallel": None})
+    route_replay.replay_from(_dump(split), _dump(alone))
+    if _run(split, host, device) or _run(alone, host, device):
         return 1
-    if matches:
-        shutil.rmtree(folder)
-    print(
-        "OK: the layout matches one process" if matches else f"MISMATCH: both runs are in {folder}"
-    )
-    return 0 if matches else 1
+    differences = _differences(split, alone)
+    print(_table(differences, recipe))
+    if ties := route_replay.replayed_ties(_dump(alone)):
+        print(f"near ties at which the one process replayed the layout's choice: {ties}")
+    elif ties is None and differences.get(_LOADS):
+        print(f"host={recipe.host} has no RouteReplay, so a near tie may be the cause")
+    if max(differences.values()) > TOLERANCE:
+        print(f"MISMATCH: both runs are in {folder}")
+        return 1
+    shutil.rmtree(folder)
+    print("OK: the layout matches one process")
+    return 0
 
 
-def _run(recipe: Recipe, host: Host, device: str) -> None:
-    recipe.folder.mkdir(parents=True)
+def _dump(recipe: Recipe) -> Path:
+    return recipe.folder / "gradients"
+
+
+def _run(recipe: Recipe, host: Host, device: str) -> int:
+    recipe.folder.mkdir(parents=True, exist_ok=True)
     prepare(host, corpus := Corpus(recipe), recipe)
     keep_steps_up_to(recipe.metrics, 0)
     command = host.command(recipe, device, host.vocab_size(recipe, corpus))
-    command += host.gradient_flags(recipe.folder / "gradients")
-    if run_with_progress(command, recipe, 0, Node()):
-        raise _HostFailed
+    return run_with_progress([*command, *host.gradient_flags(_dump(recipe))], recipe, 0, Node())
 
 
-def _compare(recipe: Recipe, host: Host, device: str, folder: Path) -> _Comparison:
-    from moe_layers.monitoring.gradient_dump import largest_differences  # it loads torch
+def _differences(split: Recipe, alone: Recipe) -> dict[str, float]:
+    """The largest of any step, by the table's labels."""
+    from moe_layers.monitoring.gradient_dump import largest_differences
 
-    split = with_values(recipe, {"out": str(folder / "layout")})
-    alone = with_values(recipe, {"out": str(folder / "one-process"), "parallel": None})
-    for run in (split, alone):
-        _run(run, host, device)
     worst: dict[str, float] = {}
-    rerouted = 0.0
     for found, expected in zip(
         read_metrics(split.metrics)[0], read_metrics(alone.metrics)[0], strict=True
     ):
@@ -97,17 +97,22 @@ def _compare(recipe: Recipe, host: Host, device: str, folder: Path) -> _Comparis
             label: abs(found[key] - expected[key]) / abs(expected[key])
             for label, key in (("loss", "loss"), ("gradient norm", "grad_norm"))
         }
-        gradients = largest_differences(
-            split.folder / "gradients", alone.folder / "gradients", found["step"]
-        )
+        if "tokens_per_expert" in expected:
+            of_step[_LOADS] = _rerouted(found, expected)
+        gradients = largest_differences(_dump(split), _dump(alone), found["step"])
         of_step |= {f"gradients: {kind}": error for kind, error in gradients.items()}
         for label, error in of_step.items():
             worst[label] = max(worst.get(label, 0), math.inf if math.isnan(error) else error)
-        loads = (record.get("tokens_per_expert", ()) for record in (found, expected))
-        for ours, theirs in zip(*loads, strict=True):
-            moved = sum(abs(a - b) for a, b in zip(ours, theirs, strict=True)) / 2
-            rerouted = max(rerouted, moved / sum(theirs))
-    return _Comparison(worst, rerouted)
+    return worst
+
+
+def _rerouted(found: Record, expected: Record) -> float:
+    """The largest share of a layer's choices that went to other experts."""
+    layers = zip(found["tokens_per_expert"], expected["tokens_per_expert"], strict=True)
+    return max(
+        sum(abs(a - b) for a, b in zip(ours, theirs, strict=True)) / max(2 * sum(theirs), 1)
+        for ours, theirs in layers
+    )
 
 
 def _table(differences: dict[str, float], recipe: Recipe) -> str:

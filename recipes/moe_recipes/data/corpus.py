@@ -25,7 +25,7 @@ _HELD_OUT_KEYS = {
     "data.source": "data.valid_source",
     "data.target": "data.valid_target",
 }
-_GLANCE_CHARACTERS = 1 << 18
+_BEGINNING_CHARACTERS = 1 << 18
 
 Tokens = np.ndarray[Any, Any]
 Pair = tuple[Sequence[int], Sequence[int]]
@@ -91,12 +91,12 @@ class Corpus:
         train = self._recipe.train
         return self._recipe.data.sequence_length * train.micro_batch * train.micro_batches
 
-    def glance(self) -> None:
+    def check_beginning(self) -> None:
         """Refuse a corpus that is wrong from its first lines on, before anything is loaded."""
         for key in self.files:
             lengths = map(len, itertools.chain.from_iterable(self._documents(key)))
             seen = 0
-            while seen < _GLANCE_CHARACTERS and (length := next(lengths, None)) is not None:
+            while seen < _BEGINNING_CHARACTERS and (length := next(lengths, None)) is not None:
                 seen += length
             if not seen:
                 names = value_at(self._recipe, key)

@@ -172,7 +172,7 @@ class Host(ABC):
     def gradient_flags(self, folder: Path) -> list[str]:
         """Return the flags that make `command` dump each step's gradients, and save no checkpoint.
 
-        The dump is `moe_layers.monitoring.gradient_dump`'s, in `folder`.
+        The command gives `folder` to `save_pieces` and `RouteReplay` of `moe_layers.monitoring`.
         """
         raise self._lacks("cannot run `moe-layers verify`", "gradient_flags")
 

@@ -41,7 +41,7 @@ def _checked(recipe: Recipe) -> tuple[Host, Corpus]:
     if start and not expand_home(start).exists() and not any(recipe.checkpoints.glob("*")):
         raise ConfigError(f"train.init_from={start} does not exist: give a checkpoint")
     resume.refuse_changes(recipe)
-    corpus.glance()
+    corpus.check_beginning()
     host.vocab_size(recipe, corpus)
     return host, corpus
 

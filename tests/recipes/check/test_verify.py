@@ -1,70 +1,21 @@
-"""Recipes on several ranks, and `moe-layers verify`."""
+"""`moe-layers verify`."""
 
 import re
 
 import pytest
 
-from moe_layers.monitoring.metrics import read_metrics
 from moe_recipes.check.layout_effects import without_layout_effects
 from moe_recipes.check.shrinking import shrunken
-from moe_recipes.cli import main
 from moe_recipes.hosts import find_host
 from moe_recipes.recipe.loading import load
-from support.processes import ROOT, run
+from support.faults import with_fault
+from support.processes import run
 
-MEGATRON = pytest.param("megatron_gpt_tiny", marks=pytest.mark.megatron)
-in_both_hosts = pytest.mark.parametrize("recipe", ["fairseq_lm_tiny", MEGATRON])
 SMALL = ["model.dim=16", "moe.hidden_dim=8", "train.device=cpu"]
-
-
-def with_fault(folder, code):
-    """The environment in which each rank of a job runs `code` when it starts."""
-    lines = [
-        (ROOT / "tests/support/site/sitecustomize.py").read_text(),
-        "import os",
-        "if 'RANK' in os.environ:",
-        *(f"    {line}" for line in code.splitlines()),
-    ]
-    (folder / "sitecustomize.py").write_text("\n".join(lines))
-    return {"PYTHONPATH": folder, "TMPDIR": folder}
 
 
 def mismatches(output):
     return set(re.findall(r"^  (\S.*?) +\S+  MISMATCH", output, re.MULTILINE))
-
-
-@in_both_hosts
-def test_a_run_moves_from_four_ranks_to_one_process(tmp_path, recipe):
-    steered = ["train.steps=12", "moe.preset=deepseek_v3", "moe.routing.balancing_rate=0.02"]
-
-    def train(out, *more):
-        assert main(["train", recipe, *SMALL, *steered, f"out={tmp_path / out}", *more]) == 0
-        return [line["loss"] for line in read_metrics(tmp_path / out / "metrics.jsonl")[0]]
-
-    assert len(train("moved", "parallel.expert=2", "parallel.tensor=2", "train.stop_after=6")) == 6
-    assert train("moved") == pytest.approx(train("alone"), rel=2e-5)
-
-
-@pytest.mark.parametrize(
-    ("recipe", "death", "last_line"),
-    [
-        ("fairseq_lm_tiny", "{}['the cause']", "KeyError: 'the cause'"),
-        pytest.param(
-            "megatron_gpt_tiny",
-            "os.kill(os.getpid(), 9)",
-            "rank 1 was killed by signal 9",
-            marks=pytest.mark.megatron,
-        ),
-    ],
-)
-def test_when_a_rank_dies_all_stop_and_its_error_comes_last(tmp_path, recipe, death, last_line):
-    fault = "import moe_layers.layer as layer\n"
-    fault += f"if os.environ['RANK'] == '1': layer.exchange = lambda *_: {death}"
-    command = ["moe-layers", "train", recipe, *SMALL, "parallel.expert=2", f"out={tmp_path}/run"]
-    result = run(*command, env=with_fault(tmp_path, fault), check=False, timeout=120)
-    assert result.returncode == 1
-    assert "error: rank 1 failed" in result.stdout
-    assert result.stdout.splitlines()[-1] == last_line
 
 
 @pytest.mark.parametrize(
@@ -113,6 +64,66 @@ def test_verify_catches_a_planted_fault(tmp_path, recipe, layout, fault, caught)
     assert result.returncode == 1
     assert caught <= mismatches(result.stdout), result.stdout
     assert "loss" not in mismatches(result.stdout)
+
+
+# Experts 0 and 1 nearly tie at every token. Ranks put expert 1 ahead, and one process expert 0.
+TIES = """
+import torch
+from moe_layers.routing import router
+plain = router.linear
+def tied(*arguments):
+    logits = plain(*arguments)
+    shift = torch.zeros_like(logits)
+    shift[:, 1] = (logits[:, 0] - logits[:, 1]).detach() + (1e-6 if 'RANK' in os.environ else -1e-6)
+    return logits + shift
+router.linear = tied
+"""
+# One rank sends one token to its worst experts, though its scores are right.
+WRONG_CHOICE = """
+right = router.Router.forward
+def wrong(self, x, padding=None, *_):
+    route = right(self, x, padding)
+    experts = route.experts.clone()
+    experts[3] = route.probs[3].argsort()[:2]
+    return right(self, x, padding, experts)
+if os.environ.get('RANK') == '1': router.Router.forward = wrong
+"""
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("fairseq_translation_tiny", "parallel.expert=2 moe.capacity.factor=1"),
+        pytest.param(
+            "megatron_gpt_tiny",
+            "parallel.tensor=2 parallel.pipeline=2 moe.preset=deepseek_v3 train.recompute=true",
+            marks=pytest.mark.megatron,
+        ),
+    ],
+)
+def test_ties_that_tip_cause_no_alarm_and_no_second_run(tmp_path, recipe, settings):
+    command = ["moe-layers", "verify", recipe, *SMALL, *settings.split(), "--steps=2"]
+    output = run(*command, env=with_fault(tmp_path, TIES, everywhere=True)).stdout
+    assert int(re.search(r"replayed the layout's choice: (\d+)", output)[1]) > 100
+    assert output.count("torchrun ") == 1
+    assert "OK: " in output
+
+
+def test_one_wrong_choice_among_many_ties_is_caught(tmp_path):
+    command = ["moe-layers", "verify", "fairseq_lm_tiny", *SMALL, "parallel.expert=2", "--steps=1"]
+    fault = with_fault(tmp_path, TIES + WRONG_CHOICE, everywhere=True)
+    result = run(*command, env=fault, check=False)
+    assert result.returncode == 1
+    assert "replayed the layout's choice" in result.stdout
+    assert {"tokens per expert", "gradients: experts"} <= mismatches(result.stdout), result.stdout
+
+
+def test_an_order_of_dropping_that_rounding_can_change_is_switched_off():
+    settings = ["moe.capacity.factor=1", "moe.capacity.overflow=score"]
+    recipe, reasons = without_layout_effects(
+        load("fairseq_lm_tiny", settings), find_host("fairseq")
+    )
+    assert (recipe.moe.capacity.overflow, [*reasons]) == ("position", ["moe.capacity.overflow"])
 
 
 @pytest.mark.megatron

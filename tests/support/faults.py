@@ -1,0 +1,15 @@
+"""Plant code in the processes that `moe-layers` starts."""
+
+from support.processes import ROOT
+
+
+def with_fault(folder, code, everywhere=False):
+    """The environment in which each rank of a job, or every process, runs `code` when it starts."""
+    lines = [
+        (ROOT / "tests/support/site/sitecustomize.py").read_text(),
+        "import os",
+        f"if {everywhere} or 'RANK' in os.environ:",
+        *(f"    {line}" for line in code.splitlines()),
+    ]
+    (folder / "sitecustomize.py").write_text("\n".join(lines))
+    return {"PYTHONPATH": folder, "TMPDIR": folder}
