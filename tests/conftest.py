@@ -3,6 +3,7 @@ import gc
 import os
 import shutil
 import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,19 +33,30 @@ from support.site import fork_server  # noqa: E402
 PROCESS_TOOLS = ("psutil", "resource", "signal", "subprocess")
 
 
+@contextlib.contextmanager
+def own_cache():
+    """Built kernels outlive a test run, but no run may meet the corpora of another."""
+    (kept := cache_folder() / "tests").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="run-", dir=kept) as folder:
+        for library in kept.glob("*.so"):
+            Path(folder, library.name).symlink_to(library)
+        yield folder
+        for library in Path(folder).glob("*.so"):
+            if not library.is_symlink():
+                Path(shutil.copy(library, kept / f"{os.getpid()}.new")).replace(kept / library.name)
+
+
 def pytest_configure(config):
-    # Built kernels outlive a test run, but none may meet the corpora of an earlier one.
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
     if "MOE_LAYERS_CACHE" not in os.environ:
-        os.environ["MOE_LAYERS_CACHE"] = str(cache_folder() / "tests")
-        shutil.rmtree(cache_folder() / "prepared", ignore_errors=True)
+        os.environ["MOE_LAYERS_CACHE"] = stack.enter_context(own_cache())
     if "TRITON_INTERPRET" in os.environ and find_spec("triton"):
         from support import interpreter
 
         interpreter.speed_up()
     # The workers of xdist inherit their controller's server.
     if sys.platform == "linux" and not config.getoption("--cold") and not is_worker(config):
-        stack = contextlib.ExitStack()
-        config.add_cleanup(stack.close)
         address = stack.enter_context(fork_server.running(torch.cuda.is_available()))
         os.environ[fork_server.SERVER] = address
 
