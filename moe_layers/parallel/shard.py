@@ -293,6 +293,10 @@ class ShardedModule(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "_shards_by_name" not in state:  # version 0.1 pickled no shards
+            new = type(self)(self.config, self.groups, device="meta")  # type: ignore[call-arg]
+            self.shard, self._shards_by_name = new.shard, new._shards_by_name
+            self.register_load_state_dict_post_hook(_mark_after_load)
         self.mark_parameters()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
