@@ -1,76 +1,49 @@
-"""Read text as people save it, a block at a time."""
+"""Open recipes and corpora as text, and name the line at which a file is not text.
+
+A file may be compressed. It is UTF-8 unless a byte-order mark says UTF-16 or UTF-32, and every line
+ending becomes a line feed.
+"""
 
 import bz2
 import codecs
+import contextlib
 import gzip
 import io
+import json
 import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from moe_layers.options import ConfigError
 
-_BLOCK = 1 << 16
-# UTF-32's marks begin like UTF-16's, so they come first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-_PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, b"\xfd7zXZ": lzma}
-_OTHER_FORMATS = {b"PAR1\x15": "Parquet", b"PK\x03\x04": "ZIP", b"\x28\xb5\x2f\xfd": "Zstandard"}
+_BLOCK = 1 << 16  # characters
+_BYTE_ORDER_MARK = "\ufeff"
+# A decoding error would not say where it is. This stands in for the bytes: no valid text holds it.
+_UNDECODABLE, _ON_ERROR = "\udcff", "moe_recipes.mark"
+codecs.register_error(_ON_ERROR, lambda error: (_UNDECODABLE, cast(Any, error).end))
+_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, b"\xfd7zXZ": lzma}
+# Only to word an error.
+_NOT_TEXT = {b"PAR1\x15": "Parquet", b"PK\x03\x04": "ZIP", b"\x28\xb5\x2f\xfd": "Zstandard"}
 
 Progress = Callable[[int], Any]  # is told how many more bytes of a file have been read
 
 
-def _blocks(path: Path, progress: Progress) -> Iterator[bytes]:
-    try:
-        with path.open("rb") as raw:
-            start, done = raw.peek(16), 0
-            for name in (name for mark, name in _OTHER_FORMATS.items() if start.startswith(mark)):
-                raise ConfigError(f"it is a {name} file: unpack it to text or JSON Lines")
-            packer = next((one for mark, one in _PACKED.items() if re.match(mark, start)), None)
-            file = packer.open(raw) if packer else raw
-            while block := file.read(_BLOCK):
-                progress(raw.tell() - done)
-                done = raw.tell()
-                yield block
-    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
-        raise ConfigError(f"it is damaged or cut short ({error}): copy it again") from None
-    except OSError as error:
-        raise ConfigError(f"it cannot be read ({error.strerror or error}): check it") from None
-
-
 def text_blocks(path: Path, progress: Progress = int) -> Iterator[str]:
-    """UTF-8, or what a byte-order mark says; any line ending becomes a line feed."""
-    blocks = _blocks(path, progress)
-    block = next(blocks, b"")
-    encoding = next((name for mark, name in _MARKS.items() if block.startswith(mark)), "utf-8")
-    decoder = codecs.getincrementaldecoder(encoding)()
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line, first = 1, True
-    while block:
-        following = next(blocks, b"")
-        try:
-            text = newlines.decode(decoder.decode(block, not following), not following)
-        except UnicodeDecodeError as error:
-            before = error.object[: error.start].decode(encoding, "replace")
-            line += newlines.decode(before, True).count("\n")
-            raise ConfigError(
-                f"line {line} is not {encoding.upper()}: save the file as UTF-8"
-            ) from None
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise ConfigError(f"line {line} holds a zero byte: save the file as plain UTF-8 text")
-        yield text.lstrip("\ufeff") if first else text
-        block, line, first = following, line + text.count("\n"), False
+    """Yield the file's text a block at a time, however long its lines are."""
+    for number, (block,) in enumerate(_read(path, progress, lambda file: [file.read(_BLOCK)])):
+        yield block if number else block.lstrip(_BYTE_ORDER_MARK)
+
+
+def text_lines(path: Path, progress: Progress = int) -> Iterator[str]:
+    """Yield the file's lines without their ends, or the byte-order marks that `cat` leaves."""
+    for lines in _read(path, progress, lambda file: file.readlines(_BLOCK)):
+        yield from (line.removesuffix("\n").lstrip(_BYTE_ORDER_MARK) for line in lines)
 
 
 def read_text(path: Path, most: int) -> str:
+    """Return the file's text. One of more than `most` characters is refused."""
     text = ""
     for block in text_blocks(path):
         if len(text := text + block) > most:
@@ -78,14 +51,46 @@ def read_text(path: Path, most: int) -> str:
     return text
 
 
-def lines_of(blocks: Iterable[str]) -> Iterator[str]:
-    """Files that were joined keep a byte-order mark where each began."""
-    begun: list[str] = []
-    for block in blocks:
-        *ends, rest = block.split("\n")
-        for end in ends:
-            yield "".join([*begun, end]).lstrip("\ufeff")
-            begun = []
-        begun.append(rest)
-    if last := "".join(begun):
-        yield last.lstrip("\ufeff")
+def _read(
+    path: Path, progress: Progress, read: Callable[[io.TextIOWrapper], list[str]]
+) -> Iterator[list[str]]:
+    """Yield what `read` gives, up to the file's end."""
+    with _explaining_errors(), path.open("rb") as raw:
+        module = next(
+            (one for mark, one in _COMPRESSED.items() if re.match(mark, raw.peek())), None
+        )
+        content = module.open(raw) if module else raw
+        start, line, done = content.read(8), 1, 0
+        content.seek(0)
+        with io.TextIOWrapper(content, json.detect_encoding(start), _ON_ERROR) as file:
+            while text := "".join(parts := read(file)):
+                _refuse_binary(text, line, start, file.encoding)
+                progress(raw.tell() - done)
+                line, done = line + text.count("\n"), raw.tell()
+                yield parts
+
+
+def _refuse_binary(text: str, line: int, start: bytes, encoding: str) -> None:
+    """`text` begins at `line` of a file whose first bytes are `start`."""
+    zero = "holds a zero byte: save the file as plain UTF-8 text"
+    if encoding.endswith(("-le", "-be")):  # a guess from zero bytes, which token files have too
+        raise ConfigError(f"line 1 {zero}")
+    wrong = f"is not {encoding.removesuffix('-sig').upper()}: save the file as UTF-8"
+    for character, fault in ((_UNDECODABLE, wrong), ("\0", zero)):
+        if (at := text.find(character)) >= 0:
+            for name in (name for mark, name in _NOT_TEXT.items() if start.startswith(mark)):
+                raise ConfigError(f"it is a {name} file: unpack it to text or JSON Lines")
+            line += text.count("\n", 0, at)
+            raise ConfigError(f"line {line} {fault}")
+
+
+@contextlib.contextmanager
+def _explaining_errors() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:  # each decompressor has kinds of its own
+        if isinstance(error, OSError) and error.strerror:
+            raise ConfigError(f"it cannot be read ({error.strerror}): check it") from None
+        raise ConfigError(f"it is damaged or cut short ({error}): copy it again") from None

@@ -32,7 +32,7 @@ Pair = tuple[Sequence[int], Sequence[int]]
 
 
 def regroup(runs: Iterable[Tokens], size: int) -> Iterator[Tokens]:
-    """The same tokens, `size` at a time."""
+    """Yield the same stream of tokens in arrays of `size`. The last may be shorter."""
     waiting, count = [], 0
     for run in runs:
         waiting.append(run)
@@ -45,10 +45,19 @@ def regroup(runs: Iterable[Tokens], size: int) -> Iterator[Tokens]:
 
 
 class Corpus:
-    """Making one only finds the files. Read `train()` to its end before `valid()`."""
+    """A recipe's text files, tokenized as they are read. Exhaust `train()` before `valid()`.
+
+    Args:
+        recipe: names the files and the tokenizer. Making a corpus only finds the files.
+        is_read: False for a plan or a dry run, whose files need not be on this machine.
+
+    Attributes:
+        files: the files that each key, such as "data.text", names.
+        notes: how many items were left out, by reason.
+        repeated: whether the text was so short that it was repeated.
+    """
 
     def __init__(self, recipe: Recipe, is_read: bool = True) -> None:
-        """A plan or a dry run does not read it, so its files need not be here."""
         self._recipe, self.is_read = recipe, is_read
         self.files = {
             key: find_files(key, names, recipe.folder)
@@ -56,15 +65,15 @@ class Corpus:
             if (names := value_at(recipe, key)) and is_read and not recipe.data.binarized
         }
         self.progress: text_files.Progress = int
-        self.notes: collections.Counter[str] = collections.Counter()  # what was left out
+        self.notes: collections.Counter[str] = collections.Counter()
         self.repeated = False
         self._held_out: list[Any] = []
         self._digest = hashlib.sha256()
         for key, held_out in _HELD_OUT_KEYS.items():
             if key in self.files and held_out in self.files:
-                self._keep_apart(key, held_out)
+                self._exclude_held_out_files(key, held_out)
 
-    def _keep_apart(self, key: str, held_out: str) -> None:
+    def _exclude_held_out_files(self, key: str, held_out: str) -> None:
         """A folder often holds both its training and its validation text."""
         barred = {path.resolve() for path in self.files[held_out]}
         kept = [path for path in self.files[key] if path.resolve() not in barred]
@@ -79,15 +88,17 @@ class Corpus:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
+        """The tokenizer that `data.tokenizer` names, loaded on first use."""
         return open_tokenizer(self._recipe.data.tokenizer)
 
     @property
     def fingerprint(self) -> str:
-        """Of the tokens that have been read."""
+        """A checksum of the tokens that have been read so far."""
         return self._digest.hexdigest()[:16]
 
     @property
     def batch_tokens(self) -> int:
+        """The number of tokens in one step, over all ranks."""
         train = self._recipe.train
         return self._recipe.data.sequence_length * train.micro_batch * train.micro_batches
 
@@ -103,22 +114,23 @@ class Corpus:
                 raise ConfigError(f"{key}={names}: it is empty: give a file with text in it")
 
     def train(self) -> Iterator[Any]:
-        """Runs of tokens, or for translation pairs of them."""
+        """Yield the training split: 1-D arrays of tokens, or (source, target) pairs."""
         if self._recipe.translates:
             pairs = self._pairs("data.source", "data.target")
-            return self._noted(
-                pairs if "data.valid_source" in self.files else self._but_last(pairs)
+            return self._checksummed(
+                pairs if "data.valid_source" in self.files else self._hold_out_last_pairs(pairs)
             )
-        return self._noted(self._but_the_end(self._tokens("data.text")))
+        return self._checksummed(self._hold_out_end(self._tokens("data.text")))
 
     def valid(self) -> Iterator[Any]:
+        """Yield the held-out split, in the same form as `train`."""
         if "data.valid_source" in self.files:
-            return self._noted(self._pairs("data.valid_source", "data.valid_target"))
-        return self._noted(
+            return self._checksummed(self._pairs("data.valid_source", "data.valid_target"))
+        return self._checksummed(
             self._tokens("data.valid") if "data.valid" in self.files else self._held_out
         )
 
-    def _noted(self, items: Iterable[Any]) -> Iterator[Any]:
+    def _checksummed(self, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
             self._digest.update(repr(item).encode() if self._recipe.translates else item.tobytes())
             yield item
@@ -136,7 +148,7 @@ class Corpus:
 
     def _lines(self, key: str, path: Path) -> Iterator[str]:
         with self._naming(key, path):
-            lines = text_files.lines_of(text_files.text_blocks(path, self.progress))
+            lines = text_files.text_lines(path, self.progress)
             as_json = is_json_lines(path)
             yield from json_texts(lines, self._recipe.data.text_key) if as_json else lines
 
@@ -166,7 +178,7 @@ class Corpus:
         if not found:
             raise ConfigError(f"{key} gives no tokens: use another text, or another tokenizer")
 
-    def _but_the_end(self, runs: Iterator[Tokens]) -> Iterator[Tokens]:
+    def _hold_out_end(self, runs: Iterator[Tokens]) -> Iterator[Tokens]:
         enough = 2 * (self.batch_tokens + 1)
         waiting: collections.deque[Tokens] = collections.deque()
         total = held = 0
@@ -224,7 +236,7 @@ class Corpus:
                 "give files with text in them, or raise the length"
             )
 
-    def _but_last(self, pairs: Iterator[Pair]) -> Iterator[Pair]:
+    def _hold_out_last_pairs(self, pairs: Iterator[Pair]) -> Iterator[Pair]:
         waiting: collections.deque[Pair] = collections.deque()
         total = 0
         for pair in pairs:

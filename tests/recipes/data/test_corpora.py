@@ -47,10 +47,10 @@ def test_encodings_and_line_endings_change_nothing(tmp_path, encoding, newline):
     assert content(f"data.text={path}") == TEXT
 
 
-@pytest.mark.parametrize("packer", [gzip, bz2, lzma])
-def test_packed_json_lines_are_documents(tmp_path, packer):
+@pytest.mark.parametrize("compressor", [gzip, bz2, lzma])
+def test_compressed_json_lines_are_documents(tmp_path, compressor):
     lines = [json.dumps({"body": TEXT}), "", '{"body": " "}', '\ufeff{"body": "a\\r\\nb"}']
-    (path := tmp_path / "a.jsonl.gz").write_bytes(packer.compress("\r\n".join(lines).encode()))
+    (path := tmp_path / "a.jsonl.gz").write_bytes(compressor.compress("\r\n".join(lines).encode()))
     assert content(f"data.text={path}", "data.text_key=body") == f"{TEXT}\0a\nb"
 
 
@@ -85,6 +85,10 @@ def test_the_end_is_held_out(tmp_path, size):
         ("a", b" \n", "it is empty"),
         ("a", b"good\r\n" * 99_999 + "Größe".encode("latin-1"), "line 100000 is not UTF-8"),
         ("a", "text".encode("utf-16-le"), "line 1 holds a zero byte"),
+        ("a", "a\nb\n".encode("utf-16") + b"\x00\xd8", "line 3 is not UTF-16"),
+        ("a", b"good\n\xc3", "line 2 is not UTF-8"),
+        ("a.bin", np.arange(65, 9000, dtype=np.uint16).tobytes(), "line 1 holds a zero byte"),
+        ("a.xz", lzma.compress(TEXT.encode())[:-30], "cut short"),
         ("a.gz", gzip.compress(TEXT.encode())[:-30], "cut short"),
         ("a.parquet", b"PAR1\x15\x04", "it is a Parquet file"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b}', "line 3 is not JSON"),
@@ -93,7 +97,7 @@ def test_the_end_is_held_out(tmp_path, size):
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1 holds half a character"),
         ("a.json", b'["a"]', "line 1 is no object"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_a_bad_corpus_is_refused_with_its_line_and_leaves_nothing(tmp_path, name, saved, message):
     (path := tmp_path / name).write_bytes(saved)
