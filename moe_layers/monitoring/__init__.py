@@ -1,1 +1,1 @@
-"""What a running job writes and reads: step log, metrics, gradient dumps and the stop file."""
+"""What a running job writes and reads: metrics, gradient dumps, routes and the stop file."""

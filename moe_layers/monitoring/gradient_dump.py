@@ -24,7 +24,10 @@ _FLOOR = 1e-3
 
 
 class Piece(NamedTuple):
-    """`values` is what one rank holds of `whole[place]`."""
+    """A part of one parameter's gradient: `values` is `gradient[place]`, as one rank holds it.
+
+    `name` and `whole_shape` are those of the unsplit parameter. An empty `place` is all of it.
+    """
 
     name: str
     whole_shape: Sequence[int]
@@ -33,6 +36,7 @@ class Piece(NamedTuple):
 
 
 def save_pieces(folder: Path, step: int, rank: int, pieces: list[Piece]) -> None:
+    """Store all that this rank holds of the gradients of `step`, reduced but not yet clipped."""
     plain = [
         (name, [*shape], [(part.start, part.stop) for part in place], values.cpu().clone())
         for name, shape, place, values in pieces
@@ -48,9 +52,16 @@ def _load(folder: Path, step: int) -> Iterator[Piece]:
 
 
 def largest_differences(found: Path, expected: Path, step: int) -> dict[str, float]:
-    """By kind of parameter, the largest relative error of any piece on any rank.
+    """Compare two runs' gradients at one step.
 
-    A number that no rank holds is an infinite error.
+    Args:
+        found: the folder that the run under test gave to `save_pieces`.
+        expected: the same for the reference.
+        step: counted from 1.
+
+    Returns:
+        By kind of parameter, such as "router", the largest relative error of any piece on any
+        rank. It is infinite if no rank holds some part of a gradient.
     """
     wholes: dict[str, Tensor] = {}
     for piece in _load(expected, step):

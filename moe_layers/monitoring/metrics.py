@@ -13,11 +13,12 @@ Record = dict[str, Any]
 
 
 def timing_file(metrics: Path) -> Path:
+    """Return the path of the steps' times, which lie beside the `metrics` file."""
     return metrics.with_suffix(".timing.jsonl")
 
 
 def read_lines(path: Path, start: int = 0) -> tuple[list[str], int]:
-    """The whole lines of a growing file from byte `start` on, and the byte at which they end."""
+    """Return the complete lines of a growing file from byte `start` on, and the byte after them."""
     if not path.exists():
         return [], start
     with path.open("rb") as file:
@@ -28,12 +29,13 @@ def read_lines(path: Path, start: int = 0) -> tuple[list[str], int]:
 
 
 def read_metrics(path: Path, start: int = 0) -> tuple[list[Record], int]:
+    """Like `read_lines`, with each line parsed."""
     lines, end = read_lines(path, start)
     return [json.loads(line) for line in lines if line.strip()], end
 
 
 def each_record(path: Path) -> Iterator[Record]:
-    """A long run's file is too large to hold. A last line that was cut short is left out."""
+    """Yield the records without holding them all. A last line that was cut short is left out."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -48,30 +50,34 @@ def each_record(path: Path) -> Iterator[Record]:
 
 
 def read_ends(path: Path) -> tuple[Record, Record] | None:
+    """Return the first and the last record, or None if there is none."""
     records = each_record(path)
     first = next(records, None)
     return (first, [first, *collections.deque(records, 1)][-1]) if first else None
 
 
 def keep_steps_up_to(path: Path, last: int) -> None:
-    """Drop what an interrupted run logged after its last checkpoint."""
+    """Drop the records after step `last`: what an interrupted run logged after its checkpoint."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft, draft.open("w") as file:
         file.writelines(json.dumps(one) + "\n" for one in each_record(path) if one["step"] <= last)
 
 
 def replace_text(path: Path, text: str) -> None:
-    """Leaves the old content or the new, whenever the process dies."""
+    """Write a file atomically: whenever the process dies, it has its old content or the new."""
     with replacing(path) as draft:
         draft.write_text(text)
 
 
 class MetricsWriter:
+    """Appends records to the file at `path`."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._started = False
 
     def write(self, record: Record) -> None:
+        """Append a record. The first one replaces all that the file has from its "step" on."""
         if not self._started:
             keep_steps_up_to(self._path, record["step"] - 1)
             self._started = True

@@ -15,20 +15,22 @@ _STARVED = 0.1  # of an even share
 
 
 def busiest_share(load: Sequence[float]) -> float:
-    """As a multiple of an even share."""
+    """Return the largest of `load`, the tokens per expert, as a multiple of an even share."""
     return max(load) * len(load) / max(sum(load), 1)
 
 
 def starved_experts(load: Sequence[float]) -> int:
+    """Return how many experts got under a tenth of an even share of `load`."""
     return sum(count * len(load) < _STARVED * sum(load) for count in load)
 
 
 def has_collapsed(load: Sequence[float]) -> bool:
-    """Half of the experts are starved, among enough tokens that chance is not the cause."""
+    """Return whether half of the experts are starved, among enough tokens to rule out chance."""
     return sum(load) >= 20 * len(load) and 2 * starved_experts(load) >= len(load)
 
 
 def open_tensorboard(folder: Path) -> Any:
+    """Return a `SummaryWriter` for `folder`."""
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
@@ -37,7 +39,13 @@ def open_tensorboard(folder: Path) -> Any:
 
 
 class StepLog:
-    """One rank keeps it. `layers` numbers the MoE layers, where a record has only some."""
+    """Logs each training step, and warns when routing collapses. Only one rank keeps it.
+
+    Args:
+        path: the metrics file, or None for none.
+        tensorboard: a `SummaryWriter`, or None.
+        layers: the number of each MoE layer in a record, if a rank sees only some of them.
+    """
 
     def __init__(
         self, path: Path | None, tensorboard: Any = None, layers: Sequence[int] = range(1, 2**16)
@@ -50,12 +58,18 @@ class StepLog:
         self.begin_step()
 
     def begin_step(self) -> None:
+        """Start the clock for the next step."""
         self._began = time.perf_counter()
 
     def write(self, record: dict[str, Any]) -> None:
+        """Log a step.
+
+        Args:
+            record: "step" (from 1) and "loss", and any of the other fields in docs/recipes.md.
+        """
         seconds = time.perf_counter() - self._began
         speed = {"tokens_per_second": record["tokens"] / seconds} if "tokens" in record else {}
-        if self._files:  # times lie apart, so that the metrics of two runs can be equal
+        if self._files:  # times have their own file, so that equal runs have equal metrics
             self._files[0].write(record)
             self._files[1].write({"step": record["step"], "seconds": seconds} | speed)
         if self._tensorboard:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 
 def stop_requested(path: Path | None) -> bool:
-    """Every rank must call it, and gets rank 0's answer."""
+    """Return whether the file `path` exists, as rank 0 sees it. Every rank must call it."""
     if path is None or not dist.is_initialized():
         return path is not None and path.exists()
     device = "cuda" if dist.get_backend() == "nccl" else "cpu"

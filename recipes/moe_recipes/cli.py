@@ -23,6 +23,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status.
+
+    Args:
+        arguments: the words after `moe-layers`. By default, this process's own.
+
+    Returns:
+        0 on success, 1 if the host or a check failed, and 2 if the input was refused.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # no locale is set
     parser = _parser()

@@ -1,4 +1,4 @@
-"""The hosts say much, on import and in use, that does not concern a short command."""
+"""Silence what the hosts print on import and in use, which would bury a short command's output."""
 
 import contextlib
 import io
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
+    """Suppress stdout, logging up to WARNING, and all warnings but those of moe-layers."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

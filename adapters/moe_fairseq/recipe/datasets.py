@@ -21,6 +21,7 @@ _LANGUAGES = ("src", "tgt")
 
 
 def numbers(size: int) -> Any:
+    """Return a dictionary of `size` entries: fairseq's special symbols, then "0", "1" and so on."""
     dictionary = Dictionary()
     for token in range(size - dictionary.nspecial):
         dictionary.add_symbol(str(token))
@@ -56,6 +57,7 @@ def _writing(prefix: str, vocab_size: int) -> Iterator[Callable[[Any], None]]:
 
 
 def write_text(runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
+    """`Host.write_text`: write `prefix.bin` and `prefix.idx`, and `dict.txt` beside them."""
     dictionary = numbers(vocab_size)
     dictionary.save(str(prefix.with_name("dict.txt")))
     with _writing(str(prefix), vocab_size) as add:
@@ -64,6 +66,7 @@ def write_text(runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
 
 
 def write_pairs(pairs: Iterable[Pair], prefix: Path, vocab_size: int) -> None:
+    """`Host.write_pairs`: write a dataset and a dictionary for each of "src" and "tgt"."""
     dictionary = numbers(vocab_size)
     for language in _LANGUAGES:
         dictionary.save(str(prefix.with_name(f"dict.{language}.txt")))
@@ -75,7 +78,7 @@ def write_pairs(pairs: Iterable[Pair], prefix: Path, vocab_size: int) -> None:
 
 
 def read_text(prefix: Path) -> Iterator[Tokens]:
-    """fairseq predicts the first token from an end of sentence."""
+    """Yield a dataset's ids, after the end of sentence from which fairseq predicts the first."""
     yield np.array([Dictionary().eos()])
     items = data_utils.load_indexed_dataset(str(prefix))
     yield from (items[index].numpy() for index in range(len(items)))

@@ -42,6 +42,8 @@ def _files_in(data: Path) -> Path:
 
 
 class FairseqHost(Host):
+    """`host: fairseq`. `Host` documents the methods."""
+
     needs = ("fairseq", "bitarray", "hydra", "omegaconf", "regex", "sacrebleu")
     distributions = ("fairseq",)
     checkpoint_format = "fairseq"

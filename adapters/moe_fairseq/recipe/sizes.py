@@ -1,4 +1,4 @@
-"""The weights that a command line would give, without their memory."""
+"""The parameters of the model that a command line describes, built on the meta device."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from moe_recipes.hosts import Weight
 
 
 def weights_of(arguments: list[str], vocab_size: int) -> list[Weight]:
+    """Return the parameters for these `arguments` of `fairseq-train` and this dictionary size."""
     args = options.parse_args_and_arch(options.get_training_parser(), arguments)
     cfg = convert_namespace_to_omegaconf(args)
     dictionary: Any = numbers(vocab_size)

@@ -23,7 +23,13 @@ class _Logits(nn.Module):
 
 
 def build_trained(checkpoint: Path, data: Path | None, task_name: str) -> tuple[Any, Any]:
-    """The task and the model."""
+    """Return fairseq's task and model for a checkpoint, on the CPU.
+
+    Args:
+        checkpoint: a `.pt` file.
+        data: the folder with its dictionaries. By default, the one that it was trained from.
+        task_name: the `--task` that it must have.
+    """
     try:
         state = checkpoint_utils.load_checkpoint_to_cpu(str(checkpoint))
         cfg = state["cfg"]
@@ -43,6 +49,7 @@ def build_trained(checkpoint: Path, data: Path | None, task_name: str) -> tuple[
 
 
 def open_model(checkpoint: Path, data: Path | None) -> LanguageModel:
+    """`Host.open_model`, with `build_trained`'s arguments."""
     task, model = build_trained(checkpoint, data, "language_modeling")
     if not isinstance(model, TransformerLanguageModel):
         raise ConfigError(f"{type(model).__name__} is not supported: use moe_transformer_lm")

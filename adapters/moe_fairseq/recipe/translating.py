@@ -20,6 +20,7 @@ _BEAM, _BATCH = 4, 32
 
 
 def open_translator(checkpoint: Path, data: Path) -> Translator:
+    """`Host.open_translator`: `data` is the folder with the dictionaries and the `valid` set."""
     task, model = build_trained(checkpoint, data, "translation")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model.float().to(device).eval()

@@ -13,6 +13,7 @@ _LONGEST = 1 << 30  # a sequence's length is an int32
 
 
 def write_text(runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
+    """`Host.write_text`: write `prefix.bin` and `prefix.idx`, as one document."""
     dtype = np.uint16 if vocab_size <= 1 << 16 else np.int32
     builder, total = IndexedDatasetBuilder(f"{prefix}.bin", dtype), 0
     for run in runs:
@@ -24,6 +25,7 @@ def write_text(runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
 
 
 def read_text(prefix: Path, only_held_out: bool = False) -> Iterator[Tokens]:
+    """Yield each sequence of an indexed dataset, or only those that training holds out."""
     dataset = open_dataset(prefix)
     first = len(dataset) - count_held_out(dataset) if only_held_out else 0
     for index in range(first, len(dataset)):

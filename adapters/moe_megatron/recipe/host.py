@@ -49,6 +49,8 @@ def _install_patches() -> None:
 
 
 class MegatronHost(Host):
+    """`host: megatron`. `Host` documents the methods."""
+
     needs = ("megatron", "psutil", "pydantic", "regex", "six")
     distributions = ("megatron-core",)
     checkpoint_format = "megatron"
@@ -161,7 +163,9 @@ class MegatronHost(Host):
 
     def depends_on_layout(self, recipe: Recipe) -> dict[str, str]:
         if recipe.parallel.tensor > 1 and recipe.moe and recipe.moe.capacity:
-            return {"moe.capacity": "under sequence parallelism each rank has a queue of its own"}
+            return {
+                "moe.capacity": "under sequence parallelism each rank has its own capacity limit"
+            }
         return {}
 
     def gradient_flags(self, folder: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""The weights that a command line would give, without their memory."""
+"""The parameters of the model that a command line describes, built on the meta device."""
 
 import re
 
@@ -9,6 +9,7 @@ from moe_recipes.hosts import Weight
 
 
 def weights_of(flags: list[str]) -> list[Weight]:
+    """Return the parameters for these `flags` of `moe_megatron.pretrain`, on one process."""
     args = arguments.parse([*flags, "--no-perform-initialization"])
     config = arguments.transformer_config(args)
     setup.start_ranks(config)

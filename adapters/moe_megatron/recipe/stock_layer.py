@@ -17,7 +17,10 @@ from moe_megatron.pretrain import setup
 
 @torch.no_grad()
 def twin_of(layer: MoE) -> tuple[Any, Callable[[Tensor], Any]]:
-    """Sequential experts and the all-gather dispatcher, its fastest without Transformer Engine."""
+    """Return Megatron's layer with `layer`'s weights, and a function from its input to its output.
+
+    It has sequential experts and the all-gather dispatcher, its fastest without Transformer Engine.
+    """
     ours, like = layer.config, layer.router.weight
     config = TransformerConfig(
         num_layers=1, hidden_size=ours.model_dim, num_attention_heads=1, kv_channels=8,

@@ -55,7 +55,12 @@ def _for_one_process(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def open_model(folder: Path, attention: dict[str, str]) -> LanguageModel:
-    """`attention` has the flags of a sparse one, which the checkpoint does not hold."""
+    """`Host.open_model`.
+
+    Args:
+        folder: one checkpoint in the `torch_dist` format.
+        attention: the flags of a sparse attention, which the checkpoint does not hold.
+    """
     saved = resuming.opened(folder)
     args = arguments.of_model(_for_one_process(saved.described()), attention)
     if not attention and any(LAYOUT_KEY in key for key in saved.tensors):

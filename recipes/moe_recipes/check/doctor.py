@@ -1,4 +1,4 @@
-"""`moe-layers doctor`: what works on this machine, and the cure for what does not."""
+"""`moe-layers doctor`: what works on this machine, and the remedy for what does not."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from moe_layers.kernels import status
 from moe_layers.options import ConfigError
 from moe_recipes.hosts import find_host, host_names
 from moe_recipes.quiet import quiet
-from moe_recipes.run.failures import culprit
+from moe_recipes.run.failures import first_failure
 from moe_recipes.run.launch import environment
 
 _PACKAGES = ("moe-layers", "torch", "triton", "numpy")
@@ -91,12 +91,18 @@ def _exchange() -> dict[str, Any]:
     results = [line.partition("result: ")[2] for line in log if "result: {" in line]
     if process.returncode == 0 and results:
         return {"ok": True, **json.loads(results[0])}
-    cause = ([line for line in culprit(log)[1] if line.strip()] or ["no output"])[-1]
-    cure = "check that GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name working interfaces"
-    return {"ok": False, "why": f"{cause}: {cure}. To see more, run {shlex.join(command)}"}
+    cause = ([line for line in first_failure(log)[1] if line.strip()] or ["no output"])[-1]
+    remedy = "check that GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name working interfaces"
+    return {"ok": False, "why": f"{cause}: {remedy}. To see more, run {shlex.join(command)}"}
 
 
 def examine(hosts: list[str], build: bool) -> dict[str, Any]:
+    """Return the findings, as `--json` prints them.
+
+    Args:
+        hosts: the names of the hosts that must work. Each is imported into this process.
+        build: whether to compile the kernels now.
+    """
     found: dict[str, Any] = {
         "versions": {"python": platform.python_version()}
         | {one: _version(one) for one in _packages()},
@@ -142,6 +148,7 @@ def _as_text(found: dict[str, Any]) -> str:
 
 
 def doctor(hosts: list[str] | None, build: bool, as_json: bool) -> int:
+    """Print the findings of `examine`, by default for all hosts. Return the exit status."""
     for name in hosts or ():
         find_host(name, installed=False)
     found = examine(hosts or host_names(), build)

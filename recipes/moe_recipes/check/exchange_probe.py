@@ -1,4 +1,4 @@
-"""What each of `moe-layers doctor`'s two ranks runs: split experts beside whole ones."""
+"""What each of `moe-layers doctor`'s two ranks runs: a real all-to-all, against one process."""
 
 import json
 
@@ -9,6 +9,7 @@ from moe_layers import Groups, MoE, MoEConfig
 
 
 def main() -> None:
+    """Compare an expert-parallel layer with an unsplit one, and print the error as JSON."""
     backend = "nccl" if torch.cuda.device_count() >= 2 else "gloo"
     dist.init_process_group(backend)
     rank = dist.get_rank()

@@ -9,7 +9,7 @@ from moe_recipes.recipe import schema
 from moe_recipes.recipe.building import with_values
 from moe_recipes.recipe.schema import Recipe
 
-_RANDOM = "ranks draw other random numbers than one process"
+_RANDOM = "ranks draw different random numbers from those of one process"
 _RANDOM_FLAG = re.compile(r"--[\w-]*(dropout|layerdrop|noise|jitter)(-eps)?(=|$)")
 _RANDOM_KEYS = {
     "moe.noise.jitter": 0.0,
@@ -23,7 +23,11 @@ _HALF_FLAG = re.compile(r"--(memory-efficient-)?(bf16|fp16|amp)$")
 
 
 def without_layout_effects(recipe: Recipe, host: Host) -> tuple[Recipe, dict[str, str]]:
-    """Switch off what depends on the layout by nature. Returns the reason for each setting too."""
+    """Return a recipe that any parallel layout must compute alike, and what was switched off.
+
+    Returns:
+        The recipe, and the reason for each key or flag that was changed.
+    """
     values = schema.values_of(recipe)
     reasons = {key: _RANDOM for key, value in values.items() if key.endswith("dropout") and value}
     changes: dict[str, Any] = dict.fromkeys(reasons, 0.0)

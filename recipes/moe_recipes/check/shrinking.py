@@ -1,4 +1,4 @@
-"""Change a recipe so that it fits a laptop, or can be compared with one process."""
+"""`--shrink`: a copy of a recipe that fits a laptop."""
 
 import math
 from dataclasses import replace
@@ -11,7 +11,7 @@ from moe_recipes.recipe.schema import Recipe
 
 
 def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
-    """A model for a laptop, on the same layout. Returns the keys that changed too."""
+    """Return a tiny model on the same parallel layout, and the new values of the changed keys."""
     parallel, model, moe = recipe.parallel, recipe.model, recipe.moe
     tensor = math.lcm(parallel.tensor, parallel.expert_tensor_size)
     every = min(model.moe_every, 2)
@@ -43,7 +43,7 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
         shape = replace(model, moe_every=every, dense_layers=small["model.dense_layers"])
         needed = sum(len(shape.moe_positions(n)) for n in (layers, small["model.encoder_layers"]))
         small["model.experts_per_layer"] = (counts * needed)[:needed]
-    if sparse := recipe.attention:  # still several blocks, or the layout would be dense
+    if sparse := recipe.attention:  # still several blocks, or the attention would be dense
         small["data.sequence_length"] = math.lcm(6 * (sparse.block or 16), parallel.tensor)
         small |= dict.fromkeys(["attention.layers", "attention.max_seq_length"])
     before = schema.values_of(recipe)
@@ -52,6 +52,7 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
 
 
 def as_overrides(changes: dict[str, Any]) -> list[str]:
+    """Return values by dotted key as the `key=value` words of a command line."""
     return [
         f"{key}={'null' if value is None else value if isinstance(value, str) else as_text(value)}"
         for key, value in changes.items()
@@ -59,7 +60,7 @@ def as_overrides(changes: dict[str, Any]) -> list[str]:
 
 
 def trial_overrides(recipe: Recipe) -> list[str]:
-    """The overrides that make a recipe a few small steps of one process, in a folder of its own."""
+    """Return the overrides for a few small steps on one process, in the folder `OUT_shrunk`."""
     train = recipe.train
     changes = {
         "out": f"{recipe.out.rstrip('/')}_shrunk",

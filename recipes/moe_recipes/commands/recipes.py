@@ -10,6 +10,8 @@ from moe_recipes.commands.values import at_least
 
 
 def add_commands(commands: Any) -> None:
+    """Add these commands to `commands`, the subparsers of `moe-layers`."""
+
     def add(name: str, run: Any, help: str, example: str, **of_recipe: Any) -> Any:
         command = commands.add_parser(
             name, help=help, description=help, epilog=f"example: moe-layers {name} {example}"
@@ -43,18 +45,20 @@ def add_commands(commands: Any) -> None:
     )
     for command in (train, prepare):
         command.add_argument(
-            "--shrink", action="store_true", help="a tiny copy, on one process and a sample text"
+            "--shrink", action="store_true", help="use a tiny model, one process and a sample text"
         )
 
     verify = add(
         "verify", _verify, "check that a parallel layout gives the gradients of one process",
         "megatron_gpt_tiny parallel.expert=2 parallel.tensor=2",
     )  # fmt: skip
-    verify.add_argument("--shrink", action="store_true", help="use a tiny model on the same layout")
+    verify.add_argument(
+        "--shrink", action="store_true", help="use a tiny model on this parallel layout"
+    )
     verify.add_argument("--steps", type=at_least(1), default=3, help="how many steps to compare")
 
     plan = add(
-        "plan", _plan, "count a recipe's parameters; estimate each layout's memory and traffic",
+        "plan", _plan, "count parameters; estimate each parallel layout's memory and traffic",
         "megatron_mixtral_8x7b --devices 64",
     )  # fmt: skip
     plan.add_argument("--devices", type=at_least(1, 2**17), help="default: the recipe's")
@@ -63,7 +67,7 @@ def add_commands(commands: Any) -> None:
 
 @contextlib.contextmanager
 def _loaded(args: argparse.Namespace, shrink: bool = False) -> Iterator[Any]:
-    """Whatever is refused within is refused with the recipe's name."""
+    """Yield the recipe. A `ConfigError` from within gets the recipe's name in front."""
     from moe_recipes.recipe.loading import load
 
     overrides = args.overrides

@@ -14,6 +14,7 @@ _TEXT_OR_LIST = {"type": ["string", "array", "null"], "items": {"type": ["string
 
 
 def listing() -> str:
+    """Return a line for each bundled recipe: its name and its first comment."""
     width = max(map(len, bundled()))
     return "\n".join(
         f"{name:<{width}}  {path.read_text().splitlines()[0].removeprefix('# ')}"
@@ -37,6 +38,8 @@ def _property(key: str, declared: Option) -> dict[str, Any]:
 
 
 def json_schema() -> str:
+    """Return the JSON Schema of a recipe, which is `recipes/recipe.schema.json`."""
+
     def section() -> dict[str, Any]:
         return {"type": ["object", "null"], "additionalProperties": False, "properties": {}}
 
@@ -60,6 +63,7 @@ def json_schema() -> str:
 
 
 def markdown() -> str:
+    """Return the table of all keys, which is `docs/keys.md`."""
     lines = [
         "# Recipe keys",
         "",

@@ -10,6 +10,8 @@ _OUT = "the `out` of a run"
 
 
 def add_commands(commands: Any) -> None:
+    """Add these commands to `commands`, the subparsers of `moe-layers`."""
+
     def add(name: str, run: Any, help: str) -> Any:
         command = commands.add_parser(name, help=help, description=help)
         command.set_defaults(run=run)

@@ -1,4 +1,4 @@
-"""Types of flags' values."""
+"""Types for argparse."""
 
 import argparse
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def at_least(least: float, most: float = 2**62) -> Callable[[str], Any]:
-    """Numbers of the same kind as `least`."""
+    """Return an argparse type for numbers from `least` to `most`, of the same type as `least`."""
 
     def read(text: str) -> float:
         try:

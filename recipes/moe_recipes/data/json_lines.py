@@ -9,11 +9,12 @@ from moe_layers.options import ConfigError, suggest
 
 
 def is_json_lines(path: Path) -> bool:
+    """Return whether the file's name says JSON Lines, compressed or not."""
     return bool(re.search(r"\.(jsonl|ndjson|json)(\.(gz|bz2|xz))?$", path.name.lower()))
 
 
 def json_texts(lines: Iterable[str], key: str) -> Iterator[str]:
-    """One text for each line; an empty one for a blank line."""
+    """Yield the field `key` of each line, and "" for a blank line. A bad line is refused."""
     for number, line in enumerate(lines, start=1):
         try:
             record = json.loads(line) if line.strip() else {key: ""}

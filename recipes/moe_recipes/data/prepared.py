@@ -8,6 +8,8 @@ MARKER = "prepared-by-moe-layers"  # the file that holds a `Prepared` as JSON
 
 
 class Prepared(NamedTuple):
+    """How a folder of data was made. The fields' names are stored."""
+
     key: str = ""  # of the files and settings that it was made from
     fingerprint: str = ""  # of its tokens
     repeated: bool = False  # whether the held-out text was trained on too
@@ -17,6 +19,7 @@ class Prepared(NamedTuple):
 
 
 def describe(folder: Path) -> Prepared:
+    """Return what `folder` says about itself; an empty `Prepared` if it holds no prepared data."""
     try:
         return Prepared(**json.loads((folder / MARKER).read_text()))
     except (OSError, ValueError, TypeError):

@@ -8,13 +8,14 @@ _GERMAN = ("null", "eins", "zwei", "drei", "vier", "fünf", "sechs", "sieben", "
 
 
 def text() -> str:
+    """Return the topics of Python's reference manual, which come with the interpreter."""
     from pydoc_data.topics import topics
 
     return "\n".join(topics[topic] for topic in sorted(topics))
 
 
 def pairs() -> Iterator[tuple[str, str]]:
-    """Four digits spelt out in English and in German. No pair comes twice."""
+    """Yield 4,000 distinct (English, German) pairs, each of four digits spelt out."""
     for number in random.Random(0).sample(range(10_000), 4000):
         digits = [int(digit) for digit in f"{number:04}"]
         yield " ".join(_ENGLISH[d] for d in digits), " ".join(_GERMAN[d] for d in digits)

@@ -16,22 +16,32 @@ _USUAL_ENDS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 
 
 class Tokenizer(ABC):
+    """Text to token ids and back.
+
+    Attributes:
+        size: the number of ids.
+        between_documents: the tokens that separate two documents.
+        files: by name, the files from which `open_saved` gives the same tokenizer again.
+    """
+
     size: int
     between_documents: list[int]
-    files: dict[str, bytes]  # from which `open_saved` gives the same tokenizer again
+    files: dict[str, bytes]
 
     @abstractmethod
-    def encode(self, text: str) -> Sequence[int]: ...
+    def encode(self, text: str) -> Sequence[int]:
+        """Return the ids of `text`, without any special token."""
 
     @abstractmethod
-    def decode(self, tokens: list[int]) -> str: ...
+    def decode(self, tokens: list[int]) -> str:
+        """Return the text of these ids."""
 
     def piece(self, token: int) -> str:
-        """The token's name in a vocabulary."""
+        """Return the token's name in a dictionary."""
         return str(token)
 
     def encode_stream(self, blocks: Iterable[str]) -> Iterator[Sequence[int]]:
-        """The tokens of a text of any length, cut between words so that the cuts change none."""
+        """Yield the ids of a document of any length, cut between words so that none changes."""
         rest, context = "", ""
         for block in blocks:
             for start in range(0, len(block), _PIECE):
@@ -53,6 +63,8 @@ class Tokenizer(ABC):
 
 
 class Bytes(Tokenizer):
+    """Each byte of the UTF-8 text is a token."""
+
     def __init__(self) -> None:
         self.size, self.files = 256, {}
         self.between_documents = [0]  # no text file may hold it
@@ -68,6 +80,8 @@ class Bytes(Tokenizer):
 
 
 class SentencePiece(Tokenizer):
+    """A SentencePiece model, from its file."""
+
     FILE = "sentencepiece.model"
 
     def __init__(self, path: Path) -> None:
@@ -89,6 +103,8 @@ class SentencePiece(Tokenizer):
 
 
 class HuggingFace(Tokenizer):
+    """A `tokenizer.json`, with the end token that a `tokenizer_config.json` beside it names."""
+
     FILE, CONFIG = "tokenizer.json", "tokenizer_config.json"
 
     def __init__(self, path: Path) -> None:
@@ -120,7 +136,7 @@ class HuggingFace(Tokenizer):
 
 
 def open_saved(folder: Path) -> Tokenizer | None:
-    """The tokenizer whose files lie in `folder`."""
+    """Return the tokenizer whose files lie in `folder`, or None if there is none."""
     if (folder / HuggingFace.FILE).is_file():
         return HuggingFace(folder / HuggingFace.FILE)
     for name in (SentencePiece.FILE, "tokenizer.model", "spiece.model"):
@@ -152,16 +168,17 @@ def _open(name: str) -> Tokenizer | None:
 
 
 def open_tokenizer(name: str | None) -> Tokenizer:
+    """Return the tokenizer for a value of `data.tokenizer`: None, "bytes", a path or a Hub name."""
     if name in (None, "bytes"):
         return Bytes()
-    cure = "use bytes, a SentencePiece .model, a tokenizer.json, or a Hugging Face model's name"
+    remedy = "use bytes, a SentencePiece .model, a tokenizer.json, or a Hugging Face model's name"
     try:
         tokenizer = _open(str(name))
     except ModuleNotFoundError:
         raise
     except Exception as error:  # each library has its own kinds, and one raises Exception itself
         reason = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"data.tokenizer={name} cannot be loaded ({reason}): {cure}") from None
+        raise ConfigError(f"data.tokenizer={name} cannot be loaded ({reason}): {remedy}") from None
     if tokenizer is None:
-        raise ConfigError(f"data.tokenizer={name} names no tokenizer's file: {cure}")
+        raise ConfigError(f"data.tokenizer={name} names no tokenizer's file: {remedy}")
     return tokenizer

@@ -1,4 +1,4 @@
-"""Between text and the numbers of a trained model, which need not be the tokenizer's."""
+"""Between text and a trained model's token ids, which need not be the tokenizer's."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,7 +31,14 @@ class _Symbols(Tokenizer):
 
 
 class Vocabulary:
-    """`symbols` is the host's dictionary. Each is a token's number, or its piece of text."""
+    """The run's tokenizer, followed by the host's dictionary.
+
+    Args:
+        data: the run's folder of prepared data.
+        symbols: the host's dictionary, in which each entry is a tokenizer's id or its piece of
+            text. None if the model uses the tokenizer's ids.
+        size: the number of ids, if there is no dictionary.
+    """
 
     def __init__(self, data: Path, symbols: Sequence[str] | None, size: int = 0) -> None:
         symbols = symbols or [str(token) for token in range(size)]
@@ -49,10 +56,11 @@ class Vocabulary:
 
     @property
     def known(self) -> list[int]:
-        """The model's numbers that stand for text."""
+        """The model's ids that stand for text."""
         return sorted(self._from_model)
 
     def encode(self, text: str) -> list[int]:
+        """Return the model's ids for a prompt. A token that the dictionary lacks is refused."""
         tokens = list(self._tokenizer.encode(text))
         for token in (token for token in tokens if token not in self._to_model):
             raise ConfigError(
@@ -64,5 +72,6 @@ class Vocabulary:
         return [self._to_model[token] for token in tokens]
 
     def decode(self, tokens: list[int]) -> str:
+        """Return the text of the model's ids, without the host's special symbols."""
         known = (token for token in tokens if token in self._from_model)
         return self._tokenizer.decode([self._from_model[token] for token in known])

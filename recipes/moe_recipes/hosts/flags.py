@@ -9,18 +9,18 @@ from moe_recipes.recipe.schema import Recipe
 
 
 def attention_flags(recipe: Recipe) -> dict[str, str]:
-    """They are the same in every host."""
+    """Return the `--sparse-attention` flags with their values. They are the same in every host."""
     values = flatten(recipe.attention) if recipe.attention else {}
     return {FLAGS[path]: as_text(value) for path, value in values.items() if value is not None}
 
 
 def word_for(path: Path) -> str:
-    """A path that no command can take for a flag."""
+    """Return the path as a word that no command can take for a flag."""
     return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def words(settings: dict[str, Any]) -> list[str]:
-    """Flags as command-line words. True is a bare switch; False and None are left out."""
+    """Return flags and values as words. True is a bare switch; False and None are left out."""
     found = []
     for flag, value in settings.items():
         if value is True:

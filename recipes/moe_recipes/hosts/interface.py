@@ -218,6 +218,13 @@ class Host(ABC):
 
 
 def rows_for(recipe: Recipe, corpus: Corpus, reserved: int = 0) -> int:
+    """Return the embedding's rows: `model.vocab_size`, or else as many as the tokenizer needs.
+
+    Args:
+        recipe: is refused if its `model.vocab_size` is too small.
+        corpus: has the tokenizer.
+        reserved: the number of special symbols that the host adds.
+    """
     if recipe.model.vocab_size and not corpus.is_read:
         return recipe.model.vocab_size
     needed = corpus.tokenizer.size + reserved

@@ -1,4 +1,4 @@
-"""`moe-layers eval` and `generate`: a run's latest checkpoint, in one process."""
+"""`moe-layers eval`: the held-out loss of a run's latest checkpoint, in one process."""
 
 import contextlib
 import json
@@ -64,6 +64,10 @@ def _bleu(translations: Sequence[tuple[list[int], list[int]]], vocabulary: Vocab
 
 
 def evaluate(recipe: Recipe, as_json: bool) -> int:
+    """Print the run's held-out loss and perplexity, and BLEU if it translates. Return 0.
+
+    The result is also stored in `OUT/eval.json`, which is what `as_json` prints.
+    """
     host = find_host(recipe.host)
     checkpoint = host.latest_checkpoint(recipe)
     require_same_data(host, recipe)

@@ -16,7 +16,17 @@ _ATTEMPTS = 3
 
 
 def export(source: str, target: Path, data: Path | None = None, overwrite: bool = False) -> int:
-    """Returns the exit status."""
+    """Write the model as an ONNX file, if ONNX Runtime then gives the model's logits.
+
+    Args:
+        source: a run's `out`, or a host's checkpoint.
+        target: the ONNX file.
+        data: the folder with the model's dictionary, if it is not the run's.
+        overwrite: whether an existing file may be replaced.
+
+    Returns:
+        The exit status: 1 if the logits differ by more than `TOLERANCE`.
+    """
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     saved = locate(source)
     if target.is_dir() or not target.parent.is_dir():

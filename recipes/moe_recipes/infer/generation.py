@@ -1,4 +1,4 @@
-"""`moe-layers eval` and `generate`: a run's latest checkpoint, in one process."""
+"""`moe-layers generate`: text from a run's latest checkpoint, in one process."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ from moe_recipes.run.preparing import require_same_data
 
 
 class Sampling(NamedTuple):
+    """How tokens are sampled. A temperature of 0 is greedy, and a `top_k` of 0 means all."""
+
     max_tokens: int = 200
     temperature: float = 0.8
     top_k: int = 40
@@ -26,7 +28,7 @@ class Sampling(NamedTuple):
 def _continue(
     model: LanguageModel, prompt: list[int], vocabulary: Vocabulary, sampling: Sampling
 ) -> list[int]:
-    """Each token costs a whole forward pass: this is for a look at a model, not for serving it."""
+    """There is no KV cache, so each token costs a whole forward pass."""
     tokens, source = list(prompt), torch.Generator().manual_seed(sampling.seed)
     allowed = torch.tensor(vocabulary.known)
     for _ in range(sampling.max_tokens):
@@ -44,7 +46,7 @@ def _continue(
 
 
 @contextlib.contextmanager
-def _blaming_moved_data(host: Host, recipe: Recipe) -> Iterator[None]:
+def _explaining_moved_data(host: Host, recipe: Recipe) -> Iterator[None]:
     """Generating needs the data only in a host that keeps its dictionary there."""
     try:
         yield
@@ -54,17 +56,18 @@ def _blaming_moved_data(host: Host, recipe: Recipe) -> Iterator[None]:
 
 
 def generate(recipe: Recipe, prompt: str, sampling: Sampling) -> int:
+    """Print `prompt` with its continuation, or its translation. Return 0."""
     host = find_host(recipe.host)
     with quiet():
         if recipe.translates:
-            with _blaming_moved_data(host, recipe):
+            with _explaining_moved_data(host, recipe):
                 translator = host.open_translator(host.latest_checkpoint(recipe), recipe.prepared)
             source = Vocabulary(recipe.prepared, translator.source_symbols).encode(prompt.strip())
             text = Vocabulary(recipe.prepared, translator.symbols).decode(
                 translator.translate(source)
             )
         else:
-            with _blaming_moved_data(host, recipe):
+            with _explaining_moved_data(host, recipe):
                 model = open_latest(host, recipe)
             model = model._replace(max_length=min(model.max_length, recipe.data.sequence_length))
             vocabulary = Vocabulary(recipe.prepared, model.symbols, model.vocab_size)

@@ -1,4 +1,4 @@
-"""`moe-layers eval` and `generate`: a run's latest checkpoint, in one process."""
+"""Load a run's model for `eval` and `generate`."""
 
 import torch
 
@@ -10,6 +10,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def open_latest(host: Host, recipe: Recipe) -> LanguageModel:
+    """Return the language model of the run's latest checkpoint, on `DEVICE`."""
     with quiet():
         model = host.open_model(host.latest_checkpoint(recipe), recipe.prepared, recipe)
     model.module.to(DEVICE)

@@ -1,4 +1,4 @@
-"""What a layout costs one rank, worked out from sizes alone. Routing is taken to be even."""
+"""What a parallel layout costs one rank, from sizes alone. Routing is taken to be even."""
 
 import math
 from typing import NamedTuple
@@ -13,25 +13,36 @@ class Costs(NamedTuple):
 
     state: float  # weights, gradients and the optimizer's
     activations: float  # kept for backward
-    tokens: float  # sent in a step: to and from experts
-    gradients: float  # ... to add up gradients, and to share a sharded optimizer's results
+    tokens: float  # sent in a step: the all-to-alls to and from experts
+    gradients: float  # ... the gradients' all-reduce, and a sharded optimizer's all-gather
     other: float  # ... between tensor ranks, and to neighbouring stages
 
     @property
     def memory(self) -> float:
+        """All the bytes that the rank holds."""
         return self.state + self.activations
 
     @property
     def sent(self) -> float:
+        """All the bytes that the rank sends in a step."""
         return self.tokens + self.gradients + self.other
 
 
 def _all_reduce(size: float, ranks: int) -> float:
-    """Round a ring."""
+    """The bytes that each rank sends in a ring all-reduce."""
     return 2 * size * (ranks - 1) / ranks
 
 
 class Estimate:
+    """The cost model for one parallel layout.
+
+    Args:
+        recipe: the model and the layout.
+        host: gives the bytes for each parameter.
+        weights: what `Host.weights` returned.
+        vocab_size: the embedding's rows.
+    """
+
     def __init__(self, recipe: Recipe, host: Host, weights: list[Weight], vocab_size: int) -> None:
         self._recipe, self._host, self._weights, self._vocab = recipe, host, weights, vocab_size
         self._parallel, self._model = recipe.parallel, recipe.model
@@ -52,6 +63,7 @@ class Estimate:
         ]
 
     def costs(self) -> Costs:
+        """Return the costs of the pipeline stage that needs the most memory."""
         return max(map(self._of_stage, range(self._parallel.pipeline)), key=lambda one: one.memory)
 
     def _of_stage(self, stage: int) -> Costs:
@@ -103,7 +115,7 @@ class Estimate:
         return 1 - misses / math.comb(experts, moe.top_k), parallel.expert * copies
 
     def exchanged(self, moe: MoEConfig) -> float:
-        """By one forward pass of one layer."""
+        """Return the bytes that a rank sends in the all-to-alls of one layer's forward pass."""
         chance, ranks = self._destinations(moe)
         row = moe.model_dim * self._bytes
         sent = chance * (ranks - 1) * (2 * row + 8 * moe.top_k)

@@ -1,4 +1,4 @@
-"""`moe-layers plan`: a recipe's size, and what each layout of it costs on a number of devices."""
+"""`moe-layers plan`: a recipe's size, and what each parallel layout costs on so many devices."""
 
 import itertools
 import json
@@ -24,7 +24,7 @@ def _divisors(number: int) -> list[int]:
 
 
 def layouts(recipe: Recipe, host: Host, devices: int) -> Iterator[Recipe]:
-    """Every one that `moe-layers train` would accept."""
+    """Yield the recipe on each parallel layout of `devices` ranks that `train` would accept."""
     for pipeline, tensor in itertools.product(_divisors(devices), repeat=2):
         stage = devices // pipeline
         of_experts = _divisors(stage) if recipe.moe else [1]
@@ -43,7 +43,7 @@ def layouts(recipe: Recipe, host: Host, devices: int) -> Iterator[Recipe]:
 
 
 def count_parameters(recipe: Recipe, weights: list[Weight]) -> tuple[int, int]:
-    """All, and those that a token meets. An expert has the same size in every layer."""
+    """Return the number of all parameters, and of those that are active for one token."""
     total = sum(weight.size for weight in weights)
     experts = sum(layer.num_experts for layer in recipe.moe_layers)
     idle = experts - sum(layer.top_k for layer in recipe.moe_layers)
@@ -57,6 +57,7 @@ def _sizes(parallel: Parallel) -> dict[str, int]:
 
 
 def make_plan(recipe: Recipe, devices: int) -> dict[str, Any]:
+    """Return the counts and each layout's estimates, sorted by memory, as `--json` does."""
     host = checked_host(recipe)
     vocab_size = host.vocab_size(recipe, Corpus(recipe, is_read=False))
     with quiet():
@@ -82,10 +83,11 @@ def _in_units(size: float) -> str:
 
 
 def plan(recipe: Recipe, devices: int | None, as_json: bool) -> int:
+    """Print `make_plan` for `devices`, by default the recipe's number of ranks. Return 0."""
     found = make_plan(recipe, devices or recipe.parallel.ranks)
     if not found["layouts"]:
         raise ConfigError(
-            f"no layout fits --devices {devices}: the data-parallel ranks must divide "
+            f"no parallel layout fits --devices {devices}: the data-parallel ranks must divide "
             f"train.micro_batches ({recipe.train.micro_batches}), so change one of the two"
         )
     if as_json:

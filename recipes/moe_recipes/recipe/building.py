@@ -39,7 +39,12 @@ def _check(key: str, value: Any) -> Any:
 
 
 def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:
-    """Check the values, by dotted key. None stands for the default."""
+    """Return a recipe, or raise a `ConfigError` that begins with the wrong key.
+
+    Args:
+        values: by dotted key, as typed values or as text. None stands for the default.
+        host_args: more words for the host's command.
+    """
     checked = {
         key: _check(key, value)
         for key, value in values.items()
@@ -87,7 +92,7 @@ def _with_preset(checked: dict[str, Any], given: dict[str, Any]) -> dict[str, An
 
 
 def with_values(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
-    """A key may be a whole section, to be set to None."""
+    """Return a checked copy with `changes`, by dotted key. A whole section may be set to None."""
     values = {
         key: value
         for key, value in values_of(recipe).items()

@@ -13,7 +13,7 @@ _MOST_LAYERS = 10_000
 
 
 def require_values(recipe: Recipe, allowed: dict[str, tuple[Any, ...]]) -> None:
-    """For a host's `check`: the only values that it can honour, by key."""
+    """For a host's `check`: refuse a key of `allowed` whose value is not among those listed."""
     for key, values in allowed.items():
         if (value := value_at(recipe, key)) not in values:
             use = " or ".join("null" if one is None else as_text(one) for one in values)
@@ -39,6 +39,7 @@ def require_defaults(recipe: Recipe, honoured: Collection[str]) -> None:
 
 
 def require_divisor(name: str, size: int, divided: str, value: int) -> None:
+    """Refuse the key `name` unless its `size` divides `value`, which `divided` names."""
     if value % size:
         divisors = [divisor for divisor in range(1, min(value, 2**16) + 1) if value % divisor == 0]
         nearest = sorted(divisors, key=lambda divisor: abs(divisor - size))[:2]
@@ -49,6 +50,7 @@ def require_divisor(name: str, size: int, divided: str, value: int) -> None:
 
 
 def check_together(recipe: Recipe) -> None:
+    """Raise a `ConfigError` if two keys of the recipe contradict each other."""
     _check_model(recipe)
     _check_data(recipe)
     _check_layout(recipe)
@@ -121,9 +123,10 @@ def _check_data(recipe: Recipe) -> None:
     given = {name for name, value in dataclasses.asdict(recipe.data).items() if value}
     of_pairs = {"source", "target", "valid_source", "valid_target"}
     for name in sorted(given & ({"text", "valid"} if recipe.translates else of_pairs)):
-        cure = "use data.source and data.target" if recipe.translates else "set it above 0"
+        remedy = "use data.source and data.target" if recipe.translates else "set it above 0"
         raise ConfigError(
-            f"data.{name} does not suit model.encoder_layers={recipe.model.encoder_layers}: {cure}"
+            f"data.{name} does not suit model.encoder_layers={recipe.model.encoder_layers}: "
+            + remedy
         )
     for pair in ({"source", "target"}, {"valid_source", "valid_target"}):
         for name in pair - given if pair & given else ():

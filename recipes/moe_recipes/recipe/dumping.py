@@ -10,7 +10,7 @@ from moe_recipes.recipe.schema import PATH_LISTS, Recipe, default_of, values_of
 
 
 def as_yaml(recipe: Recipe) -> str:
-    """A recipe of its own, with all that was inherited or filled in, and no plain default."""
+    """Return a recipe file that extends no other: all keys but those at their plain default."""
     tree: dict[str, Any] = {}
     for key, value in values_of(recipe).items():
         if value is not None and (value != default_of(key) or key == "moe.capacity.factor"):

@@ -34,6 +34,7 @@ class _Entry(NamedTuple):
 
 
 def bundled() -> dict[str, Path]:
+    """Return the files of the recipes that come with moe-layers, by name."""
     package = Path(__file__).parents[1]
     # In a checkout, installed editable or not at all, they lie beside the package.
     folder = package / "bundled" if (package / "bundled").is_dir() else package.parent
@@ -124,7 +125,7 @@ def _listed(node: yaml.Node, key: str = "") -> list[_Entry]:
 
 
 def text_of(name: str) -> str:
-    """Without the line for editors, whose schema would not lie beside a copy."""
+    """Return a recipe's text, without the line for editors: no schema lies beside a copy."""
     text = read_text(_find(name), _MAX_LENGTH)
     return text.replace("# yaml-language-server: $schema=recipe.schema.json\n", "")
 
@@ -200,7 +201,15 @@ def _split(host_args: str | list[str] | None) -> tuple[str, ...]:
 
 
 def load(name: str, overrides: Sequence[str] = ()) -> schema.Recipe:
-    """`name` is a path, or the name of a bundled recipe."""
+    """Read and check a recipe.
+
+    Args:
+        name: a path, or the name of a bundled recipe.
+        overrides: `key=value` words, which replace the file's values.
+
+    Raises:
+        ConfigError: with the file and the line of what is wrong.
+    """
     path, values = _find(name), _Values()
     try:
         values.read(path)

@@ -8,12 +8,18 @@ from moe_layers.options import ConfigError, suggest
 
 
 def expand_home(name: str) -> Path:
-    """`Path.expanduser` raises on `~nobody`, which is a good file name."""
+    """Return the path with `~` expanded. Unlike `Path.expanduser`, it accepts `~nobody`."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def find_files(key: str, names: str, skipping: Path) -> list[Path]:
-    """`names` has a file, a folder or a glob on each line. Nothing in `skipping` is found."""
+    """Return the files that a recipe's key names, in reading order.
+
+    Args:
+        key: the key, for error messages.
+        names: a file, a folder or a glob on each line.
+        skipping: the run's own folder, which a folder or a glob above it does not include.
+    """
     files = []
     for name in names.split("\n"):
         try:
@@ -45,9 +51,9 @@ def _matching(pattern: Path) -> list[Path]:
     matches = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207 - it may be absolute
     if not matches:
         near = [file.name for file in pattern.parent.glob("*")] if pattern.parent.is_dir() else []
-        cure = suggest(pattern.name, near)
-        cure = cure if cure.endswith("?") else "check the path"
-        raise ConfigError(f"it cannot be read (no such file): {cure}")
+        remedy = suggest(pattern.name, near)
+        remedy = remedy if remedy.endswith("?") else "check the path"
+        raise ConfigError(f"it cannot be read (no such file): {remedy}")
     return [Path(match) for match in matches]
 
 

@@ -18,7 +18,7 @@ from moe_layers.options import (
 )
 from moe_recipes.recipe.paths import expand_home
 
-# A host has another default for the first, and the second says that there is a capacity.
+# Stated even at their default: hosts differ on the first, and the second switches capacity on.
 _STATED = ("routing.bias", "capacity.factor")
 
 # `affects="speed"` marks the keys that may differ when a run resumes.
@@ -35,8 +35,10 @@ def _size(help: str) -> Any:
 
 @dataclass(frozen=True)
 class Data:
-    text: str | None = _files("files, folders or globs to learn (default: Python's own manual)")
-    valid: str | None = _files("the same, or a Megatron prefix, to hold out (default: the end)")
+    """The keys `data.*`."""
+
+    text: str | None = _files("files, folders or globs to train on (default: Python's own manual)")
+    valid: str | None = _files("files, or a Megatron prefix, to hold out (default: the end)")
     source: str | None = _files("translation: a sentence per line (default: numbers in English)")
     target: str | None = _files("translation: the same lines in the other language")
     valid_source: str | None = _files("translation: lines to hold out (default: the last ones)")
@@ -51,9 +53,11 @@ class Data:
 
 @dataclass(frozen=True)
 class Model:
+    """The keys `model.*`."""
+
     layers: int = option(2, help="transformer layers; in translation, the decoder's", at_least=1)
     encoder_layers: int = option(0, help="above 0, the model translates (fairseq)", at_least=0)
-    dim: int = option(96, help="width of a token", at_least=2)
+    dim: int = option(96, help="hidden size of the model", at_least=2)
     heads: int = option(4, help="attention heads", at_least=1)
     kv_heads: int | None = _size("key and value heads (Megatron; default: heads)")
     head_dim: int | None = _size("width of a head (Megatron; default: dim / heads)")
@@ -65,57 +69,66 @@ class Model:
         choices=("gelu", "relu", "swiglu"),
     )
     norm: str = option("layer", help="the norms (rms: Megatron)", choices=("layer", "rms"))
-    norm_epsilon: float | None = option(None, help="(Megatron; default: 1e-5)", above=0)
+    norm_epsilon: float | None = option(
+        None, help="of the norms (Megatron; default: 1e-5)", above=0
+    )
     rope_base: int | None = _size("use rotary positions with this base (Megatron)")
     vocab_size: int | None = _size("rows of the embedding (default: as the tokenizer needs)")
     tie_embeddings: bool | None = option(
-        None, help="share them with the output (default: in Megatron and in translation)"
+        None, help="tie input and output embeddings (default: in Megatron and in translation)"
     )
     moe_every: int = option(1, help="every n-th layer is an MoE layer", at_least=1)
-    dense_layers: int = option(0, help="but this many first layers are dense", at_least=0)
+    dense_layers: int = option(0, help="this many first layers stay dense", at_least=0)
     experts_per_layer: tuple[int, ...] | None = option(
         None, help=EXPERTS_PER_LAYER.rule.help, at_least=1
     )
     dropout: float = option(0.0, help="dropout on the residual branches", at_least=0, below=1)
 
     def moe_positions(self, depth: int) -> list[int]:
+        """Return the indices, from 0, of the MoE layers in a stack of `depth` layers."""
         return [at for at in range(self.dense_layers, depth) if (at + 1) % self.moe_every == 0]
 
 
 @dataclass(frozen=True)
 class Parallel:
+    """The keys `parallel.*`: the parallel layout."""
+
     data: int | None = option(
         None,
         help="data-parallel ranks (default: the fewest that fit expert)",
         at_least=1,
         affects="speed",
     )
-    expert: int = option(1, help="ranks that share out the experts", at_least=1, affects="speed")
+    expert: int = option(1, help="expert-parallel ranks", at_least=1, affects="speed")
     tensor: int = option(1, help="tensor-parallel ranks", at_least=1, affects="speed")
     expert_tensor: int | None = option(
-        None, help="ranks that share one expert (default: tensor)", at_least=1, affects="speed"
+        None, help="ranks that split one expert (default: tensor)", at_least=1, affects="speed"
     )
     pipeline: int = option(1, help="pipeline stages (Megatron)", at_least=1, affects="speed")
-    nodes: int = option(1, help="machines that share out the ranks", at_least=1, affects="speed")
+    nodes: int = option(1, help="machines, each with as many ranks", at_least=1, affects="speed")
 
     @property
     def expert_tensor_size(self) -> int:
+        """`expert_tensor`, or its default."""
         return self.expert_tensor or self.tensor
 
     @property
     def data_size(self) -> int:
-        """By default the smallest that gives a stage enough ranks for one copy of its experts."""
+        """`data`, or else the smallest size that gives a stage one whole copy of its experts."""
         return (
             self.data or math.lcm(self.expert * self.expert_tensor_size, self.tensor) // self.tensor
         )
 
     @property
     def ranks(self) -> int:
+        """The world size."""
         return self.data_size * self.tensor * self.pipeline
 
 
 @dataclass(frozen=True)
 class Train:
+    """The keys `train.*`."""
+
     steps: int = option(100, help="length of the run and its schedule", at_least=1, affects="speed")
     stop_after: int | None = option(
         None, help="save and stop at this step", at_least=1, affects="speed"
@@ -123,20 +136,22 @@ class Train:
     micro_batch: int = option(4, help="sequences per microbatch", at_least=1)
     micro_batches: int = option(4, help="microbatches per step, over all ranks", at_least=1)
     lr: float = option(1e-3, help="peak learning rate; it falls linearly to a tenth", above=0)
-    warmup_steps: int = option(10, help="steps over which it rises from 0", at_least=0)
+    warmup_steps: int = option(
+        10, help="steps over which the learning rate rises from 0", at_least=0
+    )
     weight_decay: float = option(0.01, help="AdamW's weight decay", at_least=0)
     clip_norm: float = option(1.0, help="largest gradient norm; 0 is no limit", at_least=0)
-    label_smoothing: float = option(0.0, help="(fairseq)", at_least=0, below=1)
+    label_smoothing: float = option(0.0, help="of the cross-entropy (fairseq)", at_least=0, below=1)
     seed: int = option(1, help="seeds weights, data order and dropout", at_least=1, below=2**31)
     precision: str = option("fp32", help="dtype of the model", choices=("fp32", "bf16", "fp16"))
     device: str = option(
         "auto", help="where to run", choices=("auto", "cpu", "cuda"), affects="speed"
     )
     recompute: bool = option(
-        False, help="keep only each layer's input for backward", affects="speed"
+        False, help="activation recomputation: keep only each layer's input", affects="speed"
     )
     shard_optimizer: bool = option(
-        False, help="share its state among data-parallel ranks (Megatron)", affects="speed"
+        False, help="shard its state over data-parallel ranks (Megatron)", affects="speed"
     )
     tensorboard: bool = option(False, help="also log to OUT/tensorboard", affects="speed")
     init_from: str | None = option(
@@ -146,16 +161,20 @@ class Train:
 
     @property
     def last_step(self) -> int:
+        """The step after which this launch saves and exits."""
         return min(self.steps, self.stop_after or self.steps)
 
     @property
     def final_lr(self) -> float:
+        """The learning rate at `steps`."""
         return self.lr / 10
 
 
 @dataclass(frozen=True)
 class Settings:
-    host: str = option(help="fairseq or megatron")
+    """All keys that are declared as options."""
+
+    host: str = option(help="fairseq, megatron, or a host that another package registers")
     out: str = option(help="the run's folder; the same one again resumes", affects="speed")
     data: Data = Data()
     model: Model = Model()
@@ -167,11 +186,16 @@ class Settings:
 
 @dataclass(frozen=True)
 class Recipe(Settings):
+    """A checked recipe, and the paths in its run's folder. `loading.load` makes one."""
+
     host_args: tuple[str, ...] = ()
 
     @property
     def moe_options(self) -> dict[str, Any]:
-        """What a host's flags must say, by path. Routing at its default is left to `host_args`."""
+        """The `moe.*` values that a host's flags must state. Routing defaults are left out.
+
+        So `host_args` may still set those.
+        """
         values = flatten(self.moe) | {"experts_per_layer": self.model.experts_per_layer}
         plain = flatten(MoEConfig(1, 1, 1, 1, capacity=Capacity()))
         return {
@@ -183,10 +207,12 @@ class Recipe(Settings):
 
     @property
     def translates(self) -> bool:
+        """Whether the model has an encoder."""
         return self.model.encoder_layers > 0
 
     @property
     def moe_layers(self) -> list[MoEConfig]:
+        """The config of each MoE layer, the encoder's first."""
         if self.moe is None:
             return []
         model = self.model
@@ -199,18 +225,22 @@ class Recipe(Settings):
 
     @property
     def folder(self) -> Path:
+        """`out`, as a path."""
         return expand_home(self.out)
 
     @property
     def prepared(self) -> Path:
+        """The folder of the corpus in the host's format."""
         return self.folder / "data"
 
     @property
     def checkpoints(self) -> Path:
+        """The folder in which the host saves."""
         return self.folder / "checkpoints"
 
     @property
     def metrics(self) -> Path:
+        """The file of the host's `StepLog`."""
         return self.folder / "metrics.jsonl"
 
     @property
@@ -220,6 +250,7 @@ class Recipe(Settings):
 
     @property
     def tensorboard(self) -> Path | None:
+        """TensorBoard's folder, or None if `train.tensorboard` is off."""
         return self.folder / "tensorboard" if self.train.tensorboard else None
 
 
@@ -240,12 +271,12 @@ SECTIONS = {path[:at] for path in KEYS for at, letter in enumerate(path) if lett
 
 
 def values_of(recipe: Recipe) -> dict[str, Any]:
-    """Every key with its value, defaults included."""
+    """Return every dotted key with its value, defaults included."""
     return {path: value_at(recipe, path) for path in KEYS}
 
 
 def default_of(key: str) -> Any:
-    """Within a section that is there. A section that may be absent has none of its own."""
+    """Return a key's default, or None. In `moe` and `attention`, it holds once they are present."""
     section, _, path = key.partition(".")
     declared = _OPTIONAL_SECTIONS.get(section, {}).get(path, KEYS[key])
     if path.startswith("capacity."):

@@ -1,4 +1,4 @@
-"""Each chart is an image inside its own address. Users' text is never drawn in one."""
+"""Charts as `data:` URLs, so that the page needs no other file. None holds a user's text."""
 
 import base64
 import io
@@ -17,6 +17,7 @@ _BUSIEST = 4  # times an even share
 
 
 def colour_of(run: int) -> str:
+    """Return the colour of the run with this index."""
     return _COLOURS[run % len(_COLOURS)]
 
 
@@ -35,6 +36,7 @@ def _axes(width: float, height: float, across: str, up: str) -> tuple[Figure, An
 
 
 def curves(runs: Sequence[History], key: str, label: str) -> str | None:
+    """Return a chart of the metric `key` in all runs, or None if none has it."""
     if not any(key in run.curves for run in runs):
         return None
     figure, axes = _axes(5, 3, "step", label)
@@ -55,7 +57,7 @@ def curves(runs: Sequence[History], key: str, label: str) -> str | None:
 
 
 def load(counts: Any, steps: int) -> str:
-    """`counts` is [points, experts]."""
+    """Return a heat map of one layer's `counts` [points, experts], which span `steps` steps."""
     experts = counts.shape[1]
     shares = counts * experts / np.maximum(counts.sum(1, keepdims=True), 1)
     figure, axes = _axes(5, 2.4, "step", "expert")
@@ -69,7 +71,7 @@ def load(counts: Any, steps: int) -> str:
 
 
 def layout(blocks: Any) -> str:
-    """`blocks` is bool [queries, keys]."""
+    """Return a picture of an attention layout: `blocks` is bool [query blocks, key blocks]."""
     figure, axes = _axes(3, 3, "key block", "query block")
     axes.imshow(blocks, cmap="Blues", vmin=0, vmax=1.2, interpolation="antialiased")
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))

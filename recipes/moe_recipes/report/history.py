@@ -18,6 +18,8 @@ Curve = tuple[list[float], list[float]]  # steps and values
 
 
 class History(NamedTuple):
+    """What the report shows of one run."""
+
     recipe: Recipe
     last: dict[str, Any]
     curves: dict[str, Curve]
@@ -51,6 +53,7 @@ def _loads(path: Path, last: dict[str, Any], stride: int) -> list[Any]:
 
 
 def read_history(out: str) -> History:
+    """Return the history of the run in the folder `out`, which may still be training."""
     recipe = resume.recipe_of_run(out)
     if not (ends := read_ends(recipe.metrics)):
         raise ConfigError(f"{recipe.metrics} holds no step yet: train first")

@@ -63,6 +63,7 @@ def _run(number: int, history: History) -> dict[str, Any]:
 
 
 def report(outs: Sequence[str], target: Path | None) -> int:
+    """Write the page for these runs to `target`, by default in the first run's folder. Return 0."""
     histories = [read_history(out) for out in outs]
     target = target or histories[0].recipe.folder / "report.html"
     if target.is_file() and _MARK.encode() not in target.read_bytes():

@@ -25,6 +25,14 @@ class Node(NamedTuple):
 
 
 def find_node(recipe: Recipe, rank: int | None, master: str | None, strict: bool = True) -> Node:
+    """Return this machine's place in the job.
+
+    Args:
+        recipe: gives the number of nodes.
+        rank: `--node-rank`. By default, Slurm's number of this node.
+        master: `--master`, as HOST[:PORT].
+        strict: False for a dry run, which may lack both.
+    """
     nodes = recipe.parallel.nodes
     if nodes == 1:
         if rank or master:
@@ -46,6 +54,7 @@ def find_node(recipe: Recipe, rank: int | None, master: str | None, strict: bool
 
 
 def on_every_rank(command: list[str], recipe: Recipe, node: Node) -> list[str]:
+    """Return the command that starts this node's ranks: `command` itself, or torchrun with it."""
     parallel = recipe.parallel
     if parallel.ranks == 1:
         return command
@@ -68,7 +77,10 @@ def on_every_rank(command: list[str], recipe: Recipe, node: Node) -> list[str]:
 
 
 def sbatch_script(recipe: Recipe, arguments: Sequence[str]) -> str:
-    """`arguments` are those of `moe-layers train`. Slurm's own lines cannot quote users' text."""
+    """Return a Slurm script that runs `moe-layers train` with `arguments` on each node.
+
+    `#SBATCH` lines cannot quote, so they hold no text of the user's unfiltered.
+    """
     parallel = recipe.parallel
     name = re.sub(r"[^\w.-]", "_", recipe.folder.name, flags=re.ASCII)[:60] or "moe-layers"
     gpus = [f"#SBATCH --gpus-per-node={parallel.ranks // parallel.nodes}"]

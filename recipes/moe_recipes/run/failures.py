@@ -1,4 +1,4 @@
-"""Find, in a failed job's log, the rank that failed first rather than those that it took along."""
+"""Find, in a failed job's log, the rank that failed first and made the others fail."""
 
 import re
 from collections import defaultdict
@@ -23,8 +23,8 @@ def _traceback_last(lines: list[re.Match[str]]) -> list[str]:
     return sorted((line["text"] for line in lines), key=lambda text: not _LOG_RECORD.match(text))
 
 
-def culprit(log: list[str]) -> tuple[str | None, list[str]]:
-    """Who failed, if there were several ranks, and that rank's lines up to its error."""
+def first_failure(log: list[str]) -> tuple[str | None, list[str]]:
+    """Return who failed, as "rank N" or None without torchrun, and its lines up to its error."""
     lines = defaultdict(list)
     for line in log:
         if match := _OF_RANK.match(line):

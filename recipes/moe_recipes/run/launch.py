@@ -18,7 +18,7 @@ from moe_layers.monitoring.metrics import read_lines, read_metrics
 from moe_layers.options import ConfigError
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run.cluster import Node, on_every_rank
-from moe_recipes.run.failures import culprit
+from moe_recipes.run.failures import first_failure
 from moe_recipes.run.progress import progress_bar
 
 _ERROR_LINES = 30
@@ -27,12 +27,14 @@ _STOPPING = "moe-layers: saving after this step. A second signal stops without s
 
 
 def count_gpus() -> int:
+    """Return the number of GPUs that torch sees. This imports torch."""
     import torch
 
     return torch.cuda.device_count()
 
 
 def choose_device(recipe: Recipe, must_fit: bool = True) -> str:
+    """Return "cpu" or "cuda" for `train.device`. With `must_fit`, too few GPUs are refused."""
     wanted, ranks = recipe.train.device, recipe.parallel.ranks // recipe.parallel.nodes
     if wanted == "cpu" or (wanted == "auto" and not count_gpus()):
         return "cpu"
@@ -45,6 +47,12 @@ def choose_device(recipe: Recipe, must_fit: bool = True) -> str:
 
 
 def environment(alone: bool = True, on_cpu: bool = False) -> dict[str, str]:
+    """Return the environment variables for a host's process.
+
+    Args:
+        alone: whether the job has one node, whose ranks then meet over loopback.
+        on_cpu: whether to hide the GPUs.
+    """
     # The host's executables are found even when this environment was never activated.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}
@@ -91,7 +99,17 @@ def _running(
 
 
 def run_with_progress(command: list[str], recipe: Recipe, done: int, node: Node) -> int:
-    """`command` is that of one rank. Returns the exit status."""
+    """Run this node's ranks to their end. A signal makes them save and stop.
+
+    Args:
+        command: one rank's command.
+        recipe: gives the ranks and the run's folder.
+        done: the steps that are saved already.
+        node: this machine's place in the job.
+
+    Returns:
+        0, or 1 if the host failed, or 128 plus the number of the signal that stopped it.
+    """
     command = on_every_rank(command, recipe, node)
     print(shlex.join(command), flush=True)
     recipe.folder.mkdir(parents=True, exist_ok=True)
@@ -122,7 +140,7 @@ def run_with_progress(command: list[str], recipe: Recipe, done: int, node: Node)
                 bar.set_postfix_str(f"loss {records[-1]['loss']:.3f}", refresh=False)
                 bar.update(records[-1]["step"] - bar.n)
     if status:
-        who, lines = culprit(read_lines(log, log_start)[0])
+        who, lines = first_failure(read_lines(log, log_start)[0])
         print(f"error: {who or recipe.host} failed. From {log}:", file=sys.stderr)
         print("\n".join(lines[-_ERROR_LINES:]), file=sys.stderr)
         return 1

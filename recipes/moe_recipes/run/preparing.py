@@ -72,7 +72,7 @@ def _pointer(key: str) -> Path:
     return cache_folder() / "prepared" / key
 
 
-def _borrow(key: str, draft: Path) -> Prepared | None:
+def _reuse(key: str, draft: Path) -> Prepared | None:
     try:
         other = Path(_pointer(key).read_text())
         if (found := describe(other)).key != key:
@@ -115,7 +115,7 @@ def _binarized_fingerprint(host: Host, recipe: Recipe) -> str:
 
 
 def require_same_data(host: Host, recipe: Recipe) -> None:
-    """Binarised data lies outside the run, where it may have moved or changed since."""
+    """Refuse a run whose binarised data, which lies outside its folder, has moved or changed."""
     if not (made := describe(recipe.prepared)).binarized:
         return
     data = dataclasses.replace(recipe.data, binarized=made.binarized, valid=made.valid)
@@ -132,7 +132,7 @@ def require_same_data(host: Host, recipe: Recipe) -> None:
         )
 
 
-def _refer(host: Host, corpus: Corpus, recipe: Recipe, draft: Path) -> Prepared:
+def _link_binarized(host: Host, corpus: Corpus, recipe: Recipe, draft: Path) -> Prepared:
     fingerprint = _binarized_fingerprint(host, recipe)
     _save_tokenizer(corpus, draft)
     paths = (recipe.data.binarized, recipe.data.valid)
@@ -143,7 +143,17 @@ def _refer(host: Host, corpus: Corpus, recipe: Recipe, draft: Path) -> Prepared:
 def prepare(
     host: Host, corpus: Corpus, recipe: Recipe, approve: Callable[[str], Any] = str
 ) -> Prepared:
-    """`approve` may refuse the tokens' fingerprint; what was there before is then kept."""
+    """Fill `recipe.prepared`, unless it holds this data already. It is replaced all at once.
+
+    Args:
+        host: writes the tokens in its own format.
+        corpus: the recipe's corpus, not yet read.
+        recipe: the run.
+        approve: gets the tokens' fingerprint, and may raise to keep the earlier data.
+
+    Returns:
+        The description that is stored with the data.
+    """
     folder, draft = recipe.prepared, recipe.folder / ".data-draft"
     if not (folder / MARKER).exists() and folder.exists() and any(folder.iterdir()):
         raise ConfigError(f"{folder} holds files that are not ours: use another `out`")
@@ -155,9 +165,9 @@ def prepare(
     try:
         draft.mkdir(parents=True)
         if key:
-            made = _borrow(key, draft) or _write(host, corpus, recipe, key, draft)
+            made = _reuse(key, draft) or _write(host, corpus, recipe, key, draft)
         else:
-            made = _refer(host, corpus, recipe, draft)
+            made = _link_binarized(host, corpus, recipe, draft)
         approve(made.fingerprint)
         (draft / MARKER).write_text(json.dumps(made._asdict()))
         if folder.exists():

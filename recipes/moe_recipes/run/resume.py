@@ -1,4 +1,4 @@
-"""A run remembers its settings, so that it cannot be resumed as something else."""
+"""`OUT/run.json`: a run's settings, so that it cannot be resumed as something else."""
 
 import json
 from pathlib import Path
@@ -25,6 +25,7 @@ def _settings(recipe: Recipe, fingerprint: str | None) -> dict[str, Any]:
 
 
 def save_settings(recipe: Recipe, fingerprint: str) -> None:
+    """Store the keys that a resume must keep, and the `fingerprint` of the data."""
     replace_text(
         recipe.folder / SETTINGS_FILE, json.dumps(_settings(recipe, fingerprint), indent=2) + "\n"
     )
@@ -40,7 +41,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def recipe_of_run(out: str) -> Recipe:
-    """The run's model and schedule, on one process."""
+    """Return the stored recipe of the run in `out`. Keys that may change have their defaults."""
     path = expand_home(out) / SETTINGS_FILE
     if not path.is_file():
         raise ConfigError(f"{out} holds no {SETTINGS_FILE}: give the `out` of a `moe-layers train`")
@@ -49,6 +50,7 @@ def recipe_of_run(out: str) -> Recipe:
 
 
 def refuse_changes(recipe: Recipe, fingerprint: str | None = None) -> None:
+    """Refuse to resume with other settings, or with other data if its `fingerprint` is given."""
     path = recipe.folder / SETTINGS_FILE
     if not path.exists() or not any(recipe.checkpoints.glob("*")):
         return

@@ -26,6 +26,7 @@ from moe_recipes.run.preparing import prepare
 
 
 def checked_host(recipe: Recipe) -> Host:
+    """Return the recipe's host, once it has accepted the recipe and is found to be installed."""
     find_host(recipe.host, installed=False).check(recipe)
     if recipe.train.tensorboard and not find_spec("tensorboard"):
         raise ModuleNotFoundError(name="tensorboard")
@@ -33,7 +34,7 @@ def checked_host(recipe: Recipe) -> Host:
 
 
 def _checked(recipe: Recipe) -> tuple[Host, Corpus]:
-    """All that can be refused at once."""
+    """Make every check that needs neither torch nor the whole corpus."""
     host, corpus = checked_host(recipe), Corpus(recipe)
     if recipe.data.binarized:
         host.binarized_files(recipe)
@@ -58,15 +59,19 @@ def _prepare(host: Host, corpus: Corpus, recipe: Recipe) -> None:
 
 
 def prepare_only(recipe: Recipe) -> int:
+    """`moe-layers prepare`: make the run's data. Return 0."""
     host, corpus = _checked(recipe)
-    with _owning(recipe):
+    with _locked(recipe):
         _prepare(host, corpus, recipe)
     print(f"the data is ready in {recipe.prepared}")
     return 0
 
 
 def dry_run(recipe: Recipe, node: Node, arguments: Sequence[str]) -> int:
-    """The command alone goes to stdout. Neither the corpus nor the GPUs need to be here."""
+    """Print the host's command, alone on stdout, and return 0. It needs no corpus and no GPU.
+
+    `arguments` are the user's own words, for the hint on how to prepare the data.
+    """
     host, device = checked_host(recipe), choose_device(recipe, must_fit=False)
     command = host.command(recipe, device, host.vocab_size(recipe, Corpus(recipe, is_read=False)))
     hidden = ["env", "CUDA_VISIBLE_DEVICES="] if device == "cpu" and count_gpus() else []
@@ -80,6 +85,7 @@ def dry_run(recipe: Recipe, node: Node, arguments: Sequence[str]) -> int:
 
 
 def write_sbatch(recipe: Recipe, path: Path, arguments: Sequence[str]) -> int:
+    """Check the recipe, write a Slurm script for `train ARGUMENTS` to `path`, and return 0."""
     _checked(recipe)
     try:
         if path.exists() and "-m moe_recipes train" not in path.read_text(errors="replace"):
@@ -94,10 +100,10 @@ def write_sbatch(recipe: Recipe, path: Path, arguments: Sequence[str]) -> int:
 
 
 def train(recipe: Recipe, node: Node) -> int:
-    """Returns the exit status. The first node alone owns `out` and prepares the data."""
+    """Train or resume; return the exit status. Only node 0 locks `out` and prepares the data."""
     host, corpus = _checked(recipe)
     leads = node.rank == 0
-    with _owning(recipe) if leads else contextlib.nullcontext():
+    with _locked(recipe) if leads else contextlib.nullcontext():
         device = choose_device(recipe)
         if leads:
             recipe.stop_file.unlink(missing_ok=True)
@@ -123,8 +129,8 @@ def train(recipe: Recipe, node: Node) -> int:
 
 
 @contextlib.contextmanager
-def _owning(recipe: Recipe) -> Iterator[None]:
-    """If the run is refused, the folders that it made go away again."""
+def _locked(recipe: Recipe) -> Iterator[None]:
+    """Lock the run's folder. If the run is refused, the folders made for it are removed."""
     folder = recipe.folder.absolute()
     with contextlib.ExitStack() as stack:
         try:
