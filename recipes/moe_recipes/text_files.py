@@ -24,7 +24,8 @@ _BYTE_ORDER_MARK = "\ufeff"
 _UNDECODABLE, _ON_ERROR = "\udcff", "moe_recipes.mark"
 codecs.register_error(_ON_ERROR, lambda error: (_UNDECODABLE, cast(Any, error).end))
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, b"\xfd7zXZ": lzma}
-# Only to word an error.
+_ZERO_BYTE = "holds a zero byte: save the file as plain UTF-8 text"
+# Formats that are refused by name.
 _NOT_TEXT = {b"PAR1\x15": "Parquet", b"PK\x03\x04": "ZIP", b"\x28\xb5\x2f\xfd": "Zstandard"}
 
 Progress = Callable[[int], Any]  # is told how many more bytes of a file have been read
@@ -62,24 +63,28 @@ def _read(
         content = module.open(raw) if module else raw
         start, line, done = content.read(8), 1, 0
         content.seek(0)
-        with io.TextIOWrapper(content, json.detect_encoding(start), _ON_ERROR) as file:
+        with io.TextIOWrapper(content, _encoding_of(start), _ON_ERROR) as file:
             while text := "".join(parts := read(file)):
-                _refuse_binary(text, line, start, file.encoding)
+                _refuse_binary(text, line, file.encoding)
                 progress(raw.tell() - done)
                 line, done = line + text.count("\n"), raw.tell()
                 yield parts
 
 
-def _refuse_binary(text: str, line: int, start: bytes, encoding: str) -> None:
-    """`text` begins at `line` of a file whose first bytes are `start`."""
-    zero = "holds a zero byte: save the file as plain UTF-8 text"
-    if encoding.endswith(("-le", "-be")):  # a guess from zero bytes, which token files have too
-        raise ConfigError(f"line 1 {zero}")
+def _encoding_of(start: bytes) -> str:
+    for name in (name for mark, name in _NOT_TEXT.items() if start.startswith(mark)):
+        raise ConfigError(f"it is a {name} file: unpack it to text or JSON Lines")
+    encoding = json.detect_encoding(start)  # the standard library's reader of byte-order marks
+    if encoding.endswith(("-le", "-be")):  # no mark: a guess from zero bytes, as token files have
+        raise ConfigError(f"line 1 {_ZERO_BYTE}")
+    return encoding
+
+
+def _refuse_binary(text: str, line: int, encoding: str) -> None:
+    """`text` begins at `line`."""
     wrong = f"is not {encoding.removesuffix('-sig').upper()}: save the file as UTF-8"
-    for character, fault in ((_UNDECODABLE, wrong), ("\0", zero)):
+    for character, fault in ((_UNDECODABLE, wrong), ("\0", _ZERO_BYTE)):
         if (at := text.find(character)) >= 0:
-            for name in (name for mark, name in _NOT_TEXT.items() if start.startswith(mark)):
-                raise ConfigError(f"it is a {name} file: unpack it to text or JSON Lines")
             line += text.count("\n", 0, at)
             raise ConfigError(f"line {line} {fault}")
 
