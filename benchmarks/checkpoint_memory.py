@@ -20,10 +20,10 @@ import moe_layers
 from moe_layers import Groups, MoE, MoEConfig
 from moe_layers.checkpoint import loading, saving
 from moe_layers.checkpoint.files import safetensors
-from moe_layers.checkpoint.lazy import Lazy, derived
+from moe_layers.checkpoint.lazy import LazyTensor, derived
 from moe_layers.checkpoint.weights import Weights
 from moe_layers.convert import converting, inspecting
-from moe_layers.convert.formats import fairseq
+from moe_layers.convert.formats.fairseq import FairseqFormat
 
 EXPERTS = 8
 
@@ -34,7 +34,9 @@ def kilobytes(field):
 
 def peak_of(action):
     """Bytes above what the process held before, and seconds."""
-    derived(lambda tensor: torch.cat([tensor.mT * 2]), Lazy.of(torch.ones(2, 2)))  # torch's imports
+    derived(
+        lambda tensor: torch.cat([tensor.mT * 2]), LazyTensor.of(torch.ones(2, 2))
+    )  # torch's imports
     Path("/proc/self/clear_refs").write_text("5")
     idle, start = kilobytes("VmRSS"), time.perf_counter()
     action()
@@ -42,7 +44,7 @@ def peak_of(action):
 
 
 def ones(*shape):
-    return Lazy.of(torch.ones(()).expand(shape))
+    return LazyTensor.of(torch.ones(()).expand(shape))
 
 
 def write_mixtral(folder, layers, width):
@@ -71,7 +73,7 @@ def write_dense_fairseq(path, layers, width):
     for layer in (f"decoder.layers.{index}." for index in range(layers)):
         tensors[f"{layer}fc1.weight"] = ones(3 * width, width)
         tensors[f"{layer}fc2.weight"] = ones(width, 3 * width)
-    fairseq.write(Weights("fairseq", tensors, {"arch": "transformer_lm"}), path)
+    FairseqFormat().write(Weights("fairseq", tensors, {"arch": "transformer_lm"}), path)
 
 
 def call(name, *arguments):

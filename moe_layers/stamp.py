@@ -1,4 +1,4 @@
-"""The stamp in a layer's state dict: the format version and the layer's config.
+"""The version stamp in a layer's state dict: the format version and the layer's config.
 
 It is JSON, padded with spaces, one byte per element of an int32 tensor. A plain tensor of fixed
 size passes through every checkpoint format, and its small integers survive casts and averaging.
@@ -37,6 +37,15 @@ def _settings(config: MoEConfig) -> dict[str, Any]:
 
 
 def encode(config: MoEConfig, shard: Place = None) -> Tensor:
+    """Make a layer's stamp.
+
+    Args:
+        config: the layer's. Options that are at their default, or only affect speed, are left out.
+        shard: the experts and hidden units that this rank holds; None for all.
+
+    Returns:
+        An int32 CPU tensor of shape [2048].
+    """
     settings = _settings(config)
     defaults = _defaults(settings)
     stated = {
@@ -48,11 +57,27 @@ def encode(config: MoEConfig, shard: Place = None) -> Tensor:
 
 
 def is_stamp(key: str, value: Any) -> bool:
-    """Whether an entry of a live model's state dict is an MoE layer's stamp."""
+    """Recognise a stamp in a state dict.
+
+    Args:
+        key: the entry's key.
+        value: its value.
+
+    Returns:
+        Whether it is an MoE layer's stamp.
+    """
     return key.rpartition(".")[2] == KEY and getattr(value, "shape", None) == (_LENGTH,)
 
 
 def without_shard(stamp: Tensor) -> Tensor:
+    """Make the stamp that goes with a layer's gathered weights.
+
+    Args:
+        stamp: one rank's.
+
+    Returns:
+        A stamp with the same config.
+    """
     return _encoded(decode(stamp, "an MoE layer")[0], None)
 
 
@@ -82,17 +107,39 @@ def _content(stamp: Tensor, layer: str) -> tuple[int, dict[str, Any], Place]:
 
 
 def version_of(stamp: Tensor) -> int:
+    """Read a stamp's format version.
+
+    Args:
+        stamp: in any dtype.
+
+    Returns:
+        The version, even one that is newer than this release.
+    """
     return _content(stamp, "an MoE layer")[0]
 
 
 def decode(stamp: Tensor, layer: str) -> tuple[dict[str, Any], Place]:
-    """The saved config, by path, and the saved shard."""
+    """Read a stamp.
+
+    Args:
+        stamp: in any dtype.
+        layer: what errors call the layer.
+
+    Returns:
+        The options that it states, by path, and its shard.
+    """
     version, settings, shard = _content(stamp, layer)
     refuse_newer(version, layer)
     return settings, shard
 
 
 def refuse_newer(version: int, what: str) -> None:
+    """Refuse a format that a later release wrote.
+
+    Args:
+        version: the saved format version.
+        what: what the error calls the checkpoint.
+    """
     if version > FORMAT_VERSION:
         raise ConfigError(
             f"{what} was saved in format {version}, and this release reads formats up to "
@@ -101,6 +148,15 @@ def refuse_newer(version: int, what: str) -> None:
 
 
 def config_of(stamp: Tensor, layer: str = "the MoE layer") -> MoEConfig:
+    """Rebuild a layer's config.
+
+    Args:
+        stamp: that of whole weights.
+        layer: what errors call the layer.
+
+    Returns:
+        The config, with the options that only affect speed at their defaults.
+    """
     settings, shard = decode(stamp, layer)
     if shard:
         raise ConfigError(f"{layer} holds only one rank's share ({shard}): use save_checkpoint")
@@ -110,7 +166,18 @@ def config_of(stamp: Tensor, layer: str = "the MoE layer") -> MoEConfig:
 
 
 def check(stamp: Tensor, config: MoEConfig, prefix: str = "", shard: Place = None) -> None:
-    """Refuse weights that were trained for another function; warn of a change in training."""
+    """Compare a saved stamp with the layer that loads it. A change in training only warns.
+
+    Args:
+        stamp: the saved one.
+        config: the layer's.
+        prefix: the layer's name in its model.
+        shard: what this rank holds; None for all.
+
+    Raises:
+        ConfigError: the weights are another rank's, or were trained with an option that changes the
+            output and that `MOE_LAYERS_ALLOW_CHANGES` does not name.
+    """
     layer = f"the MoE layer {prefix}".strip()
     (saved, saved_shard), options = decode(stamp, layer), options_of(MoEConfig)
     if saved_shard not in (None, shard):

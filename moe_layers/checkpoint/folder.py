@@ -1,4 +1,4 @@
-"""Our own two formats: the folder that `save_checkpoint` writes, and one merged file."""
+"""The folder that `save_checkpoint` writes: a safetensors file per rank, and a manifest."""
 
 import functools
 import json
@@ -7,32 +7,93 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe_layers.checkpoint.files import raw, safetensors
-from moe_layers.checkpoint.files.raw import DamagedError
-from moe_layers.checkpoint.lazy import Lazy, assembled
-from moe_layers.checkpoint.weights import Weights
-from moe_layers.stamp import FORMAT_VERSION, refuse_newer
+from moe_layers.checkpoint.files import safetensors
+from moe_layers.checkpoint.files.damage import DamagedError, require_size
+from moe_layers.checkpoint.lazy import LazyTensor, assembled
+from moe_layers.checkpoint.weights import PLAIN_PYTORCH, Weights
+from moe_layers.stamp import refuse_newer
 
 MANIFEST = "manifest.json"
 MODEL, OPTIMIZER, RANDOM, STATE = "model/", "optimizer/", "random/", "state"
-_METADATA_KEY = "moe_layers"
 
 
 def folder_of(root: Path, step: int) -> Path:
+    """Name a checkpoint.
+
+    Args:
+        root: the folder of a run's checkpoints.
+        step: the training step.
+
+    Returns:
+        `root/step-NNNNNNNN`.
+    """
     return root / f"step-{step:08d}"
 
 
 def folders_in(root: Path) -> list[Path]:
-    """Newest first."""
+    """List a run's checkpoints.
+
+    Args:
+        root: the folder that holds them; it need not exist.
+
+    Returns:
+        Their folders, newest first.
+    """
     found = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(found, key=lambda path: -int(path.name[5:]))
 
 
-class Folder(NamedTuple):
-    manifest: dict[str, Any]
-    tensors: dict[str, Lazy]
+def file_of(rank: int) -> str:
+    """Name a rank's file.
 
-    def under(self, prefix: str) -> dict[str, Lazy]:
+    Args:
+        rank: its global rank.
+
+    Returns:
+        The file's name.
+    """
+    return f"rank-{rank:05d}.safetensors"
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Recognise a checkpoint, damaged or not.
+
+    Args:
+        folder: any path.
+
+    Returns:
+        Whether `save_checkpoint` wrote it.
+    """
+    return (folder / MANIFEST).exists() or (folder / file_of(0)).exists()
+
+
+def how_to_resume(damaged: Path) -> str:
+    """Say how to resume from an earlier checkpoint.
+
+    Args:
+        damaged: the latest checkpoint.
+
+    Returns:
+        The remedy, for an error message.
+    """
+    return f"move {damaged.name} away"
+
+
+class Folder(NamedTuple):
+    """An open checkpoint: its manifest, and its whole tensors by key."""
+
+    manifest: dict[str, Any]
+    tensors: dict[str, LazyTensor]
+
+    def under(self, prefix: str) -> dict[str, LazyTensor]:
+        """Select a part of the checkpoint.
+
+        Args:
+            prefix: such as `MODEL` or `OPTIMIZER`.
+
+        Returns:
+            Its tensors, by their keys without the prefix.
+        """
         return {
             key.removeprefix(prefix): tensor
             for key, tensor in self.tensors.items()
@@ -41,7 +102,18 @@ class Folder(NamedTuple):
 
 
 def open_folder(folder: Path) -> Folder:
-    raw.require_size(path := folder / MANIFEST, 1)
+    """Open a checkpoint, and check its files' sizes.
+
+    Args:
+        folder: a `step-NNNNNNNN` folder.
+
+    Returns:
+        The manifest and the tensors.
+
+    Raises:
+        DamagedError: a file is missing or truncated.
+    """
+    require_size(path := folder / MANIFEST, 1)
     try:
         manifest = json.loads(path.read_text())
         version = int(manifest["format"])
@@ -51,7 +123,7 @@ def open_folder(folder: Path) -> Folder:
     try:
         files = {}
         for name, facts in manifest["files"].items():
-            raw.require_size(folder / name, facts["bytes"])
+            require_size(folder / name, facts["bytes"])
             files[name] = safetensors.read(folder / name)[0]
         tensors = {
             name: assembled(
@@ -64,11 +136,19 @@ def open_folder(folder: Path) -> Folder:
     return Folder(manifest, tensors)
 
 
-def read_folder(folder: Path) -> Weights:
+def read_weights(folder: Path) -> Weights:
+    """Open a checkpoint for its model alone.
+
+    Args:
+        folder: a `step-NNNNNNNN` folder.
+
+    Returns:
+        The model's whole weights.
+    """
     opened = open_folder(folder)
     manifest = opened.manifest
     return Weights(
-        "pytorch",
+        PLAIN_PYTORCH,
         opened.under(MODEL),
         step=manifest["step"],
         format=f"moe-layers folder, format {manifest['format']}",
@@ -79,6 +159,15 @@ def read_folder(folder: Path) -> Weights:
 
 
 def verify(folder: Path, files: dict[str, Any]) -> None:
+    """Compare files with their CRC-32.
+
+    Args:
+        folder: the checkpoint.
+        files: entries of its manifest's `files`.
+
+    Raises:
+        DamagedError: a checksum is wrong.
+    """
     for name, facts in files.items():
         checksum = 0
         with (folder / name).open("rb") as file:
@@ -86,24 +175,3 @@ def verify(folder: Path, files: dict[str, Any]) -> None:
                 checksum = zlib.crc32(block, checksum)
         if checksum != facts["crc32"]:
             raise DamagedError(f"{folder / name} is corrupt: its checksum is wrong")
-
-
-def read_merged(path: Path) -> Weights:
-    """A safetensors file from elsewhere counts as a plain PyTorch state dict."""
-    tensors, metadata = safetensors.read(path)
-    if _METADATA_KEY not in metadata:
-        return Weights("pytorch", tensors, format="safetensors")
-    facts = json.loads(metadata[_METADATA_KEY])
-    refuse_newer(facts["format"], str(path))
-    name = f"moe-layers safetensors, format {facts['format']}"
-    return Weights(facts["host"], tensors, facts["settings"], facts["step"], name)
-
-
-def write_merged(weights: Weights, path: Path) -> None:
-    facts = {
-        "format": FORMAT_VERSION,
-        "host": weights.host,
-        "step": weights.step,
-        "settings": weights.settings,
-    }
-    safetensors.write(path, weights.tensors, {_METADATA_KEY: json.dumps(facts)})

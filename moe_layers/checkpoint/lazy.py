@@ -1,4 +1,4 @@
-"""Tensors that are read, or worked out, only when they are used. Conversions stream by them."""
+"""Tensors that are read or computed only when they are used, so that conversions stream."""
 
 import ctypes
 import math
@@ -14,58 +14,157 @@ _LARGE = 1 << 22
 
 
 def full_box(shape: Sequence[int], index: Sequence[slice] = ()) -> Box:
+    """Complete an index.
+
+    Args:
+        shape: a tensor's shape.
+        index: slices of its first dimensions, without steps.
+
+    Returns:
+        A slice with a start and a stop for every dimension.
+    """
     cuts = [*index, *[slice(None)] * (len(shape) - len(index))]
     return tuple(slice(*cut.indices(size)[:2]) for cut, size in zip(cuts, shape, strict=True))
 
 
 def shape_of(box: Box) -> tuple[int, ...]:
+    """Measure a box.
+
+    Args:
+        box: a slice with a start and a stop for every dimension.
+
+    Returns:
+        Its shape.
+    """
     return tuple(cut.stop - cut.start for cut in box)
 
 
 @dataclass(frozen=True, eq=False)
-class Lazy:
+class LazyTensor:
+    """A tensor's shape and dtype, and a way to get any box of its values.
+
+    Attributes:
+        shape: that of the whole tensor.
+        dtype: its dtype.
+        fetch: given a box that is not empty, returns its values on the CPU. They may be a view of
+            the source, and must not be changed.
+    """
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     fetch: Callable[[Box], Tensor]
 
     @staticmethod
-    def of(tensor: Tensor) -> "Lazy":
-        return Lazy(tuple(tensor.shape), tensor.dtype, lambda box: tensor.detach()[box].cpu())
+    def of(tensor: Tensor) -> "LazyTensor":
+        """Wrap a tensor that is in memory.
+
+        Args:
+            tensor: on any device.
+
+        Returns:
+            A lazy tensor that copies to the CPU only what is read.
+        """
+        return LazyTensor(tuple(tensor.shape), tensor.dtype, lambda box: tensor.detach()[box].cpu())
 
     def read(self, index: Sequence[slice] = ()) -> Tensor:
-        return self.fetch(full_box(self.shape, index))
+        """Get the values.
+
+        Args:
+            index: slices of the first dimensions; by default everything.
+
+        Returns:
+            A CPU tensor, which must not be changed.
+        """
+        if 0 in shape_of(box := full_box(self.shape, index)):
+            return torch.empty(shape_of(box), dtype=self.dtype)
+        # Writers copy the bytes, which do not show a view's pending conjugation or sign.
+        return self.fetch(box).resolve_conj().resolve_neg()
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size in bytes."""
         return self.numel * self.dtype.itemsize
 
-    def at(self, row: int) -> "Lazy":
-        first = slice(row, row + 1)
-        return Lazy(self.shape[1:], self.dtype, lambda box: self.fetch((first, *box))[0])
+    def at(self, row: int) -> "LazyTensor":
+        """Select one row.
 
-    def rows(self, start: int, stop: int) -> "Lazy":
+        Args:
+            row: an index into dimension 0.
+
+        Returns:
+            `tensor[row]`, lazily.
+        """
+        first = slice(row, row + 1)
+        return LazyTensor(self.shape[1:], self.dtype, lambda box: self.fetch((first, *box))[0])
+
+    def rows(self, start: int, stop: int) -> "LazyTensor":
+        """Select consecutive rows.
+
+        Args:
+            start: the first.
+            stop: one past the last.
+
+        Returns:
+            `tensor[start:stop]`, lazily.
+        """
+
         def fetch(box: Box) -> Tensor:
             return self.fetch((slice(start + box[0].start, start + box[0].stop), *box[1:]))
 
-        return Lazy((stop - start, *self.shape[1:]), self.dtype, fetch)
+        return LazyTensor((stop - start, *self.shape[1:]), self.dtype, fetch)
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Lazy":
+    def map(self, function: Callable[[Tensor], Tensor]) -> "LazyTensor":
+        """Apply a function, as `derived` does.
+
+        Args:
+            function: takes the whole tensor.
+
+        Returns:
+            Its result, lazily.
+        """
         return derived(function, self)
 
 
-def derived(function: Callable[..., Tensor], *inputs: Lazy) -> Lazy:
+@dataclass(frozen=True)
+class UnreadableTensor:
+    """A sparse or quantized tensor in a file, or a DTensor. It is refused by name if it is used."""
+
+    kind: str
+
+
+def derived(function: Callable[..., Tensor], *inputs: LazyTensor) -> LazyTensor:
+    """Compute a tensor from others. Each read of it reads all of the inputs.
+
+    Args:
+        function: takes the inputs as tensors. It must work on the meta device too.
+        inputs: its arguments.
+
+    Returns:
+        Its result, lazily.
+    """
     like = function(*(torch.empty(one.shape, dtype=one.dtype, device="meta") for one in inputs))
-    return Lazy(
+    return LazyTensor(
         tuple(like.shape), like.dtype, lambda box: function(*(one.read() for one in inputs))[box]
     )
 
 
-def assembled(shape: Sequence[int], pieces: Iterable[tuple[Sequence[int], Lazy]]) -> Lazy:
-    """From pieces with their first corners. Only those that a read touches are loaded."""
+def assembled(
+    shape: Sequence[int], pieces: Iterable[tuple[Sequence[int], LazyTensor]]
+) -> LazyTensor:
+    """Put a tensor together from pieces. A read loads only those that it touches.
+
+    Args:
+        shape: that of the whole tensor.
+        pieces: each with the index of its first element in the whole.
+
+    Returns:
+        The whole tensor, lazily.
+    """
     placed = list(pieces)
     dtype = placed[0][1].dtype
 
@@ -83,7 +182,7 @@ def assembled(shape: Sequence[int], pieces: Iterable[tuple[Sequence[int], Lazy]]
             _return_freed_memory()
         return result
 
-    return Lazy(tuple(shape), dtype, fetch)
+    return LazyTensor(tuple(shape), dtype, fetch)
 
 
 def _return_freed_memory() -> None:
@@ -96,7 +195,16 @@ def _shifted(ranges: list[tuple[int, int]], origin: Sequence[int]) -> Box:
     return tuple(slice(a - at, b - at) for (a, b), at in zip(ranges, origin, strict=True))
 
 
-def concatenated(parts: Sequence[Lazy], dim: int = 0) -> Lazy:
+def concatenated(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+    """Join tensors, as `torch.cat` does.
+
+    Args:
+        parts: equal in shape but for `dim`.
+        dim: a dimension, counted from 0.
+
+    Returns:
+        The joined tensor, lazily.
+    """
     shape, pieces = [*parts[0].shape], []
     shape[dim] = 0
     for part in parts:
@@ -105,8 +213,17 @@ def concatenated(parts: Sequence[Lazy], dim: int = 0) -> Lazy:
     return assembled(shape, pieces)
 
 
-def stacked(parts: Sequence[Lazy]) -> Lazy:
-    def with_axis(part: Lazy) -> Lazy:
-        return Lazy((1, *part.shape), part.dtype, lambda box: part.fetch(box[1:])[None])
+def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
+    """Stack tensors, as `torch.stack` does.
+
+    Args:
+        parts: equal in shape.
+
+    Returns:
+        A tensor of shape [len(parts), ...], lazily.
+    """
+
+    def with_axis(part: LazyTensor) -> LazyTensor:
+        return LazyTensor((1, *part.shape), part.dtype, lambda box: part.fetch(box[1:])[None])
 
     return concatenated([with_axis(part) for part in parts])

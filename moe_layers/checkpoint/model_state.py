@@ -158,3 +158,33 @@ def gather(
         for here, there in theirs.pieces():
             whole[there] = part[here]
     return whole
+
+
+def names_of_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+    """Name what an optimizer trains.
+
+    Args:
+        model: holds all of those parameters.
+        optimizer: any optimizer.
+
+    Returns:
+        For each parameter group, the plain names of its parameters.
+    """
+    names: dict[Tensor, str] = {
+        weight: plain_name(name) for name, weight in model.named_parameters()
+    }
+    if any(p not in names for group in optimizer.param_groups for p in group["params"]):
+        raise ConfigError(
+            "the optimizer trains a tensor that is not in the model: pass one module that holds "
+            "them all, such as an nn.ModuleDict"
+        )
+    return [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
+
+
+def generators() -> dict[str, Any]:
+    """List the random generators that dropout and the router's noise draw from.
+
+    Returns:
+        By device type, the module that has `get_rng_state` and `set_rng_state`.
+    """
+    return {"cpu": torch} | ({"cuda": torch.cuda} if torch.cuda.is_initialized() else {})

@@ -6,68 +6,38 @@ import json
 import operator
 import os
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_layers import stamp
-from moe_layers.checkpoint import folder as own
+from moe_layers.checkpoint import folder as folders
 from moe_layers.checkpoint import model_state
+from moe_layers.checkpoint.collectives import on_every_rank
 from moe_layers.checkpoint.files import atomic, safetensors
-from moe_layers.checkpoint.lazy import Lazy, full_box
-from moe_layers.checkpoint.model_state import by_plain_name, plain_name, unwrapped
+from moe_layers.checkpoint.lazy import LazyTensor, full_box
+from moe_layers.checkpoint.model_state import (
+    by_plain_name,
+    generators,
+    names_of_parameters,
+    unwrapped,
+)
 from moe_layers.options import ConfigError
 from moe_layers.parallel.groups import rank_in
 from moe_layers.parallel.shard import ParameterShard, split_parameters
 
-Result = TypeVar("Result")
 
-
-def on_every_rank(action: Callable[[], Result]) -> list[Result]:
-    """All ranks' results. If one fails, all raise, and none is left waiting."""
-    if not dist.is_initialized():
-        return [action()]
-    outcomes: list[Any] = [None] * dist.get_world_size()
-    try:
-        result = action()
-    except Exception as error:
-        dist.all_gather_object(outcomes, (f"{type(error).__name__}: {error}", None))
-        raise
-    dist.all_gather_object(outcomes, (None, result))
-    for rank, (failure, _) in enumerate(outcomes):
-        if failure:
-            raise RuntimeError(f"rank {rank} failed with the checkpoint: {failure}")
-    return [result for _, result in outcomes]
-
-
-def names_of_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
-    names: dict[Tensor, str] = {
-        weight: plain_name(name) for name, weight in model.named_parameters()
-    }
-    if any(p not in names for group in optimizer.param_groups for p in group["params"]):
-        raise ConfigError(
-            "the optimizer trains a tensor that is not in the model: pass one module that holds "
-            "them all, such as an nn.ModuleDict"
-        )
-    return [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
-
-
-def generators() -> dict[str, Any]:
-    """The modules whose `get_rng_state` dropout and the router's noise depend on."""
-    return {"cpu": torch} | ({"cuda": torch.cuda} if torch.cuda.is_initialized() else {})
-
-
-class _Share:
-    """What this rank writes."""
+class _RankFile:
+    """The tensors that this rank writes, and their entries in the manifest."""
 
     def __init__(self) -> None:
         self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self.file = f"rank-{self.rank:05d}.safetensors"
-        self.tensors: dict[str, Lazy] = {}
+        self.file = folders.file_of(self.rank)
+        self.tensors: dict[str, LazyTensor] = {}
         self.entries: dict[str, dict[str, Any]] = {}
 
     def add(
@@ -85,7 +55,7 @@ class _Share:
             return
         if tensor.shape != shard.shape:
             raise ConfigError(
-                f"{key} is not shaped like its parameter, so no other layout could use it: "
+                f"{key} is not shaped like its parameter, so it cannot be resharded: "
                 "use an optimizer that keeps a number for each weight, such as AdamW"
             )
         for here, there in shard.pieces() if rank_in(shard.groups.replica) == 0 else ():
@@ -95,17 +65,17 @@ class _Share:
         pieces = self.entries.setdefault(key, {"shape": [*shape], "pieces": []})["pieces"]
         name = f"{key}#{len(pieces)}"
         pieces.append((self.file, name, [cut.start for cut in full_box(shape, place)]))
-        self.tensors[name] = Lazy.of(tensor)
+        self.tensors[name] = LazyTensor.of(tensor)
 
 
-def _share(model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any) -> _Share:
-    share, weights = _Share(), by_plain_name(model.state_dict())
+def _rank_file(model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any) -> _RankFile:
+    contents, weights = _RankFile(), by_plain_name(model.state_dict())
     weights |= model_state.whole_stamps(weights)
     shards = by_plain_name(model_state.split_keys(model))
     state: dict[str, Any] = {"extra": extra, "model": {}, "optimizer": None}
     for name, value in weights.items():
         if isinstance(value, Tensor):
-            share.add(own.MODEL + name, value, shards.get(name))
+            contents.add(folders.MODEL + name, value, shards.get(name))
         else:
             state["model"][name] = value
     if optimizer is not None:
@@ -116,8 +86,8 @@ def _share(model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any
         for index, values in packed["state"].items():
             for kind, value in values.items():
                 if isinstance(value, Tensor):
-                    share.add(
-                        f"{own.OPTIMIZER}{flat[index]}/{kind}", value, split.get(trained[index])
+                    contents.add(
+                        f"{folders.OPTIMIZER}{flat[index]}/{kind}", value, split.get(trained[index])
                     )
                 else:
                     others.setdefault(flat[index], {})[kind] = value
@@ -128,9 +98,11 @@ def _share(model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any
             "others": others,
         }
     for device, module in generators().items():
-        share.add(f"{own.RANDOM}{share.rank}/{device}", module.get_rng_state(), of_rank=True)
-    share.add(own.STATE, _serialized(state))
-    return share
+        contents.add(
+            f"{folders.RANDOM}{contents.rank}/{device}", module.get_rng_state(), of_rank=True
+        )
+    contents.add(folders.STATE, _serialized(state))
+    return contents
 
 
 def _serialized(state: dict[str, Any]) -> Tensor:
@@ -156,14 +128,25 @@ def save_checkpoint(
     *,
     keep: int | None = None,
 ) -> Path:
-    """Write `root/step-N`, which opens on any layout. Call it on every rank.
+    """Save a run, so that it resumes on any parallel layout. Call it on every rank.
 
-    `extra` is rank 0's: the schedule's state, the place in the data. `keep` deletes all but that
-    many of the checkpoints up to this step, once this one is whole.
+    The checkpoint appears whole or not at all. If one rank fails, all raise.
+
+    Args:
+        root: the folder of the run's checkpoints. All ranks must see it.
+        step: the training step, which no checkpoint in `root` has yet.
+        model: the whole model, wrapped or not.
+        optimizer: saved too, if given. Where experts are split, its state must be elementwise.
+        extra: tensors, numbers, text, lists and dicts, such as the schedule's state and the place
+            in the data. Rank 0's is saved.
+        keep: once this checkpoint is whole, delete all but this many of those up to `step`.
+
+    Returns:
+        The checkpoint's folder, `root/step-NNNNNNNN`.
     """
     if (step := operator.index(step)) < 0 or (keep is not None and keep < 1):
         raise ConfigError(f"step={step}, keep={keep} is not allowed: use step >= 0 and keep >= 1")
-    model, folder = unwrapped(model), own.folder_of(Path(root).expanduser(), step)
+    model, folder = unwrapped(model), folders.folder_of(Path(root).expanduser(), step)
     draft, leads = atomic.draft_of(folder), not dist.is_initialized() or dist.get_rank() == 0
 
     def prepare() -> None:
@@ -175,16 +158,16 @@ def save_checkpoint(
             draft.mkdir(parents=True)
 
     def write() -> tuple[str, dict[str, int], dict[str, Any]]:
-        share = _share(model, optimizer, dict(extra or {}))
-        checksum = safetensors.write(path := draft / share.file, share.tensors, {})
+        contents = _rank_file(model, optimizer, dict(extra or {}))
+        checksum = safetensors.write(path := draft / contents.file, contents.tensors, {})
         atomic.flush(path)
-        return share.file, {"bytes": path.stat().st_size, "crc32": checksum}, share.entries
+        return contents.file, {"bytes": path.stat().st_size, "crc32": checksum}, contents.entries
 
-    def publish(shares: list[Any]) -> None:
+    def publish(written: list[Any]) -> None:
         if leads:
-            (draft / own.MANIFEST).write_text(json.dumps(_manifest(model, step, shares)))
+            (draft / folders.MANIFEST).write_text(json.dumps(_manifest(model, step, written)))
             atomic.publish(draft, folder)
-            earlier = own.folders_in(folder.parent)
+            earlier = folders.folders_in(folder.parent)
             for old in earlier[earlier.index(folder) + keep :] if keep else ():
                 atomic.remove(old.rename(atomic.draft_of(old)))
 
@@ -197,15 +180,15 @@ def save_checkpoint(
     return folder
 
 
-def _manifest(model: nn.Module, step: int, shares: list[Any]) -> dict[str, Any]:
+def _manifest(model: nn.Module, step: int, written: list[Any]) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
-    for _, _, entries in shares:
+    for _, _, entries in written:
         for key, entry in entries.items():
             tensors.setdefault(key, entry | {"pieces": []})["pieces"] += entry["pieces"]
     return {
         "format": stamp.FORMAT_VERSION,
         "step": step,
         "layout": model_state.layout_of(model),
-        "files": {file: facts for file, facts, _ in shares},
+        "files": {file: facts for file, facts, _ in written},
         "tensors": tensors,
     }

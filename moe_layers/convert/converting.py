@@ -1,114 +1,86 @@
 """From any checkpoint to any format that can hold its model. The source is only read."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
-from moe_layers.checkpoint import folder as own
-from moe_layers.checkpoint.files import atomic, torch_save
-from moe_layers.checkpoint.weights import Pile, Weights
-from moe_layers.convert import finding
-from moe_layers.convert.formats import (
-    deepspeed,
-    fairseq,
-    fairseq_branches,
-    megatron,
-    transformers,
-    tutel,
-)
+from moe_layers.checkpoint.files import atomic
+from moe_layers.checkpoint.weights import Weights
+from moe_layers.convert.finding import Found, explaining_damage, find
+from moe_layers.convert.host_flags import host_flags
 from moe_layers.convert.options import Options, parsed
+from moe_layers.convert.protocol import Format
+from moe_layers.convert.registry import writers
 from moe_layers.convert.upcycling import upcycled
 from moe_layers.options import ConfigError
 
 Name = str | os.PathLike[str]
 
 
-def _read_state_dict(path: Path) -> Weights:
-    if not (tensors := tutel.state_dict_in(torch_save.read(path))):
-        raise ConfigError(f"{path} holds no state dict: give a checkpoint of a model")
-    return Weights(
-        "pytorch", Pile(tensors, path).rest(), format="PyTorch state dict",
-        verify=lambda: torch_save.verify(path),
-    )  # fmt: skip
+def read_verified(source: Found, options: Options | None = None) -> Weights:
+    """Open a checkpoint and compare its checksums, or its damage would pass into a fresh target.
 
+    Args:
+        source: what `find` returned.
+        options: the layers' options by path, for a format that does not store them.
 
-_READERS: dict[str, Callable[[Path], Weights]] = {
-    "pytorch": own.read_folder,
-    "safetensors": own.read_merged,
-    "state dict": _read_state_dict,
-    "fairseq": fairseq.read,
-    "fairseq branch": fairseq_branches.read,
-    "megatron": megatron.read,
-    "transformers": transformers.read,
-}
-_READERS_WITH_OPTIONS = {"tutel": tutel.read, "deepspeed": deepspeed.read}
-# Name -> the host whose model it holds (None: any), and its writer.
-_WRITERS: dict[str, tuple[str | None, Callable[[Weights, Path], None]]] = {
-    "safetensors": (None, own.write_merged),
-    "fairseq": ("fairseq", fairseq.write),
-    "megatron": ("megatron", megatron.write),
-    "transformers": ("megatron", transformers.write),
-}
-
-
-def read(kind: str, path: Path, options: Options | None = None) -> Weights:
-    """Compares the checksums too, or a corrupt source would become a target that looks whole."""
-    if options and kind not in _READERS_WITH_OPTIONS:
-        raise ConfigError(f"{min(options)} cannot be given: a {kind} checkpoint has its own")
-    with finding.naming_a_whole_one(kind, path, thoroughly=True):
-        with_options = _READERS_WITH_OPTIONS.get(kind)
-        weights = with_options(path, options) if with_options else _READERS[kind](path)
+    Returns:
+        The model's weights.
+    """
+    format, path = source
+    if options and not format.takes_options:
+        raise ConfigError(f"{min(options)} cannot be given: a {format.name} checkpoint has its own")
+    with explaining_damage(format, path, checksums=True):
+        weights = format.read(path, options)
         if weights.verify:
             weights.verify()
     return weights
 
 
-def _check_target(source: Path, target: Path, overwrite: bool) -> None:
-    inside, around = source.resolve(), target.resolve()
-    if inside.is_relative_to(around) or around.is_relative_to(inside):
+def _check_target(source: Found, target: Path, overwrite: bool) -> None:
+    ours, theirs = source.path.resolve(), target.resolve()
+    if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
         raise ConfigError(f"{target} overlaps the source, which is never changed: name another")
-    if target.is_file() and around.parent == inside.parent and _is_of_a_set(source, target):
+    beside = target.is_file() and theirs.parent == ours.parent
+    if beside and source.format.is_part(source.path, target):
         raise ConfigError(f"{target} is a part of the source, which is never changed: name another")
     if not target.exists():
         return
     if not overwrite:
         raise ConfigError(f"{target} exists: name another, or allow it with --overwrite")
-    written = {megatron.TRACKER, megatron.RELEASE, "config.json", "model.safetensors"}
+    written = {name for format in writers().values() for name in format.folder_entries}
     if target.is_dir() and (others := {entry.name for entry in target.iterdir()} - written):
         raise ConfigError(
             f"{target} is a folder of other things, such as {min(others)}: name another"
         )
 
 
-def _is_of_a_set(source: Path, file: Path) -> bool:
-    if tutel.is_pattern(source):
-        return file.match(source.name.replace("{rank}", "*").replace("{size}", "*"))
-    return fairseq_branches.is_part(file) and fairseq_branches.shared_file(file).name == source.name
+def _writer_by_suffix(target: Path) -> Format:
+    by_suffix = {format.suffix: format for format in writers().values()}
+    return by_suffix.get(target.suffix, by_suffix[""])
 
 
-def _write(weights: Weights, target: Path, to: str | None) -> list[str]:
-    to = to or {".safetensors": "safetensors", ".pt": "fairseq"}.get(target.suffix, "megatron")
-    if to not in _WRITERS:
-        raise ConfigError(f"to={to!r} is not allowed: use one of {', '.join(_WRITERS)}")
-    host, write = _WRITERS[to]
-    if host not in (None, weights.host):
-        fitting = [name for name, (of, _) in _WRITERS.items() if of in (None, weights.host)]
+def _writer_named(name: str) -> Format:
+    if name not in (known := writers()):
+        raise ConfigError(f"to={name!r} is not allowed: use one of {', '.join(known)}")
+    return known[name]
+
+
+def _write(weights: Weights, target: Path, format: Format) -> list[str]:
+    if format.host not in (None, weights.host):
+        fitting = [name for name, one in writers().items() if one.host in (None, weights.host)]
         raise ConfigError(
-            f"this is a {weights.host} model, which {to} cannot hold: use --to "
-            + " or ".join(fitting)
+            f"this is a {weights.host} model, which {format.name} cannot hold: "
+            f"use --to {' or '.join(fitting)}"
         )
-    if to == "safetensors" and target.suffix != ".safetensors":
-        raise ConfigError(f"{target} would not be recognised: end its name in .safetensors")
-    layers = weights.layers  # refuses a newer format before anything is written
+    format.check_target(target)
+    _ = weights.layers  # refuses a newer stamp before anything is written
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with atomic.replacing(target) as draft:
-            write(weights, draft)
+            format.write(weights, draft)
     except (OSError, RuntimeError) as error:
         raise ConfigError(f"{target} could not be written ({error}): nothing is changed") from None
-    if to == "megatron":
-        return megatron.flags(weights)
-    return fairseq.flags(weights) if to == "fairseq" and layers else []
+    return host_flags(weights) if format.needs_flags(weights) else []
 
 
 def convert_checkpoint(
@@ -119,17 +91,29 @@ def convert_checkpoint(
     options: Options | None = None,
     overwrite: bool = False,
 ) -> list[str]:
-    """Write the weights of `source` as `target`. Returns the flags that the host needs for them.
+    """Write a checkpoint's weights in another format, one tensor at a time.
 
-    `to` is safetensors, fairseq, megatron or transformers; by default the first for a name that
-    ends in .safetensors, the second for .pt, and else the third. `options` are the layer's, by
-    path, where the source (Tutel's or DeepSpeed's) does not hold them.
+    Args:
+        source: a checkpoint of any registered format, or a folder of several (for its latest).
+        target: the file or folder to write. It appears whole or not at all.
+        to: safetensors, fairseq, megatron, transformers, or a format that was added. By default a
+            name that ends in .safetensors gets the first, .pt the second, and any other the third.
+        options: the layers' options by path, where the source (Tutel's or DeepSpeed's) lacks them.
+        overwrite: whether an existing target is replaced.
+
+    Returns:
+        The flags with which the target's host builds the model, if it needs any.
+
+    Raises:
+        ConfigError: the source is damaged, or the target cannot hold its model.
     """
-    (kind, path), target = finding.find(source), Path(target).expanduser()
-    _check_target(path, target, overwrite)
-    if to is None and kind == "megatron" and target.suffix != ".safetensors":
-        raise ConfigError("say what to make of it: add --to transformers, or --to megatron")
-    return _write(read(kind, path, parsed(options or {})), target, to)
+    found, target = find(source), Path(target).expanduser()
+    _check_target(found, target, overwrite)
+    format = _writer_named(to) if to else _writer_by_suffix(target)
+    if not to and not format.suffix and format is found.format:
+        names = [name for name, one in writers().items() if one.host == format.host]
+        raise ConfigError(f"say what to make of it: add --to {', or --to '.join(names[::-1])}")
+    return _write(read_verified(found, parsed(options or {})), target, format)
 
 
 def upcycle_checkpoint(
@@ -141,11 +125,23 @@ def upcycle_checkpoint(
     seed: int = 1,
     overwrite: bool = False,
 ) -> list[str]:
-    """Make a dense checkpoint of either host an MoE one. Returns the flags that the host needs.
+    """Turn a host's dense checkpoint into an MoE one whose experts start from the dense weights.
 
-    `options` are the layer's, by path: `num_experts` at least. `seed` draws the routers.
+    Args:
+        source: a dense checkpoint of fairseq or Megatron, or a folder of several.
+        target: written in the host's format, or as one file if its name ends in .safetensors.
+        options: the MoE layers' options by path; `num_experts` at least.
+        every: layer i gets experts when `(i + 1) % every == 0`.
+        seed: draws the routers.
+        overwrite: whether an existing target is replaced.
+
+    Returns:
+        The flags with which the host builds the new model.
     """
-    (kind, path), target = finding.find(source), Path(target).expanduser()
-    _check_target(path, target, overwrite)
-    weights = upcycled(read(kind, path), parsed(options), every, seed)
-    return _write(weights, target, None if target.suffix == ".safetensors" else weights.host)
+    found, target = find(source), Path(target).expanduser()
+    _check_target(found, target, overwrite)
+    weights = upcycled(read_verified(found), parsed(options), every, seed)
+    format = _writer_by_suffix(target)
+    if format.host is not None:
+        format = _writer_named(weights.host)
+    return _write(weights, target, format)

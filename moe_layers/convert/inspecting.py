@@ -10,27 +10,43 @@ from pathlib import Path
 
 from moe_layers import stamp
 from moe_layers.config import MoEConfig
-from moe_layers.convert import converting, finding
-from moe_layers.convert.formats import fairseq, megatron
+from moe_layers.convert.converting import read_verified
+from moe_layers.convert.finding import find
+from moe_layers.convert.host_flags import host_flags
 from moe_layers.options import as_text, flatten, options_of
 
 _EXPERTS = r"(^|\.)experts\.(experts\.|w_in|w_out|in_proj|out_proj)"
-_FLAGS = {"fairseq": fairseq.flags, "megatron": megatron.flags}
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """What `inspect_checkpoint` found. `str` gives the table that `moe-layers inspect` prints.
+
+    Attributes:
+        path: the checkpoint itself, if a folder of several was given.
+        format: its format and version.
+        step: the training step, if it is recorded.
+        layout: the parallel sizes that it was saved with, as far as they are recorded.
+        layers: the config of each MoE layer that has a version stamp, by the layer's name.
+        parameters: the number of elements in its floating-point tensors.
+        expert_parameters: how many of those are in routed experts.
+        weight_bytes: the size of the model's tensors.
+        optimizer_bytes: the size of the optimizer's state.
+        flags: the words with which its host builds the model.
+        checksums: whether it has any. Without them only the files' sizes were checked.
+    """
+
     path: Path
     format: str
     step: int | None
-    layout: Mapping[str, int]  # that it was saved on, as far as it says
-    layers: Mapping[str, MoEConfig]  # by their names
+    layout: Mapping[str, int]
+    layers: Mapping[str, MoEConfig]
     parameters: int
     expert_parameters: int
     weight_bytes: int
     optimizer_bytes: int
-    flags: Sequence[str]  # that build the model in its host
-    checksums: bool  # whether it has any; else only its files' sizes could be checked
+    flags: Sequence[str]
+    checksums: bool
 
     def __str__(self) -> str:
         alike = defaultdict(list)
@@ -72,13 +88,22 @@ def _stated(config: MoEConfig) -> str:
 
 
 def inspect_checkpoint(path: str | os.PathLike[str]) -> Inspection:
-    """Reads every byte. If the checkpoint is not whole, the error names the file."""
-    kind, found = finding.find(path)
-    weights = converting.read(kind, found)
+    """Describe a checkpoint, and compare all of its checksums.
+
+    Args:
+        path: a checkpoint of any registered format, or a folder of several (for its latest).
+
+    Returns:
+        What it holds.
+
+    Raises:
+        ConfigError: it is not whole. The message names the file.
+    """
+    weights = read_verified(found := find(path))
     floats = {key: t for key, t in weights.tensors.items() if t.dtype.is_floating_point}
     floats = {key: t for key, t in floats.items() if not key.endswith(stamp.KEY)}
     return Inspection(
-        found,
+        found.path,
         weights.format,
         weights.step,
         weights.layout,
@@ -87,6 +112,6 @@ def inspect_checkpoint(path: str | os.PathLike[str]) -> Inspection:
         sum(tensor.numel for key, tensor in floats.items() if re.search(_EXPERTS, key)),
         sum(tensor.nbytes for tensor in weights.tensors.values()),
         weights.optimizer_bytes,
-        _FLAGS[weights.host](weights) if weights.host in _FLAGS else [],
+        host_flags(weights),
         weights.verify is not None,
     )

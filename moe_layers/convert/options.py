@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from moe_layers import presets
-from moe_layers.checkpoint.lazy import Lazy
-from moe_layers.checkpoint.weights import Pile, stamped
+from moe_layers.checkpoint.lazy import LazyTensor
+from moe_layers.checkpoint.weights import TensorPool, stamped
 from moe_layers.config import MoEConfig
 from moe_layers.experts.module import Experts
 from moe_layers.options import ConfigError, options_of, suggest, unflatten
@@ -15,7 +15,15 @@ Options = Mapping[str, Any]  # by path
 
 
 def parsed(options: Options) -> dict[str, Any]:
-    """A value may be text, as from a command line. A path may start with `moe.`, as in a recipe."""
+    """Check the options that a user gave.
+
+    Args:
+        options: by path, which may start with `moe.` as in a recipe. A value may be text, as from a
+            command line.
+
+    Returns:
+        The typed values, by their paths in `MoEConfig`.
+    """
     known, values = options_of(MoEConfig) | {"preset": presets.PRESET}, {}
     for key, value in options.items():
         if (path := key.removeprefix("moe.")) not in known:
@@ -28,7 +36,16 @@ def parsed(options: Options) -> dict[str, Any]:
 
 
 def config_from(preset: str | None, facts: Options, options: Options) -> MoEConfig:
-    """`facts` are what the checkpoint shows."""
+    """Build a layer's config, and refuse an option that contradicts the checkpoint.
+
+    Args:
+        preset: the defaults, unless `options` name another preset.
+        facts: the options that the checkpoint shows, by path.
+        options: the user's, by path.
+
+    Returns:
+        The config.
+    """
     for path in facts.keys() & options.keys():
         if facts[path] != options[path]:
             raise ConfigError(
@@ -38,9 +55,20 @@ def config_from(preset: str | None, facts: Options, options: Options) -> MoEConf
 
 
 def checked_layer(
-    preset: str, prefix: str, found: dict[str, Lazy], facts: Options, options: Options | None
-) -> dict[str, Lazy]:
-    """A peer's layer under `prefix`, with a stamp unless `options` is None."""
+    preset: str, prefix: str, found: dict[str, LazyTensor], facts: Options, options: Options | None
+) -> dict[str, LazyTensor]:
+    """Check a layer from another library against the user's options, and stamp it.
+
+    Args:
+        preset: that library's defaults.
+        prefix: the start of the layer's keys.
+        found: its tensors, under the keys of `MoE.state_dict()`.
+        facts: the options that the checkpoint shows, by path, apart from the sizes.
+        options: the user's. None, when only inspecting, leaves the layer unchecked and unstamped.
+
+    Returns:
+        The tensors and the stamp, under `prefix`.
+    """
     tensors = {prefix + name: tensor for name, tensor in found.items()}
     if options is None:
         return tensors
@@ -54,7 +82,7 @@ def checked_layer(
     config = config_from(
         preset, {**facts, **sizes, "bias": "experts.in_proj.bias" in found}, options
     )
-    pile = Pile(tensors, f"the checkpoint (as read with activation={config.activation})")
+    pool = TensorPool(tensors, f"the checkpoint (as read with activation={config.activation})")
     for name, parameter in Experts(config, Groups(), device="meta").named_parameters():
-        pile.take(f"{prefix}experts.{name}", parameter.shape)
+        pool.take(f"{prefix}experts.{name}", parameter.shape)
     return tensors | stamped(prefix, config)

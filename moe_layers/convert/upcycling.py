@@ -3,16 +3,16 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_layers.checkpoint.lazy import Lazy, concatenated, stacked
-from moe_layers.checkpoint.weights import Pile, Weights, refuse_features, stamped
+from moe_layers.checkpoint.lazy import LazyTensor, concatenated, stacked
+from moe_layers.checkpoint.weights import TensorPool, Weights, stamped
 from moe_layers.config import MoEConfig
-from moe_layers.convert.formats import fairseq, megatron
 from moe_layers.convert.options import Options, config_from
+from moe_layers.convert.protocol import Upcycling
+from moe_layers.convert.registry import formats
 from moe_layers.layer import MoE
 from moe_layers.options import ConfigError
 from moe_layers.parallel.shard import shards_in
@@ -31,12 +31,12 @@ def _slices(config: MoEConfig, dense_width: int) -> int:
     return slices
 
 
-def _experts(config: MoEConfig, dense: Mapping[str, Lazy]) -> dict[str, Lazy]:
+def _experts(config: MoEConfig, dense: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Expert e is slice `e % slices`. Whole sets whose scores sum to 1 give the dense output."""
     full, hidden, scale = dense["w_out"].shape[1], config.hidden_dim, config.routing.scale
     slices = _slices(config, full)
 
-    def part(name: str, number: int) -> Lazy:
+    def part(name: str, number: int) -> LazyTensor:
         start, tensor = number * hidden, dense[name]
         if name == "w_out":
             return tensor.map(lambda w: w[:, start : start + hidden] * (slices / scale))
@@ -52,7 +52,7 @@ def _experts(config: MoEConfig, dense: Mapping[str, Lazy]) -> dict[str, Lazy]:
 
 
 @torch.no_grad()
-def _silence_the_rest(layer: MoE, slices: int) -> None:
+def _match_dense_output(layer: MoE, slices: int) -> None:
     """The slices of one copy score alike, so they are chosen together. A shared expert adds 0."""
     for weight in (layer.router.weight, layer.router.bias):
         if weight is not None:
@@ -61,39 +61,50 @@ def _silence_the_rest(layer: MoE, slices: int) -> None:
         layer.shared.expert.w_out.zero_()
 
 
-def _take_dense(pile: Pile, keys: Mapping[str, str], config: MoEConfig) -> dict[str, Lazy]:
-    width, full = config.model_dim, pile.shape(keys["w_out"])[-1]
+def _take_dense(
+    pool: TensorPool, keys: Mapping[str, str], config: MoEConfig
+) -> dict[str, LazyTensor]:
+    width, full = config.model_dim, pool.shape(keys["w_out"])[-1]
     rows = full * (1 + config.gated)
     shapes = {"w_in": (rows, width), "w_out": (width, full)}
     biases = {"in_proj.bias": (rows,), "out_proj.bias": (width,)} if config.bias else {}
-    return {name: pile.take(keys[name], shape) for name, shape in (shapes | biases).items()}
+    return {name: pool.take(keys[name], shape) for name, shape in (shapes | biases).items()}
 
 
 @torch.no_grad()
 def upcycle(
     layer: MoE, w_in: Tensor, w_out: Tensor, b_in: Tensor | None = None, b_out: Tensor | None = None
 ) -> MoE:
-    """Fill a new layer's experts from a dense feed-forward, and return the layer.
+    """Fill a new layer's experts from a dense feed-forward of width H.
 
-    The weights are shaped as in `nn.Linear`; with a gate, `w_in` has its rows first. If
-    `hidden_dim` is the dense width, each expert is a copy. If it divides that, each is a slice.
+    If the layer's `hidden_dim` is H, each expert is a copy. If it divides H, each is a slice.
+
+    Args:
+        layer: on any parallel layout. It is changed in place.
+        w_in: [H, model_dim]; for a gated activation [2 H, model_dim], with the gate rows first.
+        w_out: [model_dim, H].
+        b_in: one value for each row of `w_in`, if the layer has biases.
+        b_out: [model_dim], if the layer has biases.
+
+    Returns:
+        `layer`.
     """
     names = {"w_in": "w_in", "w_out": "w_out", "in_proj.bias": "b_in", "out_proj.bias": "b_out"}
     given = {"w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
     if layer.config.bias != (b_in is not None or b_out is not None):
         raise ConfigError(f"bias={layer.config.bias} does not suit these weights: use the other")
-    tensors = {name: Lazy.of(tensor) for name, tensor in given.items() if tensor is not None}
-    dense = _take_dense(Pile(tensors, "the dense feed-forward"), names, layer.config)
+    tensors = {name: LazyTensor.of(tensor) for name, tensor in given.items() if tensor is not None}
+    dense = _take_dense(TensorPool(tensors, "the dense feed-forward"), names, layer.config)
     shards = shards_in(layer)
     for name, whole in _experts(layer.config, dense).items():
         parameter = layer.experts.get_parameter(name)
         for here, there in shards[parameter].pieces():
             parameter[here] = whole.read(there)
-    _silence_the_rest(layer, _slices(layer.config, w_out.shape[1]))
+    _match_dense_output(layer, _slices(layer.config, w_out.shape[1]))
     return layer
 
 
-def _new_layer(config: MoEConfig, dense: dict[str, Lazy], seed: int) -> dict[str, Lazy]:
+def _new_layer(config: MoEConfig, dense: dict[str, LazyTensor], seed: int) -> dict[str, LazyTensor]:
     """The state of a layer whose experts never exist all at once."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
@@ -103,29 +114,40 @@ def _new_layer(config: MoEConfig, dense: dict[str, Lazy], seed: int) -> dict[str
             dtype=dense["w_in"].dtype,
             init=lambda weight: weight.normal_(std=_ROUTER_STD),
         )
-    _silence_the_rest(narrow, _slices(config, dense["w_out"].shape[1]))
+    _match_dense_output(narrow, _slices(config, dense["w_out"].shape[1]))
     state = narrow.state_dict()
-    kept = {name: Lazy.of(state[name]) for name in state if not name.startswith("experts.")}
+    kept = {name: LazyTensor.of(state[name]) for name in state if not name.startswith("experts.")}
     experts = {f"experts.{name}": tensor for name, tensor in _experts(config, dense).items()}
     return kept | experts | stamped("", config)
 
 
 def upcycled(weights: Weights, options: Options, every: int, seed: int) -> Weights:
-    """Layer i becomes an MoE layer when `(i + 1) % every == 0`."""
-    if weights.host == "pytorch":
+    """Replace dense feed-forwards of a host's model with MoE layers.
+
+    Args:
+        weights: the dense model.
+        options: the MoE layers' options by path; `num_experts` at least.
+        every: layer i gets experts when `(i + 1) % every == 0`.
+        seed: draws the routers.
+
+    Returns:
+        The new model. Its experts are computed only when they are read.
+    """
+    hosts_format = formats().get(weights.host)
+    if hosts_format is None or (host := hosts_format.upcycling) is None:
         raise ConfigError("this is no host's checkpoint: in plain PyTorch, use moe_layers.upcycle")
     if any("router.weight" in key for key in weights.tensors):
         raise ConfigError("the model has experts already: give a dense checkpoint")
     if "num_experts" not in options:
         raise ConfigError("upcycling needs the number of experts: add num_experts=N")
-    in_fairseq = weights.host == "fairseq"
-    first, second = ("fc1", "fc2") if in_fairseq else ("mlp.linear_fc1", "mlp.linear_fc2")
-    pattern = rf"(\w+\.layers\.(\d+)\.){second}\.weight"
+    first, second = host.linears
+    pattern = rf"(\w+\.layers\.(\d+)\.){re.escape(second)}\.weight"
     layers = [found for key in weights.tensors if (found := re.fullmatch(pattern, key))]
     chosen = [found[1] for found in layers if every > 0 and (int(found[2]) + 1) % every == 0]
     if not chosen:
         raise ConfigError(f"every={every} leaves no MoE layer: use 1 to the number of layers")
-    pile, tensors, configs = Pile(weights.tensors, "the checkpoint"), dict[str, Lazy](), {}
+    pool, tensors = TensorPool(weights.tensors, "the checkpoint"), dict[str, LazyTensor]()
+    configs: dict[str, MoEConfig | None] = dict.fromkeys(found[1] for found in layers)
     for number, layer in enumerate(chosen):
         keys = {
             "w_in": f"{layer}{first}.weight",
@@ -133,34 +155,19 @@ def upcycled(weights: Weights, options: Options, every: int, seed: int) -> Weigh
             "in_proj.bias": f"{layer}{first}.bias",
             "out_proj.bias": f"{layer}{second}.bias",
         }
-        config = configs[layer] = _config(weights, pile, keys, options)
-        state = _new_layer(config, _take_dense(pile, keys, config), hash((seed, number)))
-        if not in_fairseq:
-            tensors |= megatron.moe_tensors(f"{layer}mlp.", state)
-            continue
-        tensors |= {f"{layer}moe_layer.{name}": tensor for name, tensor in state.items()}
-        for shadow in (layer + name for name in fairseq.SHADOWS):
-            pile.left.pop(shadow, None)
-    if in_fairseq:
-        settings = fairseq.with_moe(weights.settings, configs)
-    else:
-        marks = [int((index + 1) % every == 0) for index in range(len(layers))]
-        dense = {name: value for name, value in weights.settings.items() if "moe_" not in name}
-        settings = dense | megatron.moe_settings(config, marks)
-    return Weights(weights.host, pile.rest() | tensors, settings)
+        config = configs[layer] = _config(host, weights, pool, keys, options)
+        state = _new_layer(config, _take_dense(pool, keys, config), hash((seed, number)))
+        tensors |= host.moe_tensors(layer, state)
+        for name in host.obsolete:
+            pool.left.pop(layer + name, None)
+    settings = host.moe_settings(weights.settings, configs)
+    return Weights(weights.host, pool.rest() | tensors, settings)
 
 
-def _config(weights: Weights, pile: Pile, keys: dict[str, str], options: Options) -> MoEConfig:
-    width, full = pile.shape(keys["w_out"])
-    settings, biased = weights.described(), keys["in_proj.bias"] in pile
-    defaults: dict[str, Any] = {"hidden_dim": full}
-    if weights.host == "fairseq":
-        refuse_features(settings, dict.fromkeys(["scale_fc", "base_layers"]), "an expert")
-        activation = fairseq.activation_of(settings)
-        defaults["dropout"] = settings.get("activation_dropout") or settings.get("relu_dropout")
-    else:
-        lacking = dict.fromkeys(["glu_linear_offset", "activation_func_clamp_value"])
-        refuse_features(settings, lacking, "an expert")
-        activation, defaults["routing.bias"] = megatron.activation_of(settings), biased
-    facts = {"model_dim": width, "activation": activation, "bias": biased}
+def _config(
+    host: Upcycling, weights: Weights, pool: TensorPool, keys: dict[str, str], options: Options
+) -> MoEConfig:
+    (width, full), biased = pool.shape(keys["w_out"]), keys["in_proj.bias"] in pool
+    defaults = {"hidden_dim": full} | host.dense_options(weights.required_settings(), biased)
+    facts = {"model_dim": width, "activation": defaults["activation"], "bias": biased}
     return config_from(None, facts, defaults | dict(options))

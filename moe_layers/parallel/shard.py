@@ -181,7 +181,7 @@ def shard_of(parameter: Any) -> ParameterShard | None:
     return mark.shard if isinstance(mark, _Mark) else ParameterShard(**mark)
 
 
-def shards_in(model: nn.Module) -> dict[nn.Parameter, ParameterShard]:
+def shards_in(model: nn.Module) -> dict[Tensor, ParameterShard]:
     """Find the experts' parameters, those that were replaced or added by hand included.
 
     Args:
@@ -196,7 +196,7 @@ def shards_in(model: nn.Module) -> dict[nn.Parameter, ParameterShard]:
     return {p: shard for p in model.parameters() if (shard := shard_of(p))}
 
 
-def split_parameters(model: nn.Module) -> dict[nn.Parameter, ParameterShard]:
+def split_parameters(model: nn.Module) -> dict[Tensor, ParameterShard]:
     """Find the parameters that differ from rank to rank.
 
     Args:

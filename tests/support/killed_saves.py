@@ -18,17 +18,15 @@ from unittest import mock
 import torch._dynamo
 import torch.distributed as dist
 
-from moe_layers import MoE, MoEConfig, save_checkpoint
-from moe_layers.convert import converting, finding
+from moe_layers import MoE, MoEConfig, inspect_checkpoint, save_checkpoint
+from moe_layers.convert import finding
 
 KIND, FOLDER, KILLS = sys.argv[1], Path(sys.argv[2]), 20
 FILE_CALLS = {"write", "write_record", "sendfile", "fsync", "mkdir", "rename", "replace"}
 
 
 def saved_step(root):
-    if not root.is_dir() or not finding.holds_checkpoint(root):
-        return 0
-    return converting.read(*finding.find(root)).step
+    return inspect_checkpoint(root).step if finding.latest_in(root) else 0
 
 
 if KIND == "pytorch":

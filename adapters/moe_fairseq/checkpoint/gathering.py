@@ -22,7 +22,8 @@ from torch import Tensor
 from moe_fairseq.config.flags import PARALLEL_SIZES
 from moe_layers.checkpoint import model_state
 from moe_layers.checkpoint.files import torch_save
-from moe_layers.convert import finding
+from moe_layers.convert.finding import explaining_damage
+from moe_layers.convert.formats.fairseq import FairseqFormat
 from moe_layers.parallel.shard import ParameterShard, shard_of
 
 
@@ -78,7 +79,7 @@ def gather(state: dict[str, Any], trainer: Any, scratch: Path) -> dict[str, Any]
 def refuse_damaged(path: Path) -> None:
     """With the cure, where torch would speak of a zip archive. A remote path is left to fairseq."""
     if path.is_file() and not _is_older_than_zip(path):
-        with finding.naming_a_whole_one("fairseq", path):
+        with explaining_damage(FairseqFormat(), path):
             torch_save.read(path)
 
 

@@ -96,13 +96,13 @@ class FairseqHost(Host):
 
     def saved_step(self, recipe: Recipe) -> int:
         from moe_layers.checkpoint.files import torch_save
-        from moe_layers.convert import finding
-        from moe_layers.convert.formats.fairseq import step_in
+        from moe_layers.convert.finding import explaining_damage
+        from moe_layers.convert.formats.fairseq import FairseqFormat, step_in
 
         last = recipe.checkpoints / "checkpoint_last.pt"
         if not any(recipe.checkpoints.glob("checkpoint*.pt")):
             return 0
-        with finding.naming_a_whole_one("fairseq", last):
+        with explaining_damage(FairseqFormat(), last):
             return step_in(torch_save.read(last)) or 0
 
     def open_model(
@@ -196,7 +196,7 @@ class FairseqHost(Host):
             "--moe-expert-parallel-size": parallel.expert if parallel.expert > 1 else None,
             "--moe-tensor-parallel-size": parallel.tensor if parallel.tensor > 1 else None,
             "--save-dir": recipe.checkpoints,
-            "--finetune-from-model": finding.find(str(train.init_from))[1] if starts else None,
+            "--finetune-from-model": finding.find(str(train.init_from)).path if starts else None,
             "--save-interval-updates": train.save_every,
             "--keep-interval-updates": 2,
             "--no-epoch-checkpoints": True,

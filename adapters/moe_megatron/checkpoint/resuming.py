@@ -20,10 +20,10 @@ from megatron.core.dist_checkpointing.mapping import (
 )
 
 from moe_layers import stamp
+from moe_layers.checkpoint.collectives import on_every_rank
 from moe_layers.checkpoint.files import distcp
-from moe_layers.checkpoint.saving import on_every_rank
 from moe_layers.checkpoint.weights import Weights
-from moe_layers.convert import finding
+from moe_layers.convert.finding import explaining_damage
 from moe_layers.convert.formats import megatron
 from moe_layers.options import ConfigError
 from moe_megatron.checkpoint.sharded_state import FOR_OWN_LAYER, LAYOUT_KEY
@@ -73,8 +73,8 @@ def _save(
 
 
 def opened(folder: Path) -> Weights:
-    with finding.naming_a_whole_one("megatron", folder):
-        return megatron.read(folder)
+    with explaining_damage(format := megatron.MegatronFormat(), folder):
+        return format.read(folder)
 
 
 def _check_model(

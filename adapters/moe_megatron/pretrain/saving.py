@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 
 from moe_layers import stamp
-from moe_layers.checkpoint.saving import on_every_rank
+from moe_layers.checkpoint.collectives import on_every_rank
 from moe_layers.convert import finding
 from moe_layers.convert.formats import megatron
 from moe_layers.monitoring.metrics import replace_text
@@ -67,10 +67,10 @@ def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
     folder = megatron.latest_in(args.save) if args.save else None
     whole_run = folder is not None and folder.name != megatron.RELEASE
     if folder is None and args.load:
-        kind, folder = finding.find(args.load)
-        if kind != "megatron":
+        format, folder = finding.find(args.load)
+        if not isinstance(format, megatron.MegatronFormat):
             raise ConfigError(
-                f"--load {args.load} is a {kind} checkpoint: use `moe-layers convert`"
+                f"--load {args.load} is a {format.name} checkpoint: use `moe-layers convert`"
             )
     if folder is None:
         return 0

@@ -88,14 +88,14 @@ class MegatronHost(Host):
         return files
 
     def saved_step(self, recipe: Recipe) -> int:
-        from moe_layers.convert import finding
-        from moe_layers.convert.formats.megatron import latest_in, read
+        from moe_layers.convert.finding import explaining_damage
+        from moe_layers.convert.formats.megatron import MegatronFormat, latest_in
 
         latest = latest_in(recipe.checkpoints)
         if latest is None:
             return 0
-        with finding.naming_a_whole_one("megatron", latest):
-            return read(latest).step or 0
+        with explaining_damage(format := MegatronFormat(), latest):
+            return format.read(latest).step or 0
 
     def open_model(
         self, checkpoint: Path, data: Path | None, recipe: Recipe | None = None

@@ -62,7 +62,7 @@ def open_model(folder: Path, attention: dict[str, str]) -> LanguageModel:
         attention: the flags of a sparse attention, which the checkpoint does not hold.
     """
     saved = resuming.opened(folder)
-    args = arguments.of_model(_for_one_process(saved.described()), attention)
+    args = arguments.of_model(_for_one_process(saved.required_settings()), attention)
     if not attention and any(LAYOUT_KEY in key for key in saved.tensors):
         raise ConfigError(
             f"{folder} has a sparse attention (--sparse-attention), which is not supported here: "

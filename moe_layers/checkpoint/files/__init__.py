@@ -1,1 +1,1 @@
-"""Containers on disk. Reading one runs none of its code, and loads no tensor until it is used."""
+"""File formats. Reading one runs none of its code, and loads no tensor until it is used."""

@@ -1,4 +1,4 @@
-"""Whenever a process dies, a name holds the old content or the new."""
+"""Atomic writes: whenever a process dies, a path holds its old content or the new."""
 
 import contextlib
 import os
@@ -8,7 +8,11 @@ from pathlib import Path
 
 
 def flush(path: Path) -> None:
-    """To the disk, so that a crash of the machine cannot undo it either."""
+    """Call fsync, so that a write outlives a crash of the machine.
+
+    Args:
+        path: a file or a folder.
+    """
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -17,6 +21,11 @@ def flush(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Delete a path if it exists.
+
+    Args:
+        path: a file, or a folder with all that it holds.
+    """
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -24,11 +33,26 @@ def remove(path: Path) -> None:
 
 
 def draft_of(path: Path) -> Path:
+    """Name the hidden path under which a result is written.
+
+    Args:
+        path: where the result will be.
+
+    Returns:
+        A path in the same folder.
+    """
     return path.with_name(f".{path.name}.unfinished")
 
 
 def publish(draft: Path, path: Path) -> None:
-    """A folder cannot be renamed over another, so the old one steps aside for an instant."""
+    """Flush a draft and rename it.
+
+    A folder cannot be renamed over another, so an old one is moved aside for an instant.
+
+    Args:
+        draft: the finished file or folder.
+        path: its final name. What is there is replaced.
+    """
     for entry in (*draft.rglob("*"), draft):
         flush(entry)
     old = path.with_name(f".{path.name}.replaced")
@@ -42,7 +66,14 @@ def publish(draft: Path, path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields the name under which to write a file or a folder."""
+    """Write a file or a folder atomically. After an error, `path` is as it was.
+
+    Args:
+        path: the final name.
+
+    Yields:
+        The path to write to.
+    """
     remove(draft := draft_of(path))
     try:
         yield draft

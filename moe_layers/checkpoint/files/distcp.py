@@ -1,4 +1,8 @@
-"""A folder of `torch.distributed.checkpoint`, whose own reader unpickles `.metadata` freely."""
+"""A folder of `torch.distributed.checkpoint`.
+
+We read it ourselves, because torch's reader runs any code that `.metadata` names. We write it
+ourselves, because torch's writer needs all tensors in memory at once.
+"""
 
 import functools
 import math
@@ -10,21 +14,35 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moe_layers.checkpoint.files import raw, torch_save
+from moe_layers.checkpoint.files import torch_save
+from moe_layers.checkpoint.files.damage import DamagedError, require_size
+from moe_layers.checkpoint.files.memory import compact
 from moe_layers.checkpoint.files.pickles import RestrictedUnpickler
-from moe_layers.checkpoint.files.raw import DamagedError
 from moe_layers.checkpoint.files.torch_save import Archive
-from moe_layers.checkpoint.lazy import Lazy, assembled
+from moe_layers.checkpoint.lazy import LazyTensor, assembled
 
 
 class Contents(NamedTuple):
-    tensors: dict[str, Lazy]
+    """What a folder holds, by key."""
+
+    tensors: dict[str, LazyTensor]
     objects: dict[str, Archive]
     archives: list[Archive]  # of both
 
 
 def read(folder: Path) -> Contents:
-    raw.require_size(index := folder / ".metadata", 1)
+    """Open a distributed checkpoint.
+
+    Args:
+        folder: the one that holds `.metadata`.
+
+    Returns:
+        Its tensors, each put together from its chunks, and its other objects.
+
+    Raises:
+        DamagedError: a file is missing or truncated.
+    """
+    require_size(index := folder / ".metadata", 1)
     try:
         with index.open("rb") as file:
             described = RestrictedUnpickler(file).load().state
@@ -47,11 +65,11 @@ def read(folder: Path) -> Contents:
     for path, start, length in archives:
         ends[path] = max(ends[path], start + (length or 0))
     for path, end in sorted(ends.items()):
-        raw.require_size(path, end)
+        require_size(path, end)
     return Contents(tensors, objects, archives)
 
 
-def _tensor(name: str, entry: dict[str, Any], places: dict[Any, Archive]) -> Lazy:
+def _tensor(name: str, entry: dict[str, Any], places: dict[Any, Archive]) -> LazyTensor:
     properties = entry["properties"].state
     dtype = properties[0] if isinstance(properties, tuple) else properties["dtype"]
     chunks = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry["chunks"]]
@@ -66,16 +84,23 @@ def _tensor(name: str, entry: dict[str, Any], places: dict[Any, Archive]) -> Laz
     return assembled(
         entry["size"],
         (
-            (corner, Lazy(shape, dtype, functools.partial(fetch, places[corner], shape)))
+            (corner, LazyTensor(shape, dtype, functools.partial(fetch, places[corner], shape)))
             for corner, shape in chunks
         ),
     )
 
 
 def write(
-    folder: Path, tensors: Mapping[str, tuple[Lazy, int]], objects: Mapping[str, Any]
+    folder: Path, tensors: Mapping[str, tuple[LazyTensor, int]], objects: Mapping[str, Any]
 ) -> None:
-    """Each tensor comes with the number of leading dimensions that are cut into single rows."""
+    """Write a distributed checkpoint, with one chunk in memory at a time.
+
+    Args:
+        folder: an existing folder.
+        tensors: by key, each with the number of its leading dimensions that are cut into chunks of
+            one row.
+        objects: by key, all that is not a tensor.
+    """
     from torch.distributed.checkpoint import metadata as dcp
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
@@ -92,8 +117,8 @@ def write(
             sizes, chunks = torch.Size((1,) * cut + tensor.shape[cut:]), []
             for leading in torch.ones(tensor.shape[:cut]).nonzero().tolist():
                 corner = torch.Size(leading + [0] * (len(sizes) - cut))
-                piece = functools.reduce(Lazy.at, leading, tensor)
-                store(key, corner, raw.compact(piece).view(sizes))
+                piece = functools.reduce(LazyTensor.at, leading, tensor)
+                store(key, corner, compact(piece).view(sizes))
                 chunks.append(dcp.ChunkStorageMetadata(corner, sizes))
             properties = dcp.TensorProperties(tensor.dtype)
             entries[key] = dcp.TensorStorageMetadata(properties, torch.Size(tensor.shape), chunks)

@@ -1,1 +1,1 @@
-"""One file for each kind of checkpoint: how it becomes `Weights`, and how those become it."""
+"""The built-in formats, one to a file: how each becomes `Weights`, and how it is written."""

@@ -1,5 +1,6 @@
 """DeepSpeed's MoE layers and sparse attention: an engine's folder, or a bare state dict."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import torch
 
 from moe_layers.checkpoint.files import torch_save
-from moe_layers.checkpoint.files.raw import DamagedError
-from moe_layers.checkpoint.lazy import Lazy, concatenated, stacked
-from moe_layers.checkpoint.weights import Pile, Weights, listed
-from moe_layers.convert.formats.tutel import state_dict_in
+from moe_layers.checkpoint.files.damage import DamagedError
+from moe_layers.checkpoint.lazy import LazyTensor, concatenated, stacked
+from moe_layers.checkpoint.weights import PLAIN_PYTORCH, TensorPool, Weights, listed
 from moe_layers.convert.options import Options, checked_layer
+from moe_layers.convert.protocol import Format
 from moe_layers.options import ConfigError
 
 _GATE, _EXPERTS = "deepspeed_moe.gate.wg.weight", "deepspeed_moe.experts.deepspeed_experts."
@@ -20,9 +21,9 @@ _MODEL_FILE = "mp_rank_00_model_states.pt"
 _GATED = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
-def _matrices(pile: Pile, expert: str) -> list[str]:
+def _matrices(pool: TensorPool, expert: str) -> list[str]:
     """An expert is any module of the user's. Its linear layers, in the order of their use."""
-    inner = [key.removeprefix(expert) for key in pile.left if key.startswith(expert)]
+    inner = [key.removeprefix(expert) for key in pool.left if key.startswith(expert)]
     names = [key[:-7] for key in inner if key.endswith(".weight")]
     if len(names) == 2:
         return names
@@ -34,48 +35,50 @@ def _matrices(pile: Pile, expert: str) -> list[str]:
     )
 
 
-def _take_experts(pile: Pile, experts: list[str], width: int) -> dict[str, Lazy]:
-    *inputs, output = _matrices(pile, experts[0])
+def _take_experts(pool: TensorPool, experts: list[str], width: int) -> dict[str, LazyTensor]:
+    *inputs, output = _matrices(pool, experts[0])
     rows, hidden = (
-        pile.shape(f"{experts[0]}{inputs[0]}.weight")[0],
-        pile.shape(f"{experts[0]}{output}.weight")[-1],
+        pool.shape(f"{experts[0]}{inputs[0]}.weight")[0],
+        pool.shape(f"{experts[0]}{output}.weight")[-1],
     )
 
-    def take(names: list[str], kind: str, *shape: int) -> Lazy:
+    def take(names: list[str], kind: str, *shape: int) -> LazyTensor:
         return stacked(
-            [concatenated([pile.take(f"{e}{n}.{kind}", shape) for n in names]) for e in experts]
+            [concatenated([pool.take(f"{e}{n}.{kind}", shape) for n in names]) for e in experts]
         )
 
     found = {
         "w_in": take(inputs, "weight", rows, width),
         "w_out": take([output], "weight", width, hidden),
     }
-    if any(f"{experts[0]}{name}.bias" in pile for name in (*inputs, output)):
+    if any(f"{experts[0]}{name}.bias" in pool for name in (*inputs, output)):
         found["in_proj.bias"] = take(inputs, "bias", rows)
         found["out_proj.bias"] = take([output], "bias", width)
     return found
 
 
-def _take_layer(pile: Pile, prefix: str, options: Options | None) -> dict[str, Lazy]:
-    router = pile.take(prefix + _GATE, (None, None))
+def _take_layer(pool: TensorPool, prefix: str, options: Options | None) -> dict[str, LazyTensor]:
+    router = pool.take(prefix + _GATE, (None, None))
     count, width = router.shape
-    experts = _take_experts(pile, [f"{prefix}{_EXPERTS}{at}." for at in range(count)], width)
+    experts = _take_experts(pool, [f"{prefix}{_EXPERTS}{at}." for at in range(count)], width)
     found = {"router.weight": router} | {f"experts.{k}": v for k, v in experts.items()}
     known: dict[str, Any] = {}
-    if f"{prefix}coefficient.weight" in pile:
-        shared = _take_experts(pile, [f"{prefix}mlp."], width)
+    if f"{prefix}coefficient.weight" in pool:
+        shared = _take_experts(pool, [f"{prefix}mlp."], width)
         found |= {f"shared.expert.{name}": tensor for name, tensor in shared.items()}
-        found["shared.gate.weight"] = pile.take(f"{prefix}coefficient.weight", (2, width))
-        found["shared.gate.bias"] = pile.take(f"{prefix}coefficient.bias", (2,))
+        found["shared.gate.weight"] = pool.take(f"{prefix}coefficient.weight", (2, width))
+        found["shared.gate.bias"] = pool.take(f"{prefix}coefficient.bias", (2,))
         known = {"shared.hidden_dim": shared["w_out"].shape[2], "shared.gate": "residual"}
-        pile.finish(f"{prefix}mlp.")
+        pool.finish(f"{prefix}mlp.")
     return checked_layer("deepspeed", prefix, found, known, options)
 
 
-def _layout(master: Lazy) -> Lazy:
-    """We keep one layout for all heads where they are alike."""
+def _layout(master: LazyTensor) -> LazyTensor:
+    """We keep one attention layout for all heads where they are alike."""
     layout = master.read().bool()
-    return Lazy.of(layout[:1] if torch.equal(layout, layout[:1].expand_as(layout)) else layout)
+    return LazyTensor.of(
+        layout[:1] if torch.equal(layout, layout[:1].expand_as(layout)) else layout
+    )
 
 
 def _engines_files(folder: Path) -> tuple[list[Path], dict[str, Any], dict[str, Any]]:
@@ -97,28 +100,45 @@ def _engines_files(folder: Path) -> tuple[list[Path], dict[str, Any], dict[str, 
     return files, tensors, state
 
 
-def read(path: Path, options: Options | None) -> Weights:
+def _read(path: Path, options: Options | None) -> Weights:
     if path.is_dir():
         files, saved, state = _engines_files(path)
     else:
-        files, saved, state = [path], state_dict_in(torch_save.read(path)), {}
-    pile, tensors = Pile(saved, path), dict[str, Lazy]()
+        files, saved, state = [path], torch_save.state_dict_in(torch_save.read(path)), {}
+    pool, tensors = TensorPool(saved, path), dict[str, LazyTensor]()
     for key in list(saved):
         if key.endswith(_GATE):
-            tensors |= _take_layer(pile, key.removesuffix(_GATE), options)
+            tensors |= _take_layer(pool, key.removesuffix(_GATE), options)
         elif re.search(r"(^|\.)master_layout$", key):
-            master = pile.take(key, (None, None, None))
+            master = pool.take(key, (None, None, None))
             tensors[key.removesuffix("master_layout") + "layout"] = _layout(master)
-    for key in pile.left:
+    for key in pool.left:
         if "deepspeed_moe." in key:
-            pile.finish(key[: key.index("deepspeed_moe.")] + "deepspeed_moe.")
+            pool.finish(key[: key.index("deepspeed_moe.")] + "deepspeed_moe.")
 
-    def verify() -> None:
-        for file in files:
-            torch_save.verify(file)
-
+    verify = functools.partial(torch_save.verify, *files)
     layout = {"ranks": state["dp_world_size"]} if "dp_world_size" in state else {}
     return Weights(
-        "pytorch", tensors | pile.rest(), {}, state.get("global_steps"), "DeepSpeed", layout,
+        PLAIN_PYTORCH, tensors | pool.rest(), {}, state.get("global_steps"), "DeepSpeed", layout,
         verify=verify,
     )  # fmt: skip
+
+
+class DeepSpeedFormat(Format):
+    """The folder of one step, or a file with DeepSpeed's keys."""
+
+    name = "deepspeed"
+    takes_options = True
+
+    def locate(self, path: Path) -> Path | None:
+        if not path.is_file():
+            return path if (path / _MODEL_FILE).exists() else None
+        keys = torch_save.state_dict_in(torch_save.read(path))
+        return path if any("deepspeed_moe." in k or "master_layout" in k for k in keys) else None
+
+    def read(self, path: Path, options: Options | None = None) -> Weights:
+        return _read(path, options)
+
+    def latest_in(self, folder: Path) -> Path | None:
+        tracker = folder / "latest"
+        return folder / tracker.read_text().strip() if tracker.is_file() else None

@@ -3,15 +3,26 @@
 import argparse
 import functools
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from moe_layers.checkpoint.files import torch_save
-from moe_layers.checkpoint.files.pickles import plain
-from moe_layers.checkpoint.weights import Pile, Weights, total_bytes, with_version
+from moe_layers.checkpoint.files.pickles import as_json
+from moe_layers.checkpoint.lazy import LazyTensor
+from moe_layers.checkpoint.weights import (
+    TensorPool,
+    Weights,
+    refuse_features,
+    total_bytes,
+    with_version,
+)
 from moe_layers.config import MoEConfig
+from moe_layers.convert.options import Options
+from moe_layers.convert.protocol import Format, Upcycling
 from moe_layers.options import ConfigError, as_text, flatten
 
+HOST = "fairseq"
 LAYOUT_KEY = "moe_layout"  # in `extra_state`
 ACTIVATIONS = {
     "relu": "relu",
@@ -35,25 +46,34 @@ _BRANCH_NAMES = {
 }
 # The stock flags give the width, and the criterion weighs the balance loss.
 WITHOUT_FLAG = ("model_dim", "losses.balance")
-_OF_THE_MODEL = (
-    r"arch|activation_fn|share_\w+_embed(dings)?|decoder_output_dim|sparse_attention.*"
-    r"|(\w+coder_)?moe_(?!metrics|gradients|gate_loss|\w+_parallel_size).*"
-    r"|(en|de)coder_(layers|(ffn_)?embed_dim|attention_heads|normalize_before|learned_pos)"
-    r"|layernorm_embedding|no_(scale_embedding|token_positional_embeddings|decoder_final_norm)"
-)
 # The groups of a config that opening a model needs, and the flag that names each one's kind.
 _GROUPS = {"bpe": "bpe", "tokenizer": "tokenizer", "task": "task", "model": "arch"}
 
 
 def field_of(path: str) -> str:
-    """The flag of one of the layer's options."""
+    """Name one of the layer's options as fairseq's checkpoints store it.
+
+    Args:
+        path: its path in `MoEConfig`, such as `capacity.factor`.
+
+    Returns:
+        The field of the model's config.
+    """
     return _BRANCH_NAMES.get(path, "moe_" + path.replace(".", "_"))
 
 
 def settings_in(state: dict[str, Any]) -> dict[str, Any]:
+    """Collect what describes a checkpoint's model, task and tokenizer.
+
+    Args:
+        state: the checkpoint, with `cfg` or with `args`.
+
+    Returns:
+        The values by field, in one flat dict.
+    """
     if state.get("cfg") is None:
-        return dict(plain(state.get("args")) or {})
-    cfg, settings = plain(state["cfg"]), dict[str, Any]()
+        return dict(as_json(state.get("args")) or {})
+    cfg, settings = as_json(state["cfg"]), dict[str, Any]()
     for group, naming in _GROUPS.items():
         for name, value in (cfg.get(group) or {}).items():
             inner = value.items() if name in ("encoder", "decoder", "quant_noise") and value else ()
@@ -74,22 +94,38 @@ def _resolved(value: Any, cfg: dict[str, Any]) -> Any:
 
 
 def step_in(state: dict[str, Any]) -> int | None:
+    """Read a checkpoint's step.
+
+    Args:
+        state: the checkpoint.
+
+    Returns:
+        Its number of updates, or None.
+    """
     history = state.get("optimizer_history") or [{}]
     step: int | None = history[-1].get("num_updates")
     return step
 
 
 def layout_in(state: dict[str, Any]) -> dict[str, int]:
-    ranks = (plain(state.get("cfg")) or {}).get("distributed_training", {})
+    """Read a checkpoint's parallel layout.
+
+    Args:
+        state: the checkpoint.
+
+    Returns:
+        The sizes that it records.
+    """
+    ranks = (as_json(state.get("cfg")) or {}).get("distributed_training", {})
     known = {"ranks": ranks["distributed_world_size"]} if ranks else {}
     return dict((state.get("extra_state") or {}).get(LAYOUT_KEY, known))
 
 
-def read(path: Path) -> Weights:
+def _read(path: Path) -> Weights:
     state = torch_save.read(path)
-    tensors = Pile(state["model"], path).rest()
+    tensors = TensorPool(state["model"], path).rest()
     return Weights(
-        "fairseq",
+        HOST,
         tensors,
         settings_in(state),
         step_in(state),
@@ -100,7 +136,7 @@ def read(path: Path) -> Weights:
     )
 
 
-def write(weights: Weights, path: Path) -> None:
+def _write(weights: Weights, path: Path) -> None:
     """In the form with `args`, from which fairseq picks the flags that it knows."""
     history = {"criterion_name": "", "optimizer_name": "", "lr_scheduler_state": {"best": None}}
     content = {
@@ -113,13 +149,29 @@ def write(weights: Weights, path: Path) -> None:
 
 
 def activation_of(settings: dict[str, Any]) -> str:
+    """Find a model's activation.
+
+    Args:
+        settings: the model's.
+
+    Returns:
+        Its name in `MoEConfig`.
+    """
     if (name := settings.get("activation_fn") or "relu") not in ACTIVATIONS:
         raise ConfigError(f"activation_fn={name!r} has no fused kernel: the experts cannot have it")
     return ACTIVATIONS[name]
 
 
 def with_moe(settings: dict[str, Any], configs: dict[str, MoEConfig]) -> dict[str, Any]:
-    """The settings of our architecture. `configs` go by the layer: `decoder.layers.1.`."""
+    """Turn a model's settings into those of our architecture.
+
+    Args:
+        settings: those of a dense model, or of a branch's MoE model.
+        configs: the MoE layers, by the start of their keys, such as `decoder.layers.1.`.
+
+    Returns:
+        The new settings.
+    """
     arch = settings["arch"].removeprefix("moe_")
     if not arch.startswith("transformer"):
         raise ConfigError(f"arch={arch!r} cannot be converted: use transformer or transformer_lm")
@@ -143,11 +195,51 @@ def with_moe(settings: dict[str, Any], configs: dict[str, MoEConfig]) -> dict[st
     return kept
 
 
-def flags(weights: Weights) -> list[str]:
-    """What `fairseq-train` needs to build this model."""
-    words = ["--criterion", "moe_cross_entropy"] if weights.layers else []
-    for name, value in weights.settings.items():
-        inputs = name == "decoder_input_dim" and "_lm" in weights.settings.get("arch", "")
-        if (inputs or re.fullmatch(_OF_THE_MODEL, name)) and value not in (None, False):
-            words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
-    return words
+class _Upcycling(Upcycling):
+    linears = ("fc1", "fc2")
+    obsolete = tuple(SHADOWS)
+
+    def dense_options(self, settings: dict[str, Any], biased: bool) -> dict[str, Any]:
+        refuse_features(settings, dict.fromkeys(["scale_fc", "base_layers"]), "an expert")
+        dropout = settings.get("activation_dropout") or settings.get("relu_dropout")
+        return {"activation": activation_of(settings), "dropout": dropout}
+
+    def moe_tensors(self, layer: str, state: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        return {f"{layer}moe_layer.{name}": tensor for name, tensor in state.items()}
+
+    def moe_settings(
+        self, settings: dict[str, Any], configs: Mapping[str, MoEConfig | None]
+    ) -> dict[str, Any]:
+        return with_moe(settings, {layer: config for layer, config in configs.items() if config})
+
+
+class FairseqFormat(Format):
+    """A checkpoint of stock fairseq, dense or with our layers."""
+
+    name = host = HOST
+    suffix = ".pt"
+    upcycling = _Upcycling()
+
+    def locate(self, path: Path) -> Path | None:
+        content = torch_save.read(path) if path.is_file() else None
+        return path if isinstance(content, dict) and "optimizer_history" in content else None
+
+    def read(self, path: Path, options: Options | None = None) -> Weights:
+        return _read(path)
+
+    def write(self, weights: Weights, path: Path) -> None:
+        _write(weights, path)
+
+    def needs_flags(self, weights: Weights) -> bool:
+        return bool(weights.layers)
+
+    def latest_in(self, folder: Path) -> Path | None:
+        return folder / "checkpoint_last.pt" if any(folder.glob("checkpoint*.pt")) else None
+
+    def series(self, path: Path) -> list[Path] | None:
+        if not path.name.startswith("checkpoint"):
+            return None
+        return sorted(path.parent.glob("checkpoint*.pt"), key=lambda file: -file.stat().st_mtime_ns)
+
+    def how_to_resume(self, damaged: Path, whole: Path) -> str:
+        return f"copy it over {damaged.name}"

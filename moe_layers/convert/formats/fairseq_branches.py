@@ -1,20 +1,24 @@
 """fairseq's `moe` and `nllb` branches: NAME-shared.pt, and NAME-rank-R.pt with a rank's experts."""
 
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from moe_layers.checkpoint.files import torch_save
-from moe_layers.checkpoint.lazy import Lazy, stacked
-from moe_layers.checkpoint.weights import Pile, Weights, refuse_features, stamped, total_bytes
+from moe_layers.checkpoint.files.damage import DamagedError
+from moe_layers.checkpoint.lazy import LazyTensor, stacked
+from moe_layers.checkpoint.weights import TensorPool, Weights, refuse_features, stamped, total_bytes
 from moe_layers.config import MoEConfig
 from moe_layers.convert.formats import fairseq
+from moe_layers.convert.options import Options
+from moe_layers.convert.protocol import Format
 from moe_layers.options import ConfigError
 
 _PART = r"-(shared|rank-\d+)(-shard\d+)?\.pt$"
 _EXPERT = r"(\w+\.layers\.\d+\.)moe_layer\.experts\.(\d+)\.(.*)"
-_BRANCHES_ALONE = """
+_ONLY_ON_BRANCHES = """
     moe_cmr moe_fom alibi use_stable_embedding alternate_ffn_embed_dim
     alternate_decoder_ffn_embed_dim base_layers scale_fc pass_tokens_transformer_layer
     """
@@ -25,11 +29,11 @@ _OF_STACK = (
 )
 
 
-def is_part(path: Path) -> bool:
+def _is_part(path: Path) -> bool:
     return bool(re.search(_PART, path.name))
 
 
-def shared_file(path: Path) -> Path:
+def _shared_file(path: Path) -> Path:
     """From any of the files, or from the NAME.pt that the branches' own tools are given."""
     if re.search(r"-shard\d+\.pt$", path.name):
         raise ConfigError(f"{path} is sharded by FSDP: consolidate it with the branch's script")
@@ -74,12 +78,14 @@ def _dense_parts(settings: dict[str, Any], stack: str) -> Iterator[tuple[str, in
             yield f"{attention}.{name}_proj", width, inputs
 
 
-def _take_module(pile: Pile, name: str, outputs: int, inputs: int | None) -> dict[str, Lazy]:
+def _take_module(
+    pool: TensorPool, name: str, outputs: int, inputs: int | None
+) -> dict[str, LazyTensor]:
     shapes = {"weight": (outputs,) if inputs is None else (outputs, inputs), "bias": (outputs,)}
-    return {f"{name}.{kind}": pile.take(f"{name}.{kind}", shape) for kind, shape in shapes.items()}
+    return {f"{name}.{kind}": pool.take(f"{name}.{kind}", shape) for kind, shape in shapes.items()}
 
 
-def _take_experts(piles: list[Pile], layer: str, config: MoEConfig) -> dict[str, Lazy]:
+def _take_experts(pools: list[TensorPool], layer: str, config: MoEConfig) -> dict[str, LazyTensor]:
     width, hidden = config.model_dim, config.hidden_dim
     parts = {
         "fc1.weight": ("w_in", (hidden, width)),
@@ -87,22 +93,22 @@ def _take_experts(piles: list[Pile], layer: str, config: MoEConfig) -> dict[str,
         "fc2.weight": ("w_out", (width, hidden)),
         "fc2.bias": ("out_proj.bias", (width,)),
     }
-    local, prefix = range(config.num_experts // len(piles)), f"{layer}moe_layer.experts."
+    local, prefix = range(config.num_experts // len(pools)), f"{layer}moe_layer.experts."
     return {
         prefix + ours: stacked(
-            [pile.take(f"{prefix}{at}.{theirs}", shape) for pile in piles for at in local]
+            [pool.take(f"{prefix}{at}.{theirs}", shape) for pool in pools for at in local]
         )
         for theirs, (ours, shape) in parts.items()
     }
 
 
-def read(shared: Path) -> Weights:
+def _read(shared: Path) -> Weights:
     def file_of(rank: int) -> Path:
         return shared.with_name(shared.name.replace("-shared.pt", f"-rank-{rank}.pt"))
 
     common, first = torch_save.read(shared), torch_save.read(file_of(0))
     settings = fairseq.settings_in(first)
-    refuse_features(settings, dict.fromkeys(_BRANCHES_ALONE.split()), "our model")
+    refuse_features(settings, dict.fromkeys(_ONLY_ON_BRANCHES.split()), "our model")
     numbers = {int(found[2]) for key in first["model"] if (found := re.fullmatch(_EXPERT, key))}
     if not numbers:
         raise ConfigError(f"{file_of(0)} holds no experts under moe_layer.experts")
@@ -112,42 +118,65 @@ def read(shared: Path) -> Weights:
     for file, state in zip(files, states, strict=True):
         if fairseq.step_in(state) != fairseq.step_in(common) and "optimizer_history" in common:
             raise ConfigError(f"{file} and {shared} were saved at different steps: use one set")
-    pile = Pile(common["model"], shared)
-    experts = [Pile(state["model"], file) for state, file in zip(states, files, strict=True)]
-    tensors, configs = _take_model(pile, experts, settings)
-    for one in (pile, *experts):
+    pool = TensorPool(common["model"], shared)
+    experts = [TensorPool(state["model"], file) for state, file in zip(states, files, strict=True)]
+    tensors, configs = _take_model(pool, experts, settings)
+    for one in (pool, *experts):
         one.finish()
 
-    def verify() -> None:
-        for file in (shared, *files):
-            torch_save.verify(file)
-
+    verify = functools.partial(torch_save.verify, shared, *files)
     optimizer = total_bytes([state.get("last_optimizer_state") for state in (common, *states)])
     return Weights(
-        "fairseq", tensors, fairseq.with_moe(settings, configs), fairseq.step_in(first),
+        fairseq.HOST, tensors, fairseq.with_moe(settings, configs), fairseq.step_in(first),
         "fairseq's moe or nllb branch", fairseq.layout_in(first), optimizer, verify,
     )  # fmt: skip
 
 
 def _take_model(
-    pile: Pile, experts: list[Pile], settings: dict[str, Any]
-) -> tuple[dict[str, Lazy], dict[str, MoEConfig]]:
-    tensors, configs = dict[str, Lazy](), dict[str, MoEConfig]()
+    pool: TensorPool, experts: list[TensorPool], settings: dict[str, Any]
+) -> tuple[dict[str, LazyTensor], dict[str, MoEConfig]]:
+    tensors, configs = dict[str, LazyTensor](), dict[str, MoEConfig]()
     for stack in ("encoder", "decoder")[settings["arch"].startswith("transformer_lm") :]:
         width, dense = settings[f"{stack}_embed_dim"], settings[f"{stack}_ffn_embed_dim"]
         if not settings.get("adaptive_input"):
-            pile.shape(f"{stack}.embed_tokens.weight")
+            pool.shape(f"{stack}.embed_tokens.weight")
         for layer in (f"{stack}.layers.{at}." for at in range(settings[f"{stack}_layers"])):
             for name, outputs, inputs in _dense_parts(settings, stack):
-                tensors |= _take_module(pile, layer + name, outputs, inputs)
+                tensors |= _take_module(pool, layer + name, outputs, inputs)
             if not any(key.startswith(layer) for key in experts[0].left):
-                tensors |= _take_module(pile, f"{layer}fc1", dense, width)
-                tensors |= _take_module(pile, f"{layer}fc2", width, dense)
+                tensors |= _take_module(pool, f"{layer}fc1", dense, width)
+                tensors |= _take_module(pool, f"{layer}fc2", width, dense)
                 continue
             hidden = experts[0].shape(f"{layer}moe_layer.experts.0.fc1.weight")[0]
             config = configs[layer] = _config(settings, width, hidden)
-            gate = pile.take(f"{layer}moe_layer.gate.wg.weight", (config.num_experts, width))
+            gate = pool.take(f"{layer}moe_layer.gate.wg.weight", (config.num_experts, width))
             tensors |= {f"{layer}moe_layer.router.weight": gate}
             tensors |= _take_experts(experts, layer, config) | stamped(f"{layer}moe_layer.", config)
-    tensors |= {key: pile.take(key) for key in list(pile.left) if re.fullmatch(_OF_STACK, key)}
+    tensors |= {key: pool.take(key) for key in list(pool.left) if re.fullmatch(_OF_STACK, key)}
     return tensors, configs
+
+
+class FairseqBranchFormat(Format):
+    """A set of files, named by any of them or by NAME.pt. It is read as a model of our plugin."""
+
+    name = "fairseq branch"
+
+    def locate(self, path: Path) -> Path | None:
+        shared = _shared_file(path)
+        if shared.is_file():
+            return shared if _is_part(path) or not path.is_file() else None
+        if _is_part(path) and path.is_file():
+            raise DamagedError(f"{shared} is missing")
+        return None
+
+    def read(self, path: Path, options: Options | None = None) -> Weights:
+        return _read(path)
+
+    def is_part(self, source: Path, file: Path) -> bool:
+        return _is_part(file) and _shared_file(file).name == source.name
+
+    def latest_in(self, folder: Path) -> Path | None:
+        """The only set in a folder. A run's folder has checkpoint_last, as in stock fairseq."""
+        shared = list(folder.glob("*-shared.pt"))
+        only = len(shared) == 1 and not fairseq.FairseqFormat().latest_in(folder)
+        return shared[0] if only else None

@@ -1,22 +1,26 @@
 """Megatron's distributed checkpoints of a GPT model. `Weights` has a key for each layer."""
 
+import functools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from moe_layers.checkpoint.files import distcp, raw, torch_save
-from moe_layers.checkpoint.files.pickles import plain
-from moe_layers.checkpoint.files.raw import DamagedError
-from moe_layers.checkpoint.lazy import Lazy, stacked
-from moe_layers.checkpoint.weights import Weights, with_version
+from moe_layers.checkpoint.files import distcp, torch_save
+from moe_layers.checkpoint.files.damage import DamagedError, require_size
+from moe_layers.checkpoint.files.pickles import as_json
+from moe_layers.checkpoint.lazy import LazyTensor, stacked
+from moe_layers.checkpoint.weights import Weights, refuse_features, with_version
 from moe_layers.config import MoEConfig
-from moe_layers.options import ConfigError, as_text, flatten
+from moe_layers.convert.options import Options
+from moe_layers.convert.protocol import Format, Upcycling
+from moe_layers.options import ConfigError
 
+HOST = "megatron"
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # weights alone, from which training starts at step 0
 LAYERS = "decoder.layers."
@@ -38,7 +42,7 @@ OTHER_KEYS = {
 # The norm before an MoE layer has the first name without Transformer Engine, and the second with.
 NORM, _NORM_WITH_TE = "mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm."
 # The stock script's arguments whose names differ from those of `TransformerConfig`.
-_STOCK_NAMES = {
+STOCK_NAMES = {
     "num_experts": "num_moe_experts",
     "norm_epsilon": "layernorm_epsilon",
     "apply_layernorm_1p": "layernorm_zero_centered_gamma",
@@ -79,10 +83,27 @@ ARCHITECTURE = {
 
 
 def folder_of(root: Path, step: int) -> Path:
+    """Name a checkpoint as Megatron does.
+
+    Args:
+        root: the run's `--save` folder.
+        step: the iteration.
+
+    Returns:
+        `root/iter_NNNNNNN`.
+    """
     return root / f"iter_{step:07d}"
 
 
 def latest_in(root: Path) -> Path | None:
+    """Find the checkpoint that a run resumes from.
+
+    Args:
+        root: the run's `--save` folder; it need not exist.
+
+    Returns:
+        The one that the tracker file names, or without that file the newest finished one, or None.
+    """
     if not (root / TRACKER).is_file():  # Megatron writes metadata.json last
         return max((file.parent for file in root.glob("iter_*/metadata.json")), default=None)
     text = (root / TRACKER).read_text(errors="replace").strip()
@@ -91,9 +112,9 @@ def latest_in(root: Path) -> Path | None:
     return root / RELEASE if text == RELEASE else folder_of(root, int(text))
 
 
-def common_state(folder: Path, contents: distcp.Contents) -> dict[str, Any]:
+def _common_state(folder: Path, contents: distcp.Contents) -> dict[str, Any]:
     """What is not sharded: in a file of its own up to Megatron 0.19, and among the shards since."""
-    raw.require_size(folder / "metadata.json", 1)
+    require_size(folder / "metadata.json", 1)
     if archive := contents.objects.get("common_state/shard_0_1"):
         common: dict[str, Any] = torch_save.read(archive)[0]
     else:
@@ -101,21 +122,21 @@ def common_state(folder: Path, contents: distcp.Contents) -> dict[str, Any]:
     return common
 
 
-def settings_in(common: dict[str, Any]) -> dict[str, Any]:
+def _settings_in(common: dict[str, Any]) -> dict[str, Any]:
     """Our script's, or the stock script's arguments under the same names."""
     if "args" not in common:
-        return dict(plain(common.get("settings", {})))
-    args = plain(common["args"])
-    settings = {_STOCK_NAMES.get(name, name): value for name, value in args.items()}
+        return dict(as_json(common.get("settings", {})))
+    args = as_json(common["args"])
+    settings = {STOCK_NAMES.get(name, name): value for name, value in args.items()}
     settings["vocab_size"] = args.get("padded_vocab_size")
     if args.get("group_query_attention") is False:
         settings["num_query_groups"] = None
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def read(folder: Path) -> Weights:
+def _read(folder: Path) -> Weights:
     contents = distcp.read(folder)
-    common, tensors, optimizer_bytes = common_state(folder, contents), {}, 0
+    common, tensors, optimizer_bytes = _common_state(folder, contents), {}, 0
     for key, tensor in contents.tensors.items():
         inner = key.removeprefix(LAYERS)
         if re.match(r"(chained_\d+\.)?optimizer\.", key):
@@ -124,25 +145,20 @@ def read(folder: Path) -> Weights:
             tensors[key] = tensor
         else:
             tensors |= {f"{LAYERS}{at}.{inner}": tensor.at(at) for at in range(tensor.shape[0])}
-    settings = settings_in(common)
-
-    def verify() -> None:
-        for archive in contents.archives:
-            torch_save.verify(archive)
-
+    settings = _settings_in(common)
     return Weights(
-        "megatron",
+        HOST,
         {key.replace(_NORM_WITH_TE, NORM): tensor for key, tensor in tensors.items()},
         settings,
         common.get("iteration"),
         with_version("Megatron torch_dist", tensors),
         {name: settings[field] for name, field in _LAYOUT.items() if field in settings},
         optimizer_bytes,
-        verify,
+        functools.partial(torch_save.verify, *contents.archives),
     )
 
 
-def moe_tensors(prefix: str, ours: dict[str, Lazy]) -> dict[str, Lazy]:
+def _moe_tensors(prefix: str, ours: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
     """A layer's state under Megatron's keys."""
     names = EXPERT_KEYS | SHARED_KEYS | OTHER_KEYS
     return {
@@ -152,6 +168,15 @@ def moe_tensors(prefix: str, ours: dict[str, Lazy]) -> dict[str, Lazy]:
 
 
 def moe_settings(config: MoEConfig, pattern: list[int]) -> dict[str, Any]:
+    """Describe MoE layers in Megatron's terms.
+
+    Args:
+        config: the layers'.
+        pattern: for each transformer layer, 1 if it has experts and else 0.
+
+    Returns:
+        Fields of `TransformerConfig`.
+    """
     return {
         "num_moe_experts": config.num_experts,
         "moe_ffn_hidden_size": config.hidden_dim,
@@ -161,7 +186,7 @@ def moe_settings(config: MoEConfig, pattern: list[int]) -> dict[str, Any]:
     }
 
 
-def write(weights: Weights, root: Path) -> None:
+def _write(weights: Weights, root: Path) -> None:
     settings, tensors = weights.settings, dict(weights.tensors)
     for key in [key for key in tensors if key.endswith("mlp.router.weight")]:
         layer = key.removesuffix("mlp.router.weight")
@@ -196,8 +221,8 @@ def _is_of_every_layer(key: str) -> bool:
     return key.startswith(LAYERS) and "layout_" not in key
 
 
-def _stacked_by_layer(tensors: dict[str, Lazy]) -> dict[str, Lazy]:
-    result, layers = {}, defaultdict[str, dict[int, Lazy]](dict)
+def _stacked_by_layer(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    result, layers = {}, defaultdict[str, dict[int, LazyTensor]](dict)
     for key, tensor in tensors.items():
         if _is_of_every_layer(key):
             index, _, inner = key.removeprefix(LAYERS).partition(".")
@@ -212,7 +237,7 @@ def _stacked_by_layer(tensors: dict[str, Lazy]) -> dict[str, Lazy]:
     return result
 
 
-def _extra_states(key: str, tensor: Lazy, cut: int) -> Iterator[str]:
+def _extra_states(key: str, tensor: LazyTensor, cut: int) -> Iterator[str]:
     """Each linear layer asks for one, though only fp8 puts anything in it."""
     if linear := re.fullmatch(r"(.*(?:\.linear_\w+|output_layer))\.weight", key):
         shape = tensor.shape[:cut] or (1,)
@@ -222,34 +247,68 @@ def _extra_states(key: str, tensor: Lazy, cut: int) -> Iterator[str]:
 
 
 def activation_of(settings: dict[str, Any]) -> str:
+    """Find a model's activation.
+
+    Args:
+        settings: the model's.
+
+    Returns:
+        Its name in `MoEConfig`.
+    """
     if settings.get("quick_geglu"):
         raise ConfigError("quick_geglu has no fused kernel, so the experts cannot have it")
     return next((name for name in ("swiglu", "squared_relu") if settings.get(name)), "gelu")
 
 
-def flags(weights: Weights) -> list[str]:
-    """What either pretrain script needs to build this model."""
-    if not weights.settings:
-        return []
-    stock = {field: name for name, field in _STOCK_NAMES.items()}
-    words = ["--spec", "moe_megatron", "layer_spec"] if weights.layers else []
-    for field, default in ARCHITECTURE.items():
-        if (value := weights.settings.get(field, default)) == default:
-            continue
-        flag = "--" + stock.get(field, field).replace("_", "-")
-        if field == "num_query_groups":
-            words.append("--group-query-attention")
-        if isinstance(value, bool):
-            words.append(flag if value else "--disable-bias-linear")
-        else:
-            words += [flag, str(value).replace(" ", "")]
-    if "sinkhorn" in str(weights.settings.get("moe_router_load_balancing_type")):
-        words += ["--moe-router-load-balancing-type", "sinkhorn"]
-    for config in list(weights.layers.values())[:1]:
-        biased = weights.settings.get("add_bias_linear", True)
-        implied = flatten(MoEConfig(1, 1, 1, 1, activation=activation_of(weights.settings)))
-        implied |= {"bias": biased, "routing.bias": biased}
-        for path, value in flatten(config).items():
-            if path not in MEGATRONS_OWN and value != implied[path]:
-                words += ["--moe-" + re.sub("[._]", "-", path), as_text(value)]
-    return words
+class _Upcycling(Upcycling):
+    linears = ("mlp.linear_fc1", "mlp.linear_fc2")
+
+    def dense_options(self, settings: dict[str, Any], biased: bool) -> dict[str, Any]:
+        lacking = dict.fromkeys(["glu_linear_offset", "activation_func_clamp_value"])
+        refuse_features(settings, lacking, "an expert")
+        return {"activation": activation_of(settings), "routing.bias": biased}
+
+    def moe_tensors(self, layer: str, state: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        return _moe_tensors(f"{layer}mlp.", state)
+
+    def moe_settings(
+        self, settings: dict[str, Any], configs: Mapping[str, MoEConfig | None]
+    ) -> dict[str, Any]:
+        pattern = [int(bool(configs[f"{LAYERS}{index}."])) for index in range(len(configs))]
+        dense = {name: value for name, value in settings.items() if "moe_" not in name}
+        return dense | moe_settings([*filter(None, configs.values())][-1], pattern)
+
+
+class MegatronFormat(Format):
+    """An `iter_NNNNNNN` or `release` folder in `torch_dist`, with our layer or Megatron's own."""
+
+    name = host = HOST
+    suffix = ""
+    folder_entries = (TRACKER, RELEASE)
+    upcycling = _Upcycling()
+
+    def locate(self, path: Path) -> Path | None:
+        if not path.is_dir():
+            return None
+        # By its name even if it has lost its files. `--ckpt-format torch` has a folder per rank.
+        named = re.fullmatch(r"iter_\d+|release", path.name) and not (path / "mp_rank_00").exists()
+        marked = any((path / name).exists() for name in (".metadata", "metadata.json"))
+        return path if named or marked else None
+
+    def read(self, path: Path, options: Options | None = None) -> Weights:
+        return _read(path)
+
+    def write(self, weights: Weights, path: Path) -> None:
+        _write(weights, path)
+
+    def needs_flags(self, weights: Weights) -> bool:
+        return True
+
+    def latest_in(self, folder: Path) -> Path | None:
+        return latest_in(folder)
+
+    def series(self, path: Path) -> list[Path]:
+        return sorted(path.parent.glob("iter_*"), reverse=True)
+
+    def how_to_resume(self, damaged: Path, whole: Path) -> str:
+        return f"write {whole.name.removeprefix('iter_').lstrip('0')} into {TRACKER}"

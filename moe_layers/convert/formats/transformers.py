@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from moe_layers import stamp
-from moe_layers.checkpoint.files import raw, safetensors, torch_save
-from moe_layers.checkpoint.files.raw import DamagedError
-from moe_layers.checkpoint.lazy import Lazy, concatenated, stacked
-from moe_layers.checkpoint.weights import Pile, Weights, refuse_features, stamped
+from moe_layers.checkpoint.files import safetensors, torch_save
+from moe_layers.checkpoint.files.damage import DamagedError, require_size
+from moe_layers.checkpoint.lazy import LazyTensor, concatenated, stacked
+from moe_layers.checkpoint.weights import TensorPool, Weights, refuse_features, stamped
 from moe_layers.config import MoEConfig
 from moe_layers.convert.formats import megatron
+from moe_layers.convert.options import Options
+from moe_layers.convert.protocol import Format
 from moe_layers.options import ConfigError, flatten, options_of
 
 
@@ -55,7 +57,7 @@ _LLAMA_LIKE = {
     "swiglu": True,
     "add_bias_linear": False,
 }
-_MEGATRON_ALONE = """
+_ONLY_IN_MEGATRON = """
     add_qkv_bias rotary_interleaved use_rope_scaling rotary_seq_len_interpolation_factor
     window_size softmax_scale qk_l2_norm no_rope_freq multi_latent_attention attention_output_gate
     apply_residual_connection_post_layernorm layernorm_zero_centered_gamma glu_linear_offset
@@ -66,7 +68,7 @@ _FC1, _FC2 = (megatron.EXPERT_KEYS[f"experts.{name}"] for name in ("w_in", "w_ou
 
 
 def _json(path: Path) -> dict[str, Any]:
-    raw.require_size(path, 1)
+    require_size(path, 1)
     try:
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
     except (TypeError, ValueError) as error:
@@ -162,60 +164,62 @@ def _rows_per_group(settings: dict[str, Any]) -> dict[str, int]:
 
 
 def _take_mlp(
-    pile: Pile, prefix: str, names: tuple[str, ...], width: int, hidden: int
-) -> tuple[Lazy, Lazy]:
-    gate, up = (pile.take(f"{prefix}{name}.weight", (hidden, width)) for name in names[:2])
-    return concatenated([gate, up]), pile.take(f"{prefix}{names[2]}.weight", (width, hidden))
+    pool: TensorPool, prefix: str, names: tuple[str, ...], width: int, hidden: int
+) -> tuple[LazyTensor, LazyTensor]:
+    gate, up = (pool.take(f"{prefix}{name}.weight", (hidden, width)) for name in names[:2])
+    return concatenated([gate, up]), pool.take(f"{prefix}{names[2]}.weight", (width, hidden))
 
 
-def _take_moe(pile: Pile, layer: str, family: _Family, moe: MoEConfig) -> dict[str, Lazy]:
+def _take_moe(
+    pool: TensorPool, layer: str, family: _Family, moe: MoEConfig
+) -> dict[str, LazyTensor]:
     count, width, hidden = moe.num_experts, moe.model_dim, moe.hidden_dim
-    if f"{layer}mlp.experts.gate_up_proj" in pile:  # as transformers 5 holds them in memory
+    if f"{layer}mlp.experts.gate_up_proj" in pool:  # as transformers 5 holds them in memory
         block = f"{layer}mlp."
-        w_in = pile.take(f"{block}experts.gate_up_proj", (count, 2 * hidden, width))
-        w_out = pile.take(f"{block}experts.down_proj", (count, width, hidden))
+        w_in = pool.take(f"{block}experts.gate_up_proj", (count, 2 * hidden, width))
+        w_out = pool.take(f"{block}experts.down_proj", (count, width, hidden))
     else:
         block = f"{layer}{family.block}."
         experts = [
-            _take_mlp(pile, f"{block}experts.{expert}.", family.matrices, width, hidden)
+            _take_mlp(pool, f"{block}experts.{expert}.", family.matrices, width, hidden)
             for expert in range(count)
         ]
         w_in, w_out = map(stacked, zip(*experts, strict=True))
-    router = pile.take(f"{block}gate.weight", (count, width))
+    router = pool.take(f"{block}gate.weight", (count, width))
     return {"router.weight": router, _FC1: w_in, _FC2: w_out} | stamped("", moe)
 
 
-def read(folder: Path) -> Weights:
+def _read(folder: Path) -> Weights:
     config = _json(folder / "config.json")
     try:
         settings, moe = _settings(config)
     except KeyError as error:
         raise ConfigError(f"{folder / 'config.json'} lacks {error}: add it") from None
-    pile, width = Pile(_tensors_in(folder), folder), settings["hidden_size"]
-    tensors = {ours: pile.take(theirs, shape) for theirs, ours, shape in _renamed(settings)}
+    pool, width = TensorPool(_tensors_in(folder), folder), settings["hidden_size"]
+    tensors = {ours: pool.take(theirs, shape) for theirs, ours, shape in _renamed(settings)}
     groups, rows = settings["num_query_groups"], _rows_per_group(settings)
     for layer in range(settings["num_layers"]):
         theirs, ours = f"model.layers.{layer}.", f"{megatron.LAYERS}{layer}."
         parts = [
-            (pile.take(f"{theirs}self_attn.{kind}_proj.weight", (groups * size, width)), size)
+            (pool.take(f"{theirs}self_attn.{kind}_proj.weight", (groups * size, width)), size)
             for kind, size in rows.items()
         ]
         tensors[f"{ours}self_attention.linear_qkv.weight"] = concatenated(
             [part.rows(n * size, (n + 1) * size) for n in range(groups) for part, size in parts]
         )
         if _is_moe(settings, layer):
-            mlp = _take_moe(pile, theirs, _FAMILIES[config["model_type"]], moe)
+            mlp = _take_moe(pool, theirs, _FAMILIES[config["model_type"]], moe)
         else:
-            dense = _take_mlp(pile, f"{theirs}mlp.", _DENSE, width, settings["ffn_hidden_size"])
+            dense = _take_mlp(pool, f"{theirs}mlp.", _DENSE, width, settings["ffn_hidden_size"])
             mlp = dict(zip(("linear_fc1.weight", "linear_fc2.weight"), dense, strict=True))
         tensors |= {f"{ours}mlp.{key}": tensor for key, tensor in mlp.items()}
-    pile.finish()
-    return Weights("megatron", tensors, settings, format=f"transformers {config['model_type']}")
+    pool.finish()
+    return Weights(megatron.HOST, tensors, settings, format=f"transformers {config['model_type']}")
 
 
 def _complete(weights: Weights) -> dict[str, Any]:
     """The settings with their defaults, and the routing that the stamps give."""
-    given = weights.described()
+    given = weights.required_settings()
     heads, width = given["num_attention_heads"], given["hidden_size"]
     settings = megatron.ARCHITECTURE | {
         "num_query_groups": heads,
@@ -224,7 +228,7 @@ def _complete(weights: Weights) -> dict[str, Any]:
         "max_position_embeddings": given.get("seq_length"),
         **given,
     }
-    plain = _LLAMA_LIKE | dict.fromkeys(_MEGATRON_ALONE.split())
+    plain = _LLAMA_LIKE | dict.fromkeys(_ONLY_IN_MEGATRON.split())
     plain |= {"rotary_percent": 1.0, "softmax_type": "vanilla"}
     plain |= {"moe_router_score_function": "softmax", "moe_router_topk_scaling_factor": 1.0}
     refuse_features(settings, plain, "transformers' model")
@@ -272,32 +276,34 @@ def _config(settings: dict[str, Any], kind: str, dtype: torch.dtype) -> dict[str
     return config
 
 
-def _split_mlp(prefix: str, names: tuple[str, ...], w_in: Lazy, w_out: Lazy) -> dict[str, Lazy]:
+def _split_mlp(
+    prefix: str, names: tuple[str, ...], w_in: LazyTensor, w_out: LazyTensor
+) -> dict[str, LazyTensor]:
     hidden = w_out.shape[1]
     parts = (w_in.rows(0, hidden), w_in.rows(hidden, 2 * hidden), w_out)
     return {f"{prefix}{name}.weight": part for name, part in zip(names, parts, strict=True)}
 
 
-def write(weights: Weights, folder: Path) -> None:
+def _write(weights: Weights, folder: Path) -> None:
     settings = _complete(weights)
     kind = "qwen3_moe" if settings["qk_layernorm"] else "mixtral"
     family, width = _FAMILIES[kind], settings["hidden_size"]
     unstamped = {k: v for k, v in weights.tensors.items() if not k.endswith(stamp.KEY)}
     if any("layout_of_layer" in key for key in unstamped):
         raise ConfigError("--sparse-attention cannot be converted: transformers' model has none")
-    pile, tensors = Pile(unstamped, "the checkpoint"), {}
+    pool, tensors = TensorPool(unstamped, "the checkpoint"), {}
     for theirs, ours, shape in _renamed(settings):
         # Megatron pads the vocabulary.
         padded = ours.startswith(("embedding.", "output_layer."))
-        rows = max(pile.shape(ours)[0], shape[0]) if padded else shape[0]
-        tensors[theirs] = pile.take(ours, (rows, *shape[1:])).rows(0, shape[0])
+        rows = max(pool.shape(ours)[0], shape[0]) if padded else shape[0]
+        tensors[theirs] = pool.take(ours, (rows, *shape[1:])).rows(0, shape[0])
     config = _config(settings, kind, tensors["model.norm.weight"].dtype)
     groups, sizes = settings["num_query_groups"], _rows_per_group(settings)
     count, hidden = settings["num_moe_experts"], settings["moe_ffn_hidden_size"]
     for layer in range(settings["num_layers"]):
         theirs, ours = f"model.layers.{layer}.", f"{megatron.LAYERS}{layer}."
         start, step = 0, sum(sizes.values())
-        qkv = pile.take(f"{ours}self_attention.linear_qkv.weight", (groups * step, width))
+        qkv = pool.take(f"{ours}self_attention.linear_qkv.weight", (groups * step, width))
         for name, size in sizes.items():
             tensors[f"{theirs}self_attn.{name}_proj.weight"] = concatenated(
                 [qkv.rows(at, at + size) for at in range(start, groups * step, step)]
@@ -305,19 +311,36 @@ def write(weights: Weights, folder: Path) -> None:
             start += size
         if not _is_moe(settings, layer):
             dense = settings["ffn_hidden_size"]
-            w_in = pile.take(f"{ours}mlp.linear_fc1.weight", (2 * dense, width))
-            w_out = pile.take(f"{ours}mlp.linear_fc2.weight", (width, dense))
+            w_in = pool.take(f"{ours}mlp.linear_fc1.weight", (2 * dense, width))
+            w_out = pool.take(f"{ours}mlp.linear_fc2.weight", (width, dense))
             tensors |= _split_mlp(f"{theirs}mlp.", _DENSE, w_in, w_out)
             continue
         block = f"{theirs}{family.block}."
-        tensors[f"{block}gate.weight"] = pile.take(f"{ours}mlp.router.weight", (count, width))
-        w_in = pile.take(f"{ours}mlp.{_FC1}", (count, 2 * hidden, width))
-        w_out = pile.take(f"{ours}mlp.{_FC2}", (count, width, hidden))
+        tensors[f"{block}gate.weight"] = pool.take(f"{ours}mlp.router.weight", (count, width))
+        w_in = pool.take(f"{ours}mlp.{_FC1}", (count, 2 * hidden, width))
+        w_out = pool.take(f"{ours}mlp.{_FC2}", (count, width, hidden))
         for at in range(count):
             tensors |= _split_mlp(
                 f"{block}experts.{at}.", family.matrices, w_in.at(at), w_out.at(at)
             )
-    pile.finish()
+    pool.finish()
     folder.mkdir()
     safetensors.write(folder / "model.safetensors", tensors, {})
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+class TransformersFormat(Format):
+    """A folder of `save_pretrained`. It is read as a Megatron model, and written from one."""
+
+    name = "transformers"
+    host = megatron.HOST
+    folder_entries = ("config.json", "model.safetensors")
+
+    def locate(self, path: Path) -> Path | None:
+        return path if (path / "config.json").exists() else None
+
+    def read(self, path: Path, options: Options | None = None) -> Weights:
+        return _read(path)
+
+    def write(self, weights: Weights, path: Path) -> None:
+        _write(weights, path)

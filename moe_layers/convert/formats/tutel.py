@@ -1,5 +1,6 @@
 """State dicts that hold Tutel's MoE layers, in a file for each rank."""
 
+import functools
 import glob
 import re
 from pathlib import Path
@@ -8,39 +9,23 @@ from typing import Any
 import torch
 
 from moe_layers.checkpoint.files import torch_save
-from moe_layers.checkpoint.files.raw import DamagedError
-from moe_layers.checkpoint.lazy import Lazy, concatenated, derived
-from moe_layers.checkpoint.weights import Pile, Weights
+from moe_layers.checkpoint.files.damage import DamagedError
+from moe_layers.checkpoint.lazy import LazyTensor, concatenated, derived
+from moe_layers.checkpoint.weights import PLAIN_PYTORCH, TensorPool, Weights
 from moe_layers.convert.options import Options, checked_layer
+from moe_layers.convert.protocol import Format
 from moe_layers.options import ConfigError
 
-GATES = "gates.0."
-_GATE = rf"(.*){re.escape(GATES)}(wg\.weight|sim_matrix)"
+_GATES = "gates.0."
+_GATE = rf"(.*){re.escape(_GATES)}(wg\.weight|sim_matrix)"
 
 
-def is_pattern(path: Path) -> bool:
+def _is_pattern(path: Path) -> bool:
     return "{rank}" in str(path)
 
 
-def state_dict_in(content: Any) -> dict[str, Any]:
-    """A training script keeps it under a name of its own, beside the optimizer's.
-
-    If there are several, each one's name goes before its keys.
-    """
-    if not isinstance(content, dict):
-        return {}
-    own = {key: value for key, value in content.items() if isinstance(key, str)}
-    if own and all(isinstance(value, Lazy) for value in own.values()):
-        return own
-    inner = {name: state_dict_in(value) for name, value in own.items() if "optim" not in name}
-    inner = {name: state for name, state in inner.items() if state}
-    if len(inner) == 1:
-        return inner.popitem()[1]
-    return {f"{name}.{key}": value for name, state in inner.items() for key, value in state.items()}
-
-
 def _files(pattern: Path) -> list[Path]:
-    if not is_pattern(pattern):
+    if not _is_pattern(pattern):
         return [pattern]
     text = str(pattern)
     regex = re.escape(text).replace(r"\{rank\}", r"(?P<rank>\d+)", 1)
@@ -61,30 +46,32 @@ def _files(pattern: Path) -> list[Path]:
     return [files[rank] for rank in range(size)]
 
 
-def _flat(piles: list[Pile], key: str) -> list[Lazy]:
-    shape = piles[0].shape(key)
-    return [pile.take(key, shape).map(torch.flatten) for pile in piles]
+def _flat(pools: list[TensorPool], key: str) -> list[LazyTensor]:
+    shape = pools[0].shape(key)
+    return [pool.take(key, shape).map(torch.flatten) for pool in pools]
 
 
-def _plain_experts(piles: list[Pile], prefix: str, count: int, width: int) -> dict[str, Lazy]:
-    """Ranks hold runs of experts, or slices of one's hidden units: either way, runs of numbers."""
-    old = f"{prefix}0.fc1_weight" in piles[0]  # Tutel 0.1
+def _plain_experts(
+    pools: list[TensorPool], prefix: str, count: int, width: int
+) -> dict[str, LazyTensor]:
+    """A rank holds whole experts, or some of one's hidden units: either way, a contiguous range."""
+    old = f"{prefix}0.fc1_weight" in pools[0]  # Tutel 0.1
     matrix, bias = (
         ("0.fc{}_weight", "0.fc{}_bias") if old else ("batched_fc{}_w", "batched_fc{}_bias")
     )
     found = {}
     for number, name in ((1, "w_in"), (2, "w_out")):
         key = prefix + matrix.format(number)
-        *local, _, columns = piles[0].shape(key)
-        held = (local[0] if local else 1) * len(piles)
+        *local, _, columns = pools[0].shape(key)
+        held = (local[0] if local else 1) * len(pools)
         if columns != width:
             raise ConfigError(f"{key} has {columns} columns, and the gate is {width} wide")
-        if held != count and (held != len(piles) or held % count):
+        if held != count and (held != len(pools) or held % count):
             raise ConfigError(
-                f"{key} holds {held} experts in {len(piles)} files, and the gate has {count}: "
+                f"{key} holds {held} experts in {len(pools)} files, and the gate has {count}: "
                 "name every rank's file, with {rank} in place of its number"
             )
-        found[name] = concatenated(_flat(piles, key)).map(lambda t: t.view(count, -1, width))
+        found[name] = concatenated(_flat(pools, key)).map(lambda t: t.view(count, -1, width))
     hidden = found["w_in"].shape[1]
     if old and hidden == width:
         raise ConfigError(
@@ -92,24 +79,26 @@ def _plain_experts(piles: list[Pile], prefix: str, count: int, width: int) -> di
             "other's transpose: rename the tensors to experts.batched_fc1_w and so on"
         )
     found["w_out"] = found["w_out"].map(lambda t: t.mT)
-    if any(prefix + bias.format(number) in piles[0] for number in (1, 2)):
+    if any(prefix + bias.format(number) in pools[0] for number in (1, 2)):
         for number, name, size in ((1, "in_proj.bias", hidden), (2, "out_proj.bias", width)):
-            if (key := prefix + bias.format(number)) in piles[0]:  # slices are padded to one size
-                values = concatenated(_flat(piles, key)).read().view(count, -1)[:, :size]
+            if (key := prefix + bias.format(number)) in pools[0]:  # slices are padded to one size
+                values = concatenated(_flat(pools, key)).read().view(count, -1)[:, :size]
             else:
                 values = torch.zeros(count, size, dtype=found["w_in"].dtype)
-            found[name] = Lazy.of(values)
+            found[name] = LazyTensor.of(values)
     return found
 
 
-def _gated_experts(piles: list[Pile], prefix: str, count: int, width: int) -> dict[str, Lazy]:
+def _gated_experts(
+    pools: list[TensorPool], prefix: str, count: int, width: int
+) -> dict[str, LazyTensor]:
     """Flat tensors. Where ranks share an expert, its last slice is padded."""
-    sharing = len(piles) % count == 0
-    if not sharing and count % len(piles):
-        raise ConfigError(f"{prefix}W_fc1: {len(piles)} files cannot hold {count} experts")
+    sharing = len(pools) % count == 0
+    if not sharing and count % len(pools):
+        raise ConfigError(f"{prefix}W_fc1: {len(pools)} files cannot hold {count} experts")
 
-    def matrices(number: int, *shape: int) -> Lazy:
-        flat = concatenated(_flat(piles, f"{prefix}W_fc{number}"))
+    def matrices(number: int, *shape: int) -> LazyTensor:
+        flat = concatenated(_flat(pools, f"{prefix}W_fc{number}"))
         size = flat.numel // count // width * width
         return flat.map(lambda t: t.view(count, -1)[:, :size].unflatten(1, shape).mT)
 
@@ -117,34 +106,36 @@ def _gated_experts(piles: list[Pile], prefix: str, count: int, width: int) -> di
     return {"w_in": w_in, "w_out": matrices(3, -1, width)}
 
 
-def _take_layer(piles: list[Pile], prefix: str, options: Options | None) -> dict[str, Lazy]:
-    pile, gate, known = piles[0], prefix + GATES, dict[str, Any]()
-    if f"{gate}sim_matrix" in pile:
-        router = pile.take(f"{gate}sim_matrix", (None, None)).map(lambda t: t.T)
+def _take_layer(
+    pools: list[TensorPool], prefix: str, options: Options | None
+) -> dict[str, LazyTensor]:
+    pool, gate, known = pools[0], prefix + _GATES, dict[str, Any]()
+    if f"{gate}sim_matrix" in pool:
+        router = pool.take(f"{gate}sim_matrix", (None, None)).map(lambda t: t.T)
         dim = router.shape[1]
-        projection = pile.take(f"{gate}cosine_projector.weight", (dim, None))
+        projection = pool.take(f"{gate}cosine_projector.weight", (dim, None))
         found = {
             "router.cosine.weight": projection,
-            "router.cosine.bias": pile.take(f"{gate}cosine_projector.bias", (dim,)),
-            "router.cosine.log_scale": pile.take(f"{gate}temperature", (1,)),
+            "router.cosine.bias": pool.take(f"{gate}cosine_projector.bias", (dim,)),
+            "router.cosine.log_scale": pool.take(f"{gate}temperature", (1,)),
         }
         known = {"routing.score": "cosine", "routing.cosine_dim": dim}
     else:
-        router = projection = pile.take(f"{gate}wg.weight", (None, None))
+        router = projection = pool.take(f"{gate}wg.weight", (None, None))
         found = {}
     count, width = router.shape[0], projection.shape[1]
-    if f"{prefix}_num_global_experts" in pile:
-        pile.take(f"{prefix}_num_global_experts")
-    take = _gated_experts if f"{prefix}experts.W_fc1" in pile else _plain_experts
-    experts = take(piles, f"{prefix}experts.", count, width)
+    if f"{prefix}_num_global_experts" in pool:
+        pool.take(f"{prefix}_num_global_experts")
+    take = _gated_experts if f"{prefix}experts.W_fc1" in pool else _plain_experts
+    experts = take(pools, f"{prefix}experts.", count, width)
     found |= {"router.weight": router} | {f"experts.{k}": v for k, v in experts.items()}
-    pile.finish(f"{prefix}gates.")
-    for one in piles:
+    pool.finish(f"{prefix}gates.")
+    for one in pools:
         one.finish(f"{prefix}experts.")
     return checked_layer("tutel", prefix, found, known, options)
 
 
-def read(pattern: Path, options: Options | None) -> Weights:
+def _read(pattern: Path, options: Options | None) -> Weights:
     files = _files(pattern)
     stated = re.search(r"of-(\d+)", files[0].name)
     if stated and int(stated[1]) != len(files):
@@ -152,24 +143,43 @@ def read(pattern: Path, options: Options | None) -> Weights:
             f"{pattern} is {len(files)} of {stated[1]} files, and the rest is missing (name every "
             "rank's file, with {rank} in place of its number)"
         )
-    piles = [Pile(state_dict_in(torch_save.read(file)), file) for file in files]
-    prefixes = [found[1] for key in piles[0].left if (found := re.fullmatch(_GATE, key))]
+    pools = [TensorPool(torch_save.state_dict_in(torch_save.read(file)), file) for file in files]
+    prefixes = [found[1] for key in pools[0].left if (found := re.fullmatch(_GATE, key))]
     if not prefixes:
-        raise ConfigError(f"{files[0]} holds no Tutel layer: no key has {GATES}wg.weight")
+        raise ConfigError(f"{files[0]} holds no Tutel layer: no key has {_GATES}wg.weight")
     counted = stated or "{size}" in str(pattern) or options is None or "hidden_dim" in options
-    if not counted and any(key.endswith("W_fc1") for key in piles[0].left):
+    if not counted and any(key.endswith("W_fc1") for key in pools[0].left):
         raise ConfigError(
             "flat tensors cannot show that no rank's file is missing: add hidden_dim=N"
         )
-    tensors: dict[str, Lazy] = {}
+    tensors: dict[str, LazyTensor] = {}
     for prefix in prefixes:
-        tensors |= _take_layer(piles, prefix, options)
-    if orphans := [key for key in piles[0].left if re.search(r"batched_fc\d|\.W_fc\d", key)]:
-        raise ConfigError(f"{files[0]} holds {orphans[0]}, and lacks its {GATES}wg.weight")
+        tensors |= _take_layer(pools, prefix, options)
+    if orphans := [key for key in pools[0].left if re.search(r"batched_fc\d|\.W_fc\d", key)]:
+        raise ConfigError(f"{files[0]} holds {orphans[0]}, and lacks its {_GATES}wg.weight")
 
-    def verify() -> None:
-        for file in files:
-            torch_save.verify(file)
+    verify = functools.partial(torch_save.verify, *files)
+    tensors |= pools[0].rest()
+    return Weights(
+        PLAIN_PYTORCH, tensors, format="Tutel", layout={"ranks": len(files)}, verify=verify
+    )
 
-    tensors |= piles[0].rest()
-    return Weights("pytorch", tensors, format="Tutel", layout={"ranks": len(files)}, verify=verify)
+
+class TutelFormat(Format):
+    """One file, or a name in which `{rank}` and `{size}` stand for those of every rank's file."""
+
+    name = "tutel"
+    takes_options = True
+
+    def locate(self, path: Path) -> Path | None:
+        if _is_pattern(path):
+            return path
+        keys = torch_save.state_dict_in(torch_save.read(path)) if path.is_file() else ()
+        return path if any(_GATES in key for key in keys) else None
+
+    def read(self, path: Path, options: Options | None = None) -> Weights:
+        return _read(path, options)
+
+    def is_part(self, source: Path, file: Path) -> bool:
+        wildcard = source.name.replace("{rank}", "*").replace("{size}", "*")
+        return _is_pattern(source) and file.match(wildcard)

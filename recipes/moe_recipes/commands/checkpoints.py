@@ -20,8 +20,9 @@ def add_commands(commands: Any) -> None:
     )
     convert.add_argument(
         "--to",
-        choices=("safetensors", "fairseq", "megatron", "transformers"),
-        help="default: by the name's ending (.safetensors; .pt is fairseq), or else megatron",
+        metavar="FORMAT",
+        help="safetensors, fairseq, megatron, transformers, or one that a package adds. "
+        "Default: by the name's ending (.safetensors; .pt is fairseq), or else megatron",
     )
     convert.set_defaults(run=_convert)
     upcycle = commands.add_parser(

@@ -145,7 +145,7 @@ class Host(ABC):
         """Return the run's newest checkpoint. The default knows `moe_layers.convert`'s formats."""
         from moe_layers.convert.finding import find  # it loads torch
 
-        return find(recipe.folder)[1]
+        return find(recipe.folder).path
 
     @abstractmethod
     def open_model(

@@ -32,10 +32,10 @@ def locate(name: str | Path) -> HostCheckpoint:
         return HostCheckpoint(host, host.latest_checkpoint(recipe), _data_of(recipe.folder), recipe)
     from moe_layers.convert.finding import find  # it loads torch
 
-    kind, path = find(name)
-    if (owner := host_for_format(kind)) is None:
+    format, path = find(name)
+    if (owner := host_for_format(format.name)) is None:
         raise ConfigError(
-            f"{path} is a {kind} checkpoint: make it one of a host with `moe-layers convert`"
+            f"{path} is a {format.name} checkpoint: make it one of a host with `moe-layers convert`"
         )
     return HostCheckpoint(owner, path, _data_of(path.resolve().parent.parent))
 

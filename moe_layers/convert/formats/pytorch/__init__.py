@@ -1,0 +1,1 @@
+"""The formats of plain PyTorch, which belong to no training framework."""
