@@ -5,6 +5,7 @@ import datetime
 import importlib
 import io
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -107,7 +108,8 @@ class Ranks:
     def _call(self, request):
         pipes, results = [pipe for _, pipe in self._workers], {}
         for pipe in pipes:
-            pipe.send(request)
+            # `send` would pass tensors through shared memory, which only its own children can open.
+            pipe.send_bytes(pickle.dumps(request))
         deadline = time.monotonic() + self._timeout
         while len(results) < self.size:
             ready = wait(pipes, deadline - time.monotonic())
