@@ -19,6 +19,7 @@ import torch
 import triton
 import triton.testing
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from moe_layers.kernels import select
@@ -81,6 +82,17 @@ def _may_time() -> bool:
     return not capturing and not select.checking.get()
 
 
+class _PoisonedAllocations(TorchFunctionMode):
+    """The allocator would hand a candidate the memory of the last one, right results included."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        allocates = "empty" in getattr(function, "__name__", "")
+        return result.fill_(torch.nan) if allocates and result.is_floating_point() else result
+
+
 class _Reference:
     """The default candidate's results, which every other must reproduce."""
 
@@ -96,7 +108,8 @@ class _Reference:
         """Candidates may share buffers, where one that writes nothing would seem right."""
         for buffer in filter(torch.is_floating_point, self._buffers):
             buffer.fill_(torch.nan)
-        return _tensors(self._run(candidate))
+        with _PoisonedAllocations():
+            return _tensors(self._run(candidate))
 
     def overflowed(self) -> bool:
         return any(mask.numel() and not mask.any() for mask in self._written)

@@ -68,6 +68,22 @@ def test_a_faulty_candidate_is_reported_and_never_wins(tmp_path, fault, reason):
     assert [candidate for candidate, _ in record["rejected"]] == [[1, fault, False]]
 
 
+@torch.library.custom_op("tests::tuned_double", mutates_args=())
+def tuned_double(x: torch.Tensor) -> torch.Tensor:
+    def run(candidate):
+        scratch = x.new_empty(x.shape)
+        if candidate.fault:
+            return 2 * x + 0 * scratch.clamp(-1, 1)  # right for any number that is found there
+        return scratch.copy_(2 * x)
+
+    return tuning.run_tuned(("double",), [Candidate(9), Candidate(1, "reads scratch")], run)
+
+
+def test_a_candidate_that_reads_what_nothing_wrote_is_found_inside_a_custom_op():
+    with pytest.warns(RuntimeWarning, match="3 of 3 rows differ"):
+        assert (tuned_double(torch.ones(3, 4)) == 2).all()
+
+
 def test_the_sixth_may_win_with_its_own_buffer_and_rounding(monkeypatch):
     kernel, candidates = Kernel(), [*map(Candidate, range(9, 4, -1)), Candidate(1, "new buffer")]
     assert tuning.choose(("double",), candidates, kernel) == candidates[5]
