@@ -1,4 +1,4 @@
-"""The exchange's share of a step on the fine shape, with and without overlap.
+"""The all-to-all's share of a step on the fine shape, with and without overlap.
 
     torchrun --standalone --nproc-per-node 2 benchmarks/exchange.py
 
@@ -30,7 +30,7 @@ def main():
             MoEConfig(512, 128, 64, 8, exchange=Exchange(chunks=chunks)), split, device=device
         )
         for name, split, chunks in (
-            ("no exchange", None, 1),
+            ("no all-to-all", None, 1),
             ("without overlap", groups, 1),
             ("with overlap (2 chunks)", groups, 2),
         )
@@ -46,7 +46,7 @@ def main():
             dist.barrier()
             times[name].append(1e3 * (time.perf_counter() - start))
             waits[name].append(1e3 * out.stats.exchange_seconds)
-    alone = statistics.median(times["no exchange"][1:])
+    alone = statistics.median(times["no all-to-all"][1:])
     for name, (_, *kept) in times.items() if dist.get_rank() == 0 else ():
         median = statistics.median(kept)
         print(

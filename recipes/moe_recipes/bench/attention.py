@@ -10,12 +10,13 @@ from torch import Tensor
 
 from moe_layers import SparseAttention, layouts
 from moe_layers.attention.patterns import Layout
-from moe_recipes.bench.race import OURS, Contender, differentiating, race
+from moe_recipes.bench.race import OURS, Contender, Report, Save, differentiating, race
 
 DENSE, FLEX = "dense", "FlexAttention"
 
 
 def big_bird(block: int) -> Layout:
+    """The benchmarks' attention layout: causal BigBird with 2 random blocks."""
     return layouts.BigBird(block=block, num_random_blocks=2, attention="unidirectional")
 
 
@@ -31,10 +32,12 @@ def _flex(layout: Tensor, block: int, tokens: int) -> Callable[..., Any]:
         *listed(layout.triu()), *listed(layout.tril(-1)), BLOCK_SIZE=block,
         mask_mod=lambda batch, head, query, key: key <= query, seq_lengths=(tokens, tokens),
     )  # fmt: skip
-    # Its default tiles on a GPU are 128 wide, and must divide the block.
-    names = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")
-    tiles: Any = dict.fromkeys(names, block) if layout.is_cuda and block < 128 else None
-    compiled = torch.compile(flex_attention, dynamic=False)
+    # On a GPU its tiles must divide the block, and the default ones are 128 wide. Backward
+    # ignores smaller ones in `kernel_options`, and gets them from autotuning alone.
+    small = layout.is_cuda and block < 128
+    mode = "max-autotune-no-cudagraphs" if small else None
+    tiles: Any = {"fwd_BLOCK_M": block, "fwd_BLOCK_N": block} if small else None
+    compiled = torch.compile(flex_attention, dynamic=False, mode=mode)
     return functools.partial(compiled, block_mask=mask, kernel_options=tiles)
 
 
@@ -48,8 +51,24 @@ def measure(
     backward: bool = True,
     peers: tuple[str, ...] = (DENSE, FLEX),
     backend: str = "auto",
-) -> dict[str, Any]:
-    """`shape` is heads, tokens and head_dim."""
+    cuda_graph: bool = False,
+    save: Save | None = None,
+) -> Report:
+    """Time our attention and the peers, on one sequence.
+
+    Args:
+        pattern: The attention layout.
+        shape: Heads, tokens and head_dim.
+        dtype: Of the queries, keys and values.
+        device: Where all run.
+        rounds: As in `race`, like `cuda_graph` and `save`.
+        backward: Whether a step includes the backward pass.
+        peers: `DENSE`, `FLEX` or both.
+        backend: Ours.
+
+    Returns:
+        The report of `race`, with "live_blocks" for each head, and "notes".
+    """
     (heads, tokens, dim), block = shape, pattern.block
     torch.manual_seed(0)
     *inputs, grad = (torch.randn(1, *shape, dtype=dtype, device=device) for _ in range(4))
@@ -72,11 +91,14 @@ def measure(
 
     others = {DENSE: dense, FLEX: lambda: entered(_flex(ours.layout, block, tokens))}
     builders = {OURS: lambda: entered(ours)} | {name: others[name] for name in peers}
-    report = race(builders, entered(plain).step(), device, rounds)
     passes = "forward + backward" if backward else "forward"
     name = type(pattern).__name__
     title = f"causal {name}, block {block}, {tokens} tokens, {heads} heads of {dim}; {passes}"
-    report |= {"title": f"{title}; {str(dtype)[6:]}", "live_blocks": live}
+    heading = {"title": f"{title}; {str(dtype)[6:]}", "live_blocks": live}
+    expected = entered(plain).step()
+    report = race(
+        builders, expected, device, rounds, heading=heading, cuda_graph=cuda_graph, save=save
+    )
     if DENSE in (results := report["results"]):
         speedup, allowed = results[DENSE]["ms"] / results[OURS]["ms"], causal / live
         report["notes"] = [

@@ -16,6 +16,7 @@ from moe_recipes.commands.values import at_least
 
 
 def add_parser(commands: Any) -> None:
+    """Add `bench` to `commands`, the subparsers of `moe-layers`."""
     bench = commands.add_parser(
         "bench",
         help="time the layer or the attention on your shape, beside the installed peers",
@@ -42,6 +43,9 @@ def add_parser(commands: Any) -> None:
         kind.add_argument("--forward-only", action="store_true", help="as in decoding")
         kind.add_argument("--peers", nargs="*", help="only these (default: all that are installed)")
         kind.add_argument("--tune", action="store_true", help="on a GPU: time tiles, keep the best")
+        kind.add_argument(
+            "--cuda-graph", action="store_true", help="also time it in a CUDA graph, without Python"
+        )
         kind.add_argument("--json", type=Path, help="write the figures to this file too")
 
 
@@ -58,14 +62,16 @@ def _device(name: str | None) -> Any:
 
 
 def _chosen(wanted: list[str] | None, known: tuple[str, ...]) -> tuple[str, ...]:
-    """A peer's first word stands for all of its settings."""
-    firsts = {name: name.split()[0].lower() for name in known}
-    for name in (name for name in wanted or () if name.lower() not in firsts.values()):
-        raise ConfigError(f"--peers {name} is not known: {suggest(name, {*firsts.values()})}")
-    return tuple(n for n in known if wanted is None or firsts[n] in map(str.lower, wanted))
+    """A peer's first word stands for all of its settings, and its last for one."""
+    words = {name: {*name.lower().split()} for name in known}
+    every_word = set().union(*words.values())
+    for word in (word for word in wanted or () if word.lower() not in every_word):
+        raise ConfigError(f"--peers {word} is not known: {suggest(word, every_word)}")
+    return tuple(n for n in known if wanted is None or words[n] & {*map(str.lower, wanted)})
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the benchmark that `args` describes, and print its table. Returns the exit status."""
     import torch
 
     from moe_layers.kernels.select import BackendError
@@ -74,13 +80,24 @@ def run(args: argparse.Namespace) -> int:
     device, dtype = _device(args.device), getattr(torch, args.dtype)
     if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
         raise ConfigError(f"--json {args.json} cannot be written: name a file in a folder")
-    if args.tune and (device.type != "cuda" or dtype == torch.float32):
+    if args.cuda_graph and device.type != "cuda":
+        raise ConfigError("--cuda-graph needs --device cuda: leave it out on a CPU")
+    has_tiles = device.type == "cuda" or args.backend == "triton"  # in Triton's interpreter
+    if args.tune and (not has_tiles or dtype == torch.float32):
         raise ConfigError("--tune needs --device cuda and a half --dtype: nothing else has tiles")
     if args.tune:
         os.environ["MOE_LAYERS_TUNE"] = "1"
     logging.disable(logging.WARNING)  # the peers'
     warnings.filterwarnings("ignore", "(?!moe-layers)")
-    how = {"rounds": args.rounds, "backward": not args.forward_only}
+
+    def save(report: race.Report) -> None:
+        if args.json:
+            args.json.write_text(json.dumps(report, indent=2) + "\n")
+
+    how = {"rounds": args.rounds, "backward": not args.forward_only, "cuda_graph": args.cuda_graph}
+    # A file is rewritten as the figures come in. A pipe or a terminal gets the last report alone.
+    if args.json and not (args.json.is_fifo() or args.json.is_char_device()):
+        how["save"] = save
     try:
         if args.kind == "layer":
             sizes = (args.model_dim, args.hidden_dim, args.experts, args.top_k)
@@ -107,6 +124,5 @@ def run(args: argparse.Namespace) -> int:
             raise
         raise ConfigError("that shape does not fit in memory: use smaller sizes") from None
     print(race.table(report))
-    if args.json:
-        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    save(report)
     return 0

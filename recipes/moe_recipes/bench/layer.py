@@ -9,25 +9,26 @@ import torch
 from torch import Tensor
 
 from moe_layers import MoE, MoEConfig
-from moe_recipes.bench.layer_peers import PEERS
-from moe_recipes.bench.race import BOUND, OURS, Contender, Step, differentiating, race
+from moe_recipes.bench.layer_peers import PEERS, is_capturable
+from moe_recipes.bench.race import BOUND, OURS, Contender, Report, Save, differentiating, race
+from moe_recipes.bench.timing import Step
 
 
-def bare_products(config: MoEConfig, tokens: int, backward: bool, **factory: Any) -> Step:
-    """The six (or two) matrix products of a balanced layer, by `bmm` into existing buffers."""
+def balanced_matmuls(config: MoEConfig, tokens: int, backward: bool, **factory: Any) -> Step:
+    """The bound: a balanced layer's six matmuls (two without `backward`), by `bmm` with `out=`."""
     experts = min(config.num_experts, tokens * config.top_k)
     rows, width, hidden = tokens * config.top_k // experts, config.model_dim, config.hidden_dim
-    products = []
+    matmuls = []
     for inputs, outputs in ((width, 2 * hidden), (hidden, width)):
         x, y = (torch.randn(experts, rows, size, **factory) for size in (inputs, outputs))
         weight = torch.randn(experts, outputs, inputs, **factory)
-        products.append((x, weight.mT, y.clone()))
-        products += [(y, weight, x.clone()), (y.mT, x, weight.clone())] if backward else []
-    return lambda: [torch.bmm(left, right, out=out) for left, right, out in products]
+        matmuls.append((x, weight.mT, y.clone()))
+        matmuls += [(y, weight, x.clone()), (y.mT, x, weight.clone())] if backward else []
+    return lambda: [torch.bmm(left, right, out=out) for left, right, out in matmuls]
 
 
 @torch.no_grad()
-def _crowd(layer: MoE, x: Tensor) -> None:
+def _skew(layer: MoE, x: Tensor) -> None:
     """Every token chooses expert 0: at k = 2, that is half of all assignments."""
     x[..., 0] = 1
     layer.router.weight[0, 0] = 5
@@ -43,8 +44,24 @@ def measure(
     backward: bool = True,
     peers: Sequence[str] = tuple(PEERS),
     crowded: bool = False,
-) -> dict[str, Any]:
-    """`crowded` adds our layer with one expert that every token chooses."""
+    cuda_graph: bool = False,
+    save: Save | None = None,
+) -> Report:
+    """Time our layer, the bound, our `torch` back end and the peers, on [1, tokens, model_dim].
+
+    Args:
+        config: The layer.
+        tokens: How many it is given.
+        dtype: Of the weights and the input.
+        device: Where all run.
+        rounds: As in `race`, like `cuda_graph` and `save`.
+        backward: Whether a step includes the backward pass.
+        peers: Names in `PEERS`.
+        crowded: Adds our layer with a skewed load: one expert that every token chooses.
+
+    Returns:
+        The report of `race`, with "shape" and "backend".
+    """
     factory: dict[str, Any] = {"dtype": dtype, "device": device}
     torch.manual_seed(0)
     x = torch.randn(1, tokens, config.model_dim, **factory, requires_grad=True)
@@ -64,22 +81,33 @@ def measure(
     def ours(module: MoE, x: Tensor = x) -> Contender:
         return entered(module, lambda x: module(x)[:2], x)
 
-    def with_a_crowd() -> Contender:
+    def with_skewed_load() -> Contender:
         module, skewed = copy_of_ours(config.backend), x.detach().clone()
-        _crowd(module, skewed)
+        _skew(module, skewed)
         return ours(module, skewed.requires_grad_())._replace(comparable=False)
+
+    def peer(name: str) -> Contender:
+        capturable = is_capturable(name, layer.experts.w_in)
+        return entered(*PEERS[name](layer))._replace(capturable=capturable)
+
+    def bound() -> Contender:
+        return Contender(balanced_matmuls(config, tokens, backward, **factory), flops, False)
 
     builders: dict[str, Callable[[], Contender]] = {
         OURS: lambda: ours(layer),
-        BOUND: lambda: Contender(bare_products(config, tokens, backward, **factory), flops, False),
-        "our torch back end": lambda: ours(copy_of_ours("torch")),
-        **({"ours, one expert crowded": with_a_crowd} if crowded else {}),
-        **{name: functools.partial(lambda n: entered(*PEERS[n](layer)), name) for name in peers},
+        BOUND: bound,
+        "our torch back end": lambda: ours(copy_of_ours("torch"))._replace(capturable=False),
+        **({"ours, one expert crowded": with_skewed_load} if crowded else {}),
+        **{name: functools.partial(peer, name) for name in peers},
     }
     reference = copy_of_ours("torch")
-    reference.router.config = config  # our own router, so that no tie is settled otherwise
-    report = race(builders, ours(reference).step(), device, rounds)
+    reference.router.config = config  # our own router, so that ties are broken alike
     sizes = (tokens, config.model_dim, config.hidden_dim, config.num_experts, config.top_k)
     passes = "forward + backward" if backward else "forward"
-    title = f"layer {', '.join(map(str, sizes))}; {passes}; {str(dtype)[6:]}"
-    return {"title": f"{title}; {layer.experts.backend(dtype)}", "shape": sizes} | report
+    backend = layer.experts.backend(dtype)
+    title = f"layer {', '.join(map(str, sizes))}; {passes}; {str(dtype)[6:]}; {backend}"
+    heading = {"title": title, "shape": sizes, "backend": backend}
+    expected = ours(reference).step()
+    return race(
+        builders, expected, device, rounds, heading=heading, cuda_graph=cuda_graph, save=save
+    )

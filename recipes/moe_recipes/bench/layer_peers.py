@@ -101,7 +101,7 @@ def _tutel(layer: MoE) -> Twin:
     return twin, twin
 
 
-# Megatron comes last: without CUDA, its cures would mislead the others as they load.
+# Megatron comes last: without CUDA, its compatibility patches would mislead the others' imports.
 PEERS: dict[str, Callable[[MoE], Twin]] = {
     "transformers grouped_mm": functools.partial(_transformers, "grouped_mm"),
     "transformers loop": functools.partial(_transformers, "eager"),
@@ -109,3 +109,10 @@ PEERS: dict[str, Callable[[MoE], Twin]] = {
     "Tutel": _tutel,
     "Megatron": _megatron,
 }
+
+
+def is_capturable(name: str, weight: Tensor) -> bool:
+    """Whether a peer with such weights keeps its token counts on the GPU, as a CUDA graph needs."""
+    if name != "transformers grouped_mm" or not weight.is_cuda or weight.dtype != torch.bfloat16:
+        return False
+    return torch.cuda.get_device_capability(weight.device)[0] in (9, 10)

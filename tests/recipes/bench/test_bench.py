@@ -1,22 +1,24 @@
 """`moe-layers bench`. No test asserts a speed."""
 
+import functools
 import json
+import sys
 
 import pytest
 import torch
 
 from moe_layers import MoEConfig
-from moe_recipes.bench import attention, layer, race
-from support.commands import refusal
+from moe_recipes.bench import attention, layer, race, timing
+from support.commands import command, refusal
 from support.processes import run
 
 CPU = torch.device("cpu")
+SIZES = "--tokens 33 --model-dim 16 --hidden-dim 8 --experts 4 --top-k 2 --rounds 1"
 
 
 def test_the_layer_beside_the_installed_peers(tmp_path):
-    sizes = "--tokens 33 --model-dim 16 --hidden-dim 8 --experts 4 --top-k 2 --rounds 1"
-    command = f"moe-layers bench layer {sizes} --json {tmp_path / 'figures.json'}"
-    assert "TFLOP/s" in run(*command.split(), env={"CUDA_VISIBLE_DEVICES": ""}).stdout
+    words = f"moe-layers bench layer {SIZES} --json {tmp_path / 'figures.json'}"
+    assert "TFLOP/s" in run(*words.split(), env={"CUDA_VISIBLE_DEVICES": ""}).stdout
     report = json.loads((tmp_path / "figures.json").read_text())
     assert {"bound", "Megatron", "transformers grouped_mm", "transformers loop"} < {
         *report["results"]
@@ -58,6 +60,41 @@ def test_ours_must_agree_in_every_row_of_every_result(result, rows, factor):
 def test_a_gradient_that_is_zero_raises_no_alarm(dtype):
     report = attention.measure(attention.big_bird(16), (2, 1, 16), dtype, CPU, rounds=1, peers=())
     assert race.OURS in report["results"]
+
+
+def test_our_figure_is_saved_before_a_peer_can_end_the_process(monkeypatch, tmp_path):
+    monkeypatch.setitem(layer.PEERS, "fatal", lambda ours: sys.exit(9))
+    with pytest.raises(SystemExit):
+        command(*f"bench layer {SIZES} --device cpu --peers fatal --json".split(), tmp_path / "out")
+    report = json.loads((tmp_path / "out").read_text())
+    assert report["results"][race.OURS]["ms"] > 0 and not report["finished"]
+
+
+def test_a_graph_is_timed_only_if_it_was_captured_and_its_replay_agrees(monkeypatch):
+    def captured(step):
+        if step is steps["refused"]:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return (lambda: [torch.zeros(3, 3)]) if step is steps["stale"] else step
+
+    monkeypatch.setattr(timing, "captured", captured)
+    steps = {name: lambda: [torch.eye(3)] for name in (race.OURS, "refused", "stale", "host")}
+    builders = {
+        name: functools.partial(race.Contender, step, 1, capturable=name != "host")
+        for name, step in steps.items()
+    }
+    report = race.race(builders, [torch.eye(3)], CPU, 1, heading={"title": ""}, cuda_graph=True)
+    assert [*report["results"]] == [*steps, "moe-layers (graph)"]
+    assert [*report["left_out"]] == ["refused (graph)", "stale (graph)"]
+    assert "left out: RuntimeError: operation not permitted" in race.table(report)
+    assert "needs --device cuda" in refusal("bench", "layer", "--cuda-graph", "--device=cpu")
+
+
+@pytest.mark.gpu
+def test_a_captured_step_follows_its_input():
+    x = torch.randn(9, device="cuda", requires_grad=True)
+    replay = timing.captured(race.differentiating(x.square, [x], torch.ones_like(x)))
+    x.detach().fill_(3)
+    assert [result.tolist() for result in replay()] == [9 * [9], 9 * [6]]
 
 
 def test_a_shape_beyond_all_memory_is_refused():
