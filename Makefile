@@ -1,10 +1,14 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 LATEST := .venv-latest
+OLDEST := .venv-oldest
+# The interpreter of Triton 3.6 needs a numpy older than 2.4.
+OLDEST_PINS := torch==2.11.0 triton==3.6.0 numpy==2.3.5
 # Most of the time goes into starting processes, so two files at a time halve it.
 PYTEST := -m pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-latest test-kernels test-package reference lint bench setup
+.PHONY: test-oldest test-interpreter gpu-wheels
 
 # Trains a tiny MoE language model in each host, from the start each time.
 demo: setup
@@ -20,6 +24,19 @@ test-latest:
 	rm -rf $(LATEST)
 	tools/setup-venv $(LATEST) 3.12
 	$(LATEST)/bin/python $(PYTEST) -m megatron
+
+# The tests on the oldest supported torch and Triton, with Python 3.12. TESTS picks some.
+test-oldest:
+	PINS="$(OLDEST_PINS)" tools/setup-venv $(OLDEST) 3.12
+	$(OLDEST)/bin/python $(PYTEST) $(TESTS)
+
+# Trains each tiny recipe at its own size in Triton's interpreter, where `test` shrinks two.
+test-interpreter: setup
+	FULL_RECIPES=1 $(BIN)/python -m pytest --timeout 3000 tests/recipes/run/test_triton_training.py
+
+# What tools/gpu_check.py needs on an offline machine that has torch and Python 3.12.
+gpu-wheels:
+	python=$$(tools/find-python 3.12) && "$$python" tools/gpu_suite/wheels.py gather gpu-wheels
 
 # Compiles every candidate of the tile tables, where `test` compiles the defaults.
 test-kernels: setup

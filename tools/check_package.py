@@ -15,7 +15,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TORCH = re.search(r"^torch==\S+", (ROOT / "requirements.txt").read_text(), re.M)[0]
+TORCH = re.findall(r"^torch==\S+", (ROOT / "requirements.txt").read_text(), re.M)[0]
 CORE = """
 import os, sys, pathlib
 import moe_layers
@@ -32,7 +32,9 @@ assert out.stats.backend == "cpp"
 
 
 class Installation:
-    def __init__(self, folder, installer, uv):
+    """A new virtual environment in `folder`, which `installer` (pip or uv) fills."""
+
+    def __init__(self, folder: Path, installer: str, uv: Path) -> None:
         self.folder, self.bin = folder, folder / "venv/bin"
         folder.mkdir()
         self.env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
@@ -47,7 +49,8 @@ class Installation:
         python = shlex.quote(sys.executable)
         self.run(f"{python} -m venv venv" if installer == "pip" else f"uv venv -p {python} venv")
 
-    def run(self, command, status=0):
+    def run(self, command: str, status: int = 0) -> str:
+        """The output of a shell command. Any exit status but `status` ends the check."""
         print(f"  {command.strip().splitlines()[0][:110]}", flush=True)
         result = subprocess.run(
             ["bash", "-ec", command], cwd=self.folder, env=self.env, text=True, timeout=1800,
@@ -57,12 +60,13 @@ class Installation:
             sys.exit(f"{result.stdout[-5000:]}\nfailed with {result.returncode}: {command}")
         return result.stdout
 
-    def follow_the_cure(self, command):
+    def follow_the_remedy(self, command: str) -> None:
         """The message's last line is the command that installs what is missing."""
         self.run(self.run(command, status=2).splitlines()[-1])
 
 
-def check(place, source):
+def check(place: Installation, source: str) -> None:
+    """Install from `source`, a wheel's or a git URL, and run the README's commands."""
     place.run(f"{place.install} {TORCH}")
     before = {*place.run(f"{place.install.replace('install', 'freeze')} -q").splitlines()}
     place.run(f"{place.install} {source}")
@@ -76,9 +80,9 @@ def check(place, source):
         seconds.append(time.perf_counter() - start)
     assert min(seconds) < 0.5, seconds
 
-    place.follow_the_cure("moe-layers train fairseq_lm_tiny")  # the recipes' own needs
-    place.follow_the_cure("moe-layers train fairseq_lm_tiny")
-    place.follow_the_cure("moe-layers train megatron_gpt_tiny")
+    place.follow_the_remedy("moe-layers train fairseq_lm_tiny")  # the recipes' own needs
+    place.follow_the_remedy("moe-layers train fairseq_lm_tiny")
+    place.follow_the_remedy("moe-layers train megatron_gpt_tiny")
     if place.install == "pip install":  # as the README says
         source = source.replace("git+file:///", "git+file://localhost/")
     readme = (ROOT / "README.md").read_text()
@@ -92,7 +96,8 @@ def check(place, source):
         place.run(example.replace("adapters/moe_fairseq", "moe_fairseq"))
 
 
-def main():
+def main() -> None:
+    """Check each way to install."""
     ways = ["pip-wheel", "uv-git", "pip-git", "uv-wheel"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=ways, action="append")
