@@ -12,6 +12,7 @@ from moe_megatron.config import options
 
 
 def main() -> None:
+    """Take our flags off the command line, apply the patches, and run the script as `__main__`."""
     parser = argparse.ArgumentParser(
         prog="python -m moe_megatron",
         usage="%(prog)s SCRIPT [the script's flags] --spec moe_megatron layer_spec [options]",

@@ -1,6 +1,8 @@
 """What the Megatron tests run inside their workers. Importing this patches Megatron."""
 
+import collections
 import contextlib
+import copy
 import dataclasses
 import io
 import os
@@ -12,6 +14,7 @@ from pathlib import Path
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
+from moe_layers.training.balance import not_counting
 from moe_megatron import compat
 from moe_recipes import cli
 from support import measuring
@@ -22,8 +25,10 @@ from megatron import core  # noqa: E402
 from megatron.core.dist_checkpointing.dict_utils import nested_values  # noqa: E402
 from megatron.core.dist_checkpointing.mapping import apply_factories  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
+from megatron.core.transformer.moe.router import TopKRouter  # noqa: E402
 from megatron.core.transformer.transformer_config import TransformerConfig  # noqa: E402
 
+from moe_megatron.config.translate import layer_config  # noqa: E402
 from moe_megatron.pretrain import arguments, loop  # noqa: E402
 from moe_megatron.pretrain.loop import Run  # noqa: E402
 
@@ -96,9 +101,46 @@ def _logged_losses():
     return values
 
 
+def _record_routes(run, routes):
+    """Of Megatron's own routers, by layer: [batch, sequence, experts], True where chosen."""
+
+    def record(router, _, outputs):
+        chosen = outputs[1].bool().unflatten(0, (run.args.seq_length, -1))
+        routes[router.layer_number].append(chosen.transpose(0, 1))
+
+    for module in run.model.modules():
+        if isinstance(module, TopKRouter):
+            module.register_forward_hook(record)
+
+
+def _replay_routes(run, routes, rerouted):
+    """`rerouted` gains, for each token, whether our router would have chosen otherwise."""
+
+    def replay(number, moe, inputs):
+        chosen, config = routes[number].popleft().flatten(0, 1), moe.config
+        numbers = torch.where(chosen, torch.arange(config.num_experts), config.num_experts)
+        experts = numbers.sort().values[:, : config.top_k]
+        with torch.no_grad(), not_counting(moe):
+            own = moe.router(inputs[0].reshape(-1, config.model_dim)).experts
+        # Recomputation is not counted twice.
+        if torch.is_grad_enabled():
+            rerouted.append((own.sort().values != experts).any(1))
+        return inputs, {"experts": experts}
+
+    for layer in run.moe_layers:
+        layer.moe.register_forward_pre_hook(
+            lambda moe, inputs, _, number=layer.layer_number: replay(number, moe, inputs),
+            with_kwargs=True,
+        )
+
+
 def beside_megatrons_own(flags, steps, **fields):
-    """Losses, first gradients, logged losses and last weights of both layers, from one start."""
+    """Of both layers from one start: first gradients and logged losses, then losses and biases.
+
+    For the first, each layer routes by itself. During the steps, ours replays Megatron's routes.
+    """
     results, start_weights = [], None
+    routes, rerouted = collections.defaultdict(collections.deque), []
     for spec in ("", SPEC):
         run = start(f"{flags} {spec}", **fields)
         named = dict(run.model.named_parameters())
@@ -117,11 +159,17 @@ def beside_megatrons_own(flags, steps, **fields):
         run.backward()
         gradients = stacked({name: weight.main_grad.clone() for name, weight in named.items()})
         logged, run.step = _logged_losses(), 0
+        if spec:
+            _replay_routes(run, routes, rerouted)
+        else:
+            _record_routes(run, routes)
         losses = [run.train_step()["loss"] for _ in range(steps)]
         biases = [bias.clone() for name, bias in run.model.named_buffers() if "bias" in name]
         results.append(
             {"losses": losses, "gradients": gradients, "logged": logged, "biases": biases}
         )
+    assert not any(routes.values()), "some routes were not replayed"
+    results[1]["rerouted"] = torch.cat(rerouted)
     return results
 
 
@@ -131,6 +179,38 @@ def describe(flags, **options):
         "configs": {layer.layer_number: layer.moe.config for layer in run.moe_layers},
         "weights": {name: weight.detach() for name, weight in run.model.named_parameters()},
     }
+
+
+def read_once(flags):
+    """What parsing changed in the environment, and a layer's config after a variable is set."""
+    before = dict(os.environ)
+    args = arguments.parse(flags.split())
+    changed = dict(os.environ).items() ^ before.items()
+    config = arguments.transformer_config(args)
+    os.environ["MOE_MEGATRON_BACKEND"] = "torch"
+    return changed, layer_config(config)
+
+
+def as_a_stock_script_reads(flags, argv, env):
+    """Two layers' configs from a config with no options of ours. The variables go in between."""
+    config = arguments.transformer_config(arguments.parse(flags.split()))
+    os.environ.update(env)
+    sys.argv[1:] = argv.split()
+    first = layer_config(config)
+    for name in env:
+        del os.environ[name]
+    sys.argv[1:] = []
+    return first, layer_config(config)
+
+
+def bias_after_finalizing(flags):
+    """As with virtual pipeline stages: the script's own function, on another chunk's config."""
+    run, calls = start(flags), []
+    run.config.finalize_model_grads_func = None
+    run.backward()
+    (other := copy.copy(run.config)).finalize_model_grads_func = calls.append
+    other.finalize_model_grads_func([run.model])
+    return calls == [[run.model]], run.moe_layers[0].router.balancing.bias
 
 
 def lenient_load(saved_flags, flags):
@@ -173,8 +253,6 @@ def config_fields():
 
 def refusal_of_each(flags, names):
     """Gives each field a value other than its default, behind the back of Megatron's own checks."""
-    from moe_megatron.config.translate import layer_config
-
     messages = {}
     for name in names:
         config = arguments.transformer_config(arguments.parse(flags.split()))

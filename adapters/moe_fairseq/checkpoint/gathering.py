@@ -1,8 +1,8 @@
-"""Split experts are saved whole, in the one file that a single process would have written.
+"""Split experts are gathered into the one file that a single process would have written.
 
-So the file opens on any layout and in any of fairseq's tools, and fairseq's rules for keeping
-checkpoints apply unchanged. No rank needs the memory for it: rank 0 gathers into scratch files,
-and a loading rank maps the file and copies out its own share.
+So the file opens on any parallel layout and in any of fairseq's tools, and fairseq's rules for
+keeping checkpoints apply unchanged. No rank needs the memory for it: rank 0 gathers into scratch
+files, and a loading rank maps the file and copies out its own shard.
 """
 
 import copy
@@ -50,7 +50,16 @@ def _expert_tensors(
 
 
 def gather(state: dict[str, Any], trainer: Any, scratch: Path) -> dict[str, Any]:
-    """Every rank calls it with its own state. Rank 0 gets the whole one, and the others nothing."""
+    """Put all ranks' experts together. Every rank must call it.
+
+    Args:
+        state: This rank's `Trainer.state_dict()`.
+        trainer: Its `SplitExpertsTrainer`.
+        scratch: A folder for the files that back the gathered tensors.
+
+    Returns:
+        The full state on rank 0, and an empty dict on the others.
+    """
 
     def allocate(shape: Sequence[int]) -> Tensor:
         """In fp32, to which fairseq would otherwise convert it in memory."""
@@ -77,7 +86,11 @@ def gather(state: dict[str, Any], trainer: Any, scratch: Path) -> dict[str, Any]
 
 
 def refuse_damaged(path: Path) -> None:
-    """With the cure, where torch would speak of a zip archive. A remote path is left to fairseq."""
+    """Name a damaged checkpoint and the remedy, where torch would speak of a zip archive.
+
+    Args:
+        path: The checkpoint. One that is not a local file is left to fairseq.
+    """
     if path.is_file() and not _is_older_than_zip(path):
         with explaining_damage(FairseqFormat(), path):
             torch_save.read(path)
@@ -88,11 +101,20 @@ def _is_older_than_zip(path: Path) -> bool:
         return file.read(1) == pickle.PROTO
 
 
-def load_share(path: str, trainer: Any) -> dict[str, Any]:
+def load_shard(path: str, trainer: Any) -> dict[str, Any]:
+    """Read a full checkpoint, keeping only this rank's part of each expert tensor.
+
+    Args:
+        path: A local file.
+        trainer: The `SplitExpertsTrainer` that will load the result.
+
+    Returns:
+        A state as from `Trainer.state_dict()`, on the CPU.
+    """
     state = checkpoint_utils.torch.load(path, map_location="cpu", mmap=True)
     for container, key, shard in _expert_tensors(state, trainer):
         if container[key].shape == shard.whole_shape:  # the stamp explains any other shape
             container[key] = shard.take(container[key])
     # Nothing may stay mapped, since the next save overwrites this file.
-    share: dict[str, Any] = utils.apply_to_sample(torch.clone, state)
-    return share
+    own: dict[str, Any] = utils.apply_to_sample(torch.clone, state)
+    return own

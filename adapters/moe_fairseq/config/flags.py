@@ -31,6 +31,7 @@ _DEFAULT_NOTES = {
 
 
 def flag(field: str) -> str:
+    """The flag of a config field: `moe_freq` gives `--moe-freq`."""
     return "--" + field.replace("_", "-")
 
 
@@ -53,14 +54,14 @@ class _AdapterFlags(FairseqDataclass):
     )
     moe_second_expert_policy: Optional[str] = _field(None, "all, sampling or random")
     moe_eval_capacity_token_fraction: Optional[float] = _field(
-        None, "an expert's places in evaluation as a share of the tokens; at most 0: as in training"
+        None, "an expert's capacity in evaluation as a share of the tokens; 0 or less: unchanged"
     )
     moe_batch_prioritized_routing: bool = _field(
         False, "the same as --moe-capacity-overflow batch_priority"
     )
     moe_normalize_expert_grad: str = _field("world_size", "only 'world_size'")
-    moe_expert_parallel_size: int = _field(1, "ranks that share out the experts")
-    moe_tensor_parallel_size: int = _field(1, "ranks that share out each expert, and one batch")
+    moe_expert_parallel_size: int = _field(1, "expert parallelism: ranks that split the experts")
+    moe_tensor_parallel_size: int = _field(1, "tensor parallelism: ranks that split each expert")
     sparse_attention_in: Optional[str] = _field(None, "encoder or decoder (default: both)")
     moe_gradients_dir: Optional[str] = _field(None, "store each step's raw gradients here")
     moe_stop_file: Optional[str] = _field(None, "save and stop once this file exists")
@@ -86,14 +87,23 @@ MoEFlags: Any = dataclasses.make_dataclass(
 
 
 def read(args: Any, name: str) -> Any:
-    """A flag's value, from a Namespace or a hydra config, either of which may lack it."""
+    """The value of the field `name` in `args`, a Namespace or hydra config; else its default."""
     value = getattr(args, name, None)
     declared = MoEFlags.__dataclass_fields__.get(name)
     return declared.default if value is None and declared else value
 
 
 def moe_positions(args: Any, stack: str, depth: int) -> list[int]:
-    """The indices of the MoE layers in the `stack`: "encoder" or "decoder"."""
+    """Which layers of a stack are MoE layers.
+
+    Args:
+        args: The model's flags, as a Namespace or a hydra config.
+        stack: "encoder" or "decoder".
+        depth: The stack's number of layers.
+
+    Returns:
+        Their indices, from 0 and in order.
+    """
     listed = read(args, f"{stack}_moe_layers")
     if listed is not None:
         words = [word.strip() for word in str(listed).split(",") if word.strip()]
@@ -156,13 +166,13 @@ def _of_branch_flags(args: Any, has_capacity: bool) -> Iterator[tuple[str, str, 
         return
     if limits[name := "moe_batch_prioritized_routing"]:
         yield name, "capacity.overflow", "batch_priority"
-    # Checkpoints of earlier releases store -1 whether or not the flag was given.
+    # A checkpoint may store -1 although the flag was not given.
     if fraction is not None and (fraction > 0 or read(args, "moe_preset")):
         yield "moe_eval_capacity_token_fraction", "capacity.eval_fraction", max(fraction, 0.0)
 
 
 def given_options(args: Any) -> dict[str, Any]:
-    """The options that flags give by their own names, by path."""
+    """The `MoEConfig` options that `--moe-<option>` flags in `args` set: parsed values by path."""
     given = {path: read(args, name) for path, name in FIELDS.items()}
     given["hidden_dim"] = given["hidden_dim"] or None  # the branch writes 0 for the default
     return {
@@ -175,7 +185,18 @@ def given_options(args: Any) -> dict[str, Any]:
 def layer_config(
     args: Any, model_dim: int, dense_dim: int, dense_dropout: float, experts: int | None = None
 ) -> MoEConfig:
-    """Unless flags say otherwise, an expert is built like the feed-forward that it replaces."""
+    """The config of one MoE layer. By default an expert is like the feed-forward that it replaces.
+
+    Args:
+        args: The model's flags, as a Namespace or a hydra config.
+        model_dim: The stack's width.
+        dense_dim: The dense feed-forward's hidden width.
+        dense_dropout: Its activation dropout.
+        experts: This layer's number of experts, if not `--moe-expert-count`.
+
+    Raises:
+        ConfigError: For a flag that cannot be honoured, or two that contradict each other.
+    """
     _refuse_what_cannot_be_honoured(args)
     values: dict[str, Any] = {
         "model_dim": model_dim,
@@ -211,7 +232,15 @@ def layer_config(
 
 
 def attention_settings(args: Any, stack: str) -> Any:
-    """An `AttentionSettings` for the `stack`, or None for fairseq's own attention."""
+    """What the `--sparse-attention` flags ask of a stack.
+
+    Args:
+        args: The model's flags, as a Namespace or a hydra config.
+        stack: "encoder" or "decoder".
+
+    Returns:
+        An `AttentionSettings`, or None for fairseq's own attention.
+    """
     sparse = settings.from_flags(
         {
             path: settings.OPTIONS[path].parse(str(value), flag(name))

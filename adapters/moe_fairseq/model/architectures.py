@@ -23,6 +23,7 @@ from moe_layers.options import ConfigError
 
 
 def moe_layers_of(model: nn.Module) -> list[MoE]:
+    """The `MoE` modules in `model`, in the order of `model.modules()`."""
     return [module for module in model.modules() if isinstance(module, MoE)]
 
 
@@ -97,7 +98,7 @@ def _convert(model: Any, args: Any) -> Any:
         _replace_layers(model.encoder, "encoder", configs, groups)
         make_sparse(model.encoder, "encoder", args)
         for layer in model.encoder.layers.children():
-            # The fast path would skip the MoE without a word.
+            # The fast path would silently skip the MoE.
             layer.can_use_fastpath = False
             for name in SHADOWS:
                 if hasattr(layer, name):
@@ -123,10 +124,11 @@ class MoEModel(nn.Module):
     """What both architectures add to their stock model."""
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
+        """The stock model's `(output, extra)`, with each MoE layer's balance loss in `l_aux`."""
         with reports.collecting() as collected:
             output, extra = super().forward(*arguments, **options)
         # For training loops of one's own; the `moe` branch has the same key.
-        return output, extra | {"l_aux": [figures.balance_loss for _, figures in collected]}
+        return output, extra | {"l_aux": [report.balance_loss for _, report in collected]}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         def layers(keys: Any, part: str) -> set[str]:
@@ -148,29 +150,36 @@ class MoEModel(nn.Module):
 
 @dataclass
 class MoELanguageModelConfig(flags.MoEFlags, TransformerLanguageModelConfig):
-    pass
+    """The flags of `transformer_lm`, and ours."""
 
 
 @models.register_model("moe_transformer_lm", dataclass=MoELanguageModelConfig)
 class MoELanguageModel(MoEModel, TransformerLanguageModel):
+    """`--arch moe_transformer_lm`: fairseq's `transformer_lm` with our layers."""
+
     @classmethod
     def build_model(cls, args: Any, task: Any) -> Any:
+        """Build the stock model for `task`, and replace the layers that `args` select."""
         return _convert(super().build_model(args, task), args)
 
 
 @models.register_model("moe_transformer")
 class MoETransformerModel(MoEModel, TransformerModel):
+    """`--arch moe_transformer`: fairseq's encoder-decoder `transformer` with our layers."""
+
     @classmethod
     def add_args(cls, parser: Any) -> None:
+        """Give `parser` the stock model's flags, and ours."""
         super().add_args(parser)
         gen_parser_from_dataclass(parser, flags.MoEFlags(), delete_default=True)
 
     @classmethod
     def build_model(cls, args: Any, task: Any) -> Any:
+        """Build the stock model for `task`, and replace the layers that `args` select."""
         return _convert(super().build_model(args, task), args)
 
 
-# Every named stock architecture gets a twin, such as moe_transformer_lm_gpt.
+# Each named architecture of these two models gets an MoE version, such as moe_transformer_lm_gpt.
 for _model in ("transformer_lm", "transformer"):
     for _name in models.ARCH_MODEL_INV_REGISTRY[_model]:
         if f"moe_{_name}" not in models.ARCH_MODEL_REGISTRY:

@@ -1,4 +1,4 @@
-"""fairseq's self-attention, with its own projections and cache, over a sparse layout."""
+"""fairseq's self-attention, with its own projections and KV cache, on our sparse kernels."""
 
 from typing import Any
 
@@ -27,13 +27,26 @@ class SparseSelfAttention(MultiheadAttention):
         need_weights: bool = False,
         attn_mask: Tensor | None = None,
     ) -> tuple[Tensor, None]:
+        """Attend over the attention layout.
+
+        Args:
+            query: [time, batch, width]. It gives the keys and values too.
+            key: Unused.
+            value: Unused.
+            key_padding_mask: [batch, time], True on padding.
+            incremental_state: fairseq's KV cache, during generation.
+            need_weights: Must be False.
+            attn_mask: Any tensor asks for causal attention; its values are not read.
+
+        Returns:
+            The output, [time, batch, width], and None in place of the weights.
+        """
         # A decoder's only mask hides the future; it passes none to see the whole target.
         asks_for_causal = attn_mask is not None or incremental_state is not None
         if need_weights or asks_for_causal != self.sparse.causal:
             raise ConfigError(
-                "sparse attention gives no weights and takes no mask of its own, so it "
-                "cannot serve "
-                "--full-context-alignment or an encoder's attn_mask"
+                "sparse attention gives no weights and takes no mask of its own, so it cannot "
+                "serve --full-context-alignment or an encoder's attn_mask"
             )
         q, k, v = (
             project(query).unflatten(2, (self.num_heads, -1)).permute(1, 2, 0, 3)
@@ -42,7 +55,7 @@ class SparseSelfAttention(MultiheadAttention):
         padding = None if key_padding_mask is None else key_padding_mask.bool()
         if incremental_state is not None:
             k, v, padding = self._with_cache(incremental_state, k, v, padding)
-        # Padding on the left is a document of its own, so the layout starts at the
+        # Padding on the left is a document of its own, so the attention layout starts at the
         # first real token.
         started = None if padding is None else (~padding).cumsum(1) > 0
         self.sparse.training = self.training or self.dropout_module.apply_during_inference
@@ -52,9 +65,7 @@ class SparseSelfAttention(MultiheadAttention):
     def _with_cache(
         self, state: dict[str, Any], k: Tensor, v: Tensor, padding: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Under the stock names, so that the stock `reorder_incremental_state` serves
-        beam search.
-        """
+        """Extend the KV cache, under the stock names so that beam search can reorder it."""
         cache = self._get_input_buffer(state)
         if "prev_key" in cache:
             k, v = torch.cat([cache["prev_key"], k], 2), torch.cat([cache["prev_value"], v], 2)
@@ -71,7 +82,13 @@ class SparseSelfAttention(MultiheadAttention):
 
 
 def make_sparse(stack: Any, name: str, args: Any) -> None:
-    """`stack` is the encoder or the decoder, as `name` says."""
+    """Turn the self-attention of the layers that the flags select into ours, in place.
+
+    Args:
+        stack: The encoder or the decoder.
+        name: "encoder" or "decoder".
+        args: The model's flags, as a Namespace or a hydra config.
+    """
     settings, cfg, causal = flags.attention_settings(args, name), stack.cfg, name == "decoder"
     if settings is None:
         return

@@ -16,7 +16,9 @@ from moe_layers import MoE, MoEOutput
 from moe_layers.stats import MoEStats
 
 
-class Figures(NamedTuple):
+class RouterReport(NamedTuple):
+    """The router's losses and statistics from one call of one layer. Unmarked ones are scalars."""
+
     balance_loss: Tensor
     other_losses: Tensor  # their weighted sum
     entropy: Tensor
@@ -26,9 +28,10 @@ class Figures(NamedTuple):
     stats: MoEStats
 
     @staticmethod
-    def of(layer: MoE, out: MoEOutput) -> "Figures":
+    def of(layer: MoE, out: MoEOutput) -> "RouterReport":
+        """The report for `out`, which `layer` returned."""
         stats, leading = out.stats, range(min(layer.config.top_k, 2))
-        return Figures(
+        return RouterReport(
             out.balance_loss,
             out.aux_loss - layer.config.losses.balance * out.balance_loss,
             stats.entropy,
@@ -39,7 +42,7 @@ class Figures(NamedTuple):
         )
 
 
-Reports = list[tuple[MoE, Figures]]
+Reports = list[tuple[MoE, RouterReport]]
 _listeners: ContextVar[tuple[Reports, ...]] = ContextVar("moe_reports", default=())
 
 
@@ -54,6 +57,7 @@ def collecting() -> Iterator[Reports]:
         _listeners.reset(token)
 
 
-def publish(layer: MoE, figures: Figures) -> None:
+def publish(layer: MoE, report: RouterReport) -> None:
+    """Add one call's `report` on `layer` to every list that is being collected."""
     for reports in _listeners.get():
-        reports.append((layer, figures))
+        reports.append((layer, report))

@@ -18,6 +18,8 @@ from moe_fairseq.training import logs
 
 @dataclass
 class GateLossConfig(FairseqDataclass):
+    """The flags of the balance loss. Put it among the bases of a criterion's config."""
+
     moe_gate_loss_wt: Optional[float] = field(  # noqa: UP045 - fairseq reads the type's text
         default=None,
         metadata={"help": "weight of the balance loss (default: the preset's, or 0.01)"},
@@ -41,6 +43,7 @@ class WithGateLoss:
 
     @classmethod
     def build_criterion(cls, cfg: Any, task: Any) -> Any:
+        """Build the inner criterion from `cfg` for `task`, and read our flags from `cfg`."""
         criterion = super().build_criterion(cfg, task)  # type: ignore[misc]
         if (weight := cfg.moe_gate_loss_wt) is not None:
             weight = OPTIONS["losses.balance"].check(weight, "--moe-gate-loss-wt")
@@ -51,12 +54,22 @@ class WithGateLoss:
     def forward(
         self, model: Any, sample: dict[str, Any], reduce: bool = True
     ) -> tuple[Tensor, Any, dict[str, Any]]:
+        """The inner criterion's loss on `sample`, plus the routers' losses.
+
+        Args:
+            model: A model with our layers.
+            sample: A batch from the task.
+            reduce: Whether the loss is a sum. If not, each element gets an equal share of ours.
+
+        Returns:
+            The loss, the sample size, and the log for `reduce_metrics`.
+        """
         with reports.collecting() as collected:
             inner, sample_size, log = super().forward(model, sample, reduce)  # type: ignore[misc]
         zero = inner.new_zeros((), dtype=torch.float32)
         share = 1 / max(len(collected), 1) if self.averages_layers else 1
-        gate = sum((figures.balance_loss for _, figures in collected), zero) * share * sample_size
-        others = sum((figures.other_losses for _, figures in collected), zero) * share * sample_size
+        gate = sum((report.balance_loss for _, report in collected), zero) * share * sample_size
+        others = sum((report.other_losses for _, report in collected), zero) * share * sample_size
         layers, weight = moe_layers_of(model), self.gate_loss_weight
         if weight is None:
             weight = layers[0].config.losses.balance if layers else 0.0
@@ -72,6 +85,7 @@ class WithGateLoss:
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
+        """Log the inner criterion's metrics and the routers', from the logs of `forward`."""
         with metrics.aggregate(new_root=True) as stock:
             inner = [log | {"loss": log["inner_loss"]} for log in logging_outputs]
             super().reduce_metrics(inner)  # type: ignore[misc]
@@ -82,31 +96,31 @@ class WithGateLoss:
 
 @dataclass
 class MoECrossEntropyConfig(GateLossConfig, cross_entropy.CrossEntropyCriterionConfig):
-    pass
+    """The flags of `moe_cross_entropy`."""
 
 
 @register_criterion("moe_cross_entropy", dataclass=MoECrossEntropyConfig)
 class MoECrossEntropyCriterion(WithGateLoss, cross_entropy.CrossEntropyCriterion):
-    pass
+    """`cross_entropy` plus the routers' losses."""
 
 
 @dataclass
 class MoELabelSmoothedConfig(GateLossConfig, smoothed.LabelSmoothedCrossEntropyCriterionConfig):
-    pass
+    """The flags of `moe_label_smoothed_cross_entropy`."""
 
 
 @register_criterion("moe_label_smoothed_cross_entropy", dataclass=MoELabelSmoothedConfig)
 class MoELabelSmoothedCrossEntropyCriterion(
     WithGateLoss, smoothed.LabelSmoothedCrossEntropyCriterion
 ):
-    pass
+    """`label_smoothed_cross_entropy` plus the routers' losses."""
 
 
 @dataclass
 class MoEAdaptiveLossConfig(GateLossConfig, adaptive_loss.AdaptiveLossConfig):
-    pass
+    """The flags of `moe_adaptive_loss`."""
 
 
 @register_criterion("moe_adaptive_loss", dataclass=MoEAdaptiveLossConfig)
 class MoEAdaptiveLoss(WithGateLoss, adaptive_loss.AdaptiveLoss):
-    pass
+    """`adaptive_loss` plus the routers' losses."""

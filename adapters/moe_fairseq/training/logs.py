@@ -11,7 +11,7 @@ from fairseq import metrics
 from fairseq.logging.meters import AverageMeter, MetersDict
 from torch import Tensor
 
-from moe_fairseq.model.reports import Figures, Reports
+from moe_fairseq.model.reports import Reports, RouterReport
 from moe_layers import MoE
 from moe_layers.options import ConfigError
 
@@ -30,13 +30,13 @@ _ROUTING_KEYS = (
 )
 
 
-def _routing(figures: Figures) -> dict[str, Tensor]:
+def _routing(report: RouterReport) -> dict[str, Tensor]:
     """Shares are percentages of tokens; "top" and "bottom" are a fifth of the experts each."""
-    found = {"entropy_gating": figures.entropy}
-    percent = 100 / figures.tokens.clamp(min=1)
-    for choice, load in enumerate(figures.leading_loads, start=1):
+    found = {"entropy_gating": report.entropy}
+    percent = 100 / report.tokens.clamp(min=1)
+    for choice, load in enumerate(report.leading_loads, start=1):
         ranked, fifth = load.sort().values, math.ceil(len(load) / 5)
-        found[f"overflow_expert{choice}"] = figures.stats.dropped_at(choice - 1) * percent
+        found[f"overflow_expert{choice}"] = report.stats.dropped_at(choice - 1) * percent
         found[f"expert{choice}_balance_top"] = ranked[-fifth:].sum() * percent
         found[f"expert{choice}_balance_bottom"] = ranked[:fifth].sum() * percent
         found[f"unused_expert{choice}_count"] = (load == 0).sum()
@@ -44,26 +44,35 @@ def _routing(figures: Figures) -> dict[str, Tensor]:
 
 
 def summarize(reports: Reports, layers: list[MoE]) -> dict[str, Any]:
-    """One microbatch's entries for the criterion's log. LayerDrop may have skipped some layers."""
+    """One microbatch's entries for the criterion's log.
+
+    Args:
+        reports: Those of the layers that ran. LayerDrop may have skipped some.
+        layers: All MoE layers of the model.
+
+    Returns:
+        Sums over the layers by metric, and `moe_loads`: tokens as [layers, experts].
+    """
     if not layers:
         return {}
     device, experts = layers[0].router.weight.device, max(x.config.num_experts for x in layers)
     sums = {key: torch.zeros((), device=device) for key in (*_ROUTING_KEYS, "moe_dropped")}
     loads = torch.zeros(len(layers), experts, dtype=torch.long, device=device)
-    for layer, figures in reports:
-        loads[layers.index(layer), : len(figures.load)] += figures.load
-        sums["moe_dropped"] += figures.stats.dropped
-        for key, value in _routing(figures).items():
+    for layer, report in reports:
+        loads[layers.index(layer), : len(report.load)] += report.load
+        sums["moe_dropped"] += report.stats.dropped
+        for key, value in _routing(report).items():
             sums[key] += value.detach()
     log: dict[str, Any] = sums | {"moe_layer_calls": len(reports), "moe_loads": loads}
     if layers[0].groups.splits_experts:
-        stats = [figures.stats for _, figures in reports]
+        stats = [report.stats for _, report in reports]
         log["exchange_ms"] = 1e3 * sum(one.exchange_seconds for one in stats)
         log["exchange_mb"] = 1e-6 * sum(one.bytes_sent for one in stats)
     return log
 
 
 def add_up(logging_outputs: list[dict[str, Any]]) -> dict[str, Any]:
+    """The sum of each number or tensor in `logging_outputs`, by key."""
     totals: dict[str, Any] = defaultdict(int)
     for log in logging_outputs:
         for key, value in log.items():
@@ -73,9 +82,13 @@ def add_up(logging_outputs: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def log_losses(stock: MetersDict, totals: dict[str, Any]) -> None:
-    """Pass on what the stock criterion logged of the inner loss, and log the whole as `loss`.
+    """Log the total loss as `loss`, and the stock criterion's as `inner_loss`.
 
     So the routers' losses never enter the perplexity. All but `moe_gate_loss` are in bits.
+
+    Args:
+        stock: What the stock criterion logged for the inner loss.
+        totals: The result of `add_up`.
     """
     size = totals["sample_size"]
     metrics.log_scalar("loss", totals["loss"] / size / math.log(2), size, round=3)
@@ -96,6 +109,7 @@ def _on_inner_loss(derive: Callable[[Any], Any], meters: MetersDict) -> Any:
 
 
 def log_routing(totals: dict[str, Any]) -> None:
+    """Log each routing metric in `totals`, from `add_up`, as a mean over the layers' calls."""
     calls = totals.get("moe_layer_calls", 0)
     for key in (*_ROUTING_KEYS, "moe_dropped", "exchange_ms", "exchange_mb"):
         if calls and key in totals:

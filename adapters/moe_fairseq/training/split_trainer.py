@@ -1,4 +1,4 @@
-"""fairseq's trainer when ranks hold different experts, or different parts of them."""
+"""fairseq's trainer under expert or tensor parallelism."""
 
 import logging
 from pathlib import Path
@@ -38,7 +38,7 @@ def _refuse_what_would_be_wrong(cfg: Any) -> None:
         ),
         f"--optimizer {optimizer}": (
             optimizer not in _OPTIMIZERS,
-            f"its update would depend on the layout: use one of {', '.join(_OPTIMIZERS)}",
+            f"its update would depend on the parallel layout: use one of {', '.join(_OPTIMIZERS)}",
         ),
         "--use-bmuf": (cfg.optimization.use_bmuf, "it would mix different experts"),
         "--zero-sharding": (distributed.zero_sharding != "none", "it would mix different experts"),
@@ -53,6 +53,8 @@ def _refuse_what_would_be_wrong(cfg: Any) -> None:
 
 
 class SplitExpertsTrainer(MoETrainer):
+    """Reduces, clips, saves and loads experts that are split over ranks."""
+
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
@@ -66,35 +68,38 @@ class SplitExpertsTrainer(MoETrainer):
         cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
         if cfg.common.fp16_scale_window is None and len(cfg.optimization.update_freq) == 1:
             batches = self.groups.data_size * cfg.optimization.update_freq[0]
-            cfg.common.fp16_scale_window = max(
-                2**14 // batches, 1
-            )  # fairseq's, without tensor ranks
+            # fairseq's formula, which would count tensor-parallel ranks as data-parallel ones.
+            cfg.common.fp16_scale_window = max(2**14 // batches, 1)
         super().__init__(cfg, task, model, criterion, quantizer)
 
-    # Tensor ranks share a batch, so they are one data-parallel rank.
     @property
     def data_parallel_world_size(self) -> int:
+        """Tensor-parallel ranks share a batch, so they count as one data-parallel rank."""
         return self.groups.data_size
 
     @property
     def data_parallel_rank(self) -> int:
+        """Which share of the batches this rank reads."""
         return self.groups.data_rank
 
     @property
     def data_parallel_process_group(self) -> Any:
+        """One rank for each share of the batches."""
         return self.groups.data
 
     @property
     def is_data_parallel_master(self) -> bool:
+        """True on rank 0 alone, which writes the checkpoints."""
         return rank_in(self.groups.world) == 0
 
     @property
     def use_distributed_wrapper(self) -> bool:
+        """Always: tensor-parallel ranks need it even with one data-parallel rank."""
         return True
 
     @property
     def model(self) -> Any:
-        """Dense gradients are averaged over tensor ranks too, which keeps their bits equal."""
+        """The model in DDP over all ranks, which keeps tensor-parallel replicas bitwise equal."""
         if self._wrapped_model is None:  # type: ignore[has-type]
             self._wrapped_model = models.DistributedFairseqModel(
                 self.cfg.distributed_training, self._model, self.groups.world, self.device
@@ -115,7 +120,7 @@ class SplitExpertsTrainer(MoETrainer):
         return self.optimizer.clip_grad_norm(clip_norm, aggregate_norm_fn=add_experts)
 
     def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
-        """A rank that skipped a batch for lack of memory would leave the others waiting."""
+        """As `MoETrainer`'s, but out of memory is fatal: the other ranks would wait for ever."""
         self._in_step = True
         try:
             logged = super().train_step(samples, raise_oom=True)
@@ -129,21 +134,24 @@ class SplitExpertsTrainer(MoETrainer):
         return logged
 
     def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
+        """fairseq's logged values for `sample`. Out of memory is fatal here too."""
         return super().valid_step(sample, raise_oom=True)
 
     def consolidate_optimizer(self) -> None:
-        """Every rank calls this before a save. Within a step, only a rank that has crashed does."""
+        """Gather the experts. All ranks call it before a save; in a step, only a crashed one."""
         if not self._in_step:
             super().consolidate_optimizer()
             scratch = Path(self.cfg.checkpoint.save_dir)
             self._whole = gathering.gather(super().state_dict(), self, scratch)
 
     def state_dict(self) -> dict[str, Any]:
+        """The full state that `consolidate_optimizer` has gathered on rank 0."""
         if not self._whole:
             raise RuntimeError("the experts are split: every rank must call consolidate_optimizer")
         return self._whole
 
     def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> None:
+        """Write the gathered state and `extra_state` to `filename`. A crashed rank writes none."""
         if self._in_step:
             logger.warning("%s is not written: this rank holds only some of the experts", filename)
             return
@@ -151,8 +159,10 @@ class SplitExpertsTrainer(MoETrainer):
         self._whole = {}
 
     def load_checkpoint(self, *arguments: Any, **options: Any) -> Any:
-        def load_shard(path: str) -> dict[str, Any]:
-            return gathering.load_share(PathManager.get_local_path(path), self)
+        """As `MoETrainer`'s, with each rank reading only its own experts."""
 
-        with hooks.sharded_load(load_shard):
+        def load(path: str) -> dict[str, Any]:
+            return gathering.load_shard(PathManager.get_local_path(path), self)
+
+        with hooks.sharded_load(load):
             return super().load_checkpoint(*arguments, **options)

@@ -42,6 +42,7 @@ def _not_counting_dummies(train_step: Callable[..., Any], model: nn.Module) -> C
 
 
 def gradient_pieces(model: nn.Module, scale: float) -> list[Piece]:
+    """This rank's gradients times `scale`, each with its place in the unsplit `model`."""
     shards, pieces = split_parameters(model), []
     for name, parameter in model.named_parameters():
         if parameter.grad is None:
@@ -75,6 +76,8 @@ def _step_log(cfg: Any) -> StepLog:
 
 
 class MoETrainer(Trainer):
+    """Refuses what would train MoE layers wrongly, updates the balancing bias, and logs steps."""
+
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
@@ -93,7 +96,7 @@ class MoETrainer(Trainer):
                     "--ddp-backend fully_sharded cannot be used with MoE layers: "
                     "use pytorch_ddp or legacy_ddp, and save memory with --moe-expert-parallel-size"
                 )
-            # The optimizer's state must be per tensor, to be cut up for any layout.
+            # The optimizer's state must be per tensor, to be resharded for any parallel layout.
             cfg.common.fp16_no_flatten_grads = True
         super().__init__(cfg, task, model, criterion, quantizer)
         self._step_log = _step_log(cfg) if cfg.distributed_training.distributed_rank == 0 else None
@@ -103,12 +106,12 @@ class MoETrainer(Trainer):
 
     def _build_ema(self) -> None:
         super()._build_ema()
-        if self._ema:  # an attention's layout cannot be averaged
+        if self._ema:  # an attention layout cannot be averaged
             state = self.get_model().state_dict()
             self._ema.skip_keys.update(key for key in state if key.endswith(".layout"))
 
     def state_dict(self) -> dict[str, Any]:
-        """fairseq would rebuild its fp32 weights from the half ones, and so lose their low bits."""
+        """fairseq's state plus its fp32 master weights, which it would rebuild from half ones."""
         state: dict[str, Any] = super().state_dict()
         if (moments := state.get("last_optimizer_state")) and self._fp32_weights():
             moments["state"] = {
@@ -122,12 +125,20 @@ class MoETrainer(Trainer):
         return weights if isinstance(weights, list) else []
 
     def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> None:
-        """The place in the data counts all ranks' batches, so that their number may change."""
+        """Write the state and `extra_state` to `filename`.
+
+        The position in the data counts all ranks' batches, so that their number may change.
+        """
         if place := extra_state.get("train_iterator"):
             place["iterations_in_epoch"] *= self.data_parallel_world_size
         super().save_checkpoint(filename, extra_state | {LAYOUT_KEY: layout_of(self.get_model())})
 
     def load_checkpoint(self, filename: str, *arguments: Any, **options: Any) -> Any:
+        """Resume from `filename`, with fairseq's other arguments.
+
+        Returns:
+            The checkpoint's extra state, or None if there is no such file.
+        """
         refuse_damaged(Path(filename))
         try:
             extra_state = super().load_checkpoint(filename, *arguments, **options)
@@ -152,10 +163,18 @@ class MoETrainer(Trainer):
         return extra_state
 
     def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
-        """At an epoch's end a rank may be given filler in place of a batch.
+        """One optimizer step, and then the update of the balancing bias.
 
-        If that is its last microbatch, fairseq forgets the sizes of the real ones before it but
-        keeps their gradients. So the filler goes first, and counts for nothing.
+        At an epoch's end a rank may get a dummy batch. If that is its last microbatch, fairseq
+        forgets the sizes of the real ones but keeps their gradients. So dummies go first, and count
+        for nothing.
+
+        Args:
+            samples: The step's microbatches. An empty one stands for a dummy.
+            raise_oom: Whether running out of memory is an error rather than a skipped step.
+
+        Returns:
+            fairseq's logged values, or None if the step was skipped.
         """
         self._step_lr = self.get_lr()
         if self._step_log:
@@ -173,6 +192,7 @@ class MoETrainer(Trainer):
         return logged
 
     def clip_grad_norm(self, clip_norm: float) -> Any:
+        """Clip the gradients to `clip_norm` (0: do not), and return their norm before that."""
         if folder := flags.read(self.cfg.model, "moe_gradients_dir"):
             # The half-precision optimizers put off their scaling.
             scale = getattr(self.optimizer, "_multiply_factor", 1.0)

@@ -1,4 +1,4 @@
-"""Around Megatron's own save and load, in any script that imports our spec.
+"""Checks around Megatron's own save and load, in any script that imports our spec.
 
 A layer is not told whether it is being saved or loaded, nor from where. Only here can a checkpoint
 be checked against the model, or found to be that of Megatron's own layer.
@@ -26,7 +26,7 @@ from moe_layers.checkpoint.weights import Weights
 from moe_layers.convert.finding import explaining_damage
 from moe_layers.convert.formats import megatron
 from moe_layers.options import ConfigError
-from moe_megatron.checkpoint.sharded_state import FOR_OWN_LAYER, LAYOUT_KEY
+from moe_megatron.checkpoint.sharded_state import FOR_STOCK_LAYER, LAYOUT_KEY
 from moe_megatron.compat import hooks
 
 # By default the distributed optimizer saves its flat buckets, in which our weights lie in another
@@ -72,7 +72,8 @@ def _save(
     return stock(sharded_state_dict, *rest, **options)
 
 
-def opened(folder: Path) -> Weights:
+def open_checkpoint(folder: Path) -> Weights:
+    """The lazily read weights in `folder`. If it is damaged, the error names an intact one."""
     with explaining_damage(format := megatron.MegatronFormat(), folder):
         return format.read(folder)
 
@@ -80,7 +81,7 @@ def opened(folder: Path) -> Weights:
 def _check_model(
     request: dict[str, Any], saved: Weights, keys: set[str], folder: Path, lenient: bool
 ) -> None:
-    """By the option's name, before Megatron trips over a shape, or ignores what is left over."""
+    """Refuse another model by the option's name, before Megatron fails on a shape or skips keys."""
     routers, layouts = (_keys_with(text, request) for text in (_ROUTER, LAYOUT_KEY))
     routed = {key for key in keys if key.endswith(_ROUTER) and "optimizer." not in key}
     if differing := routers ^ routed:
@@ -118,7 +119,8 @@ def _check_buckets(request: dict[str, Any], saved: Weights, keys: set[str], fold
     }
     if any(saved.layout.get(name, size) != size for name, size in now.items()):
         raise ConfigError(
-            f"{folder} holds the optimizer's flat buckets of another expert layout: {_RESHARDABLE}"
+            f"{folder} holds the optimizer's flat buckets of another parallel layout: "
+            f"{_RESHARDABLE}"
         )
     if any(_OUR_BUCKETS in key for key in keys):
         _rename_buckets(request)
@@ -128,7 +130,7 @@ def _keep_what_is_not_saved(request: dict[str, Any], keys: set[str]) -> None:
     """Extra states, which are empty, and the stamp, which Megatron's own layer does not have."""
     for model in _models(request):
         for name, entry in list(model.items()):
-            if FOR_OWN_LAYER in name:
+            if FOR_STOCK_LAYER in name:
                 del model[name]
             elif (
                 name.endswith((stamp.KEY, "_extra_state"))
@@ -139,7 +141,9 @@ def _keep_what_is_not_saved(request: dict[str, Any], keys: set[str]) -> None:
     # With split experts the stock script has a random state for each data-parallel rank.
     random = request.get("rng_state")
     if isinstance(random, ShardedObject) and random.unique_key not in keys:
-        warnings.warn("moe-layers: on this layout the random state starts anew", stacklevel=1)
+        warnings.warn(
+            "moe-layers: on this parallel layout the random state starts anew", stacklevel=1
+        )
         request["rng_state"] = LocalNonpersistentObject(random.data)
 
 
@@ -157,7 +161,7 @@ def _load(
 
     if not (folder.is_dir() and _models(request) and dist.is_initialized()):
         return load(request)
-    saved, contents = opened(folder), distcp.read(folder)
+    saved, contents = open_checkpoint(folder), distcp.read(folder)
     keys = {*contents.tensors, *contents.objects}
     # With such a --dist-ckpt-strictness, a dense run may go on with sparse attention.
     lenient = any(
@@ -173,7 +177,7 @@ def _load(
 
 
 def _load_and_regroup(load: Callable[[dict[str, Any]], Any], request: dict[str, Any]) -> Any:
-    """The optimizer's tensors are found by key. Their grouping is this layout's own."""
+    """The optimizer's tensors are found by key; their grouping follows this parallel layout."""
     optimizer = request.pop("optimizer")
     shards = _shards(optimizer)
     result = load(request | {"moments": dict(enumerate(shards))})

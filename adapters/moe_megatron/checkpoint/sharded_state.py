@@ -14,16 +14,28 @@ from moe_layers.options import ConfigError
 from moe_layers.parallel.shard import Index, ParameterShard, shards_in
 
 LAYOUT_KEY = "layout_of_layer_"
-FOR_OWN_LAYER = "for_megatrons_own_layer."  # in the names of what is saved and never loaded
+FOR_STOCK_LAYER = "for_megatrons_own_layer."  # in the names of what is saved and never loaded
 
 
 def sharded_state(
     moe: MoE, groups: Any, prefix: str, offsets: tuple[Any, ...], metadata: Any
 ) -> dict[str, Any]:
+    """Describe a layer to Megatron's distributed checkpointing.
+
+    Args:
+        moe: The layer.
+        groups: Megatron's `ProcessGroupCollection`.
+        prefix: Of the layer's keys.
+        offsets: Megatron's `sharded_offsets`: the layer's place among stacked layers.
+        metadata: Megatron's options for the checkpoint, or None.
+
+    Returns:
+        Sharded tensors, factories and objects by state-dict name.
+    """
     if (metadata or {}).get("singleton_local_shards"):
         raise ConfigError("singleton_local_shards is not supported: the experts are saved stacked")
     state, everywhere = {}, (0, groups.tp.rank(), groups.dp_cp.rank())
-    shards = shards_in(moe)
+    shards: dict[Any, ParameterShard] = shards_in(moe)
     # Megatron puts the shards together, so the stamp describes the whole.
     for name, tensor in (
         moe.state_dict(keep_vars=True) | {stamp.KEY: stamp.encode(moe.config)}
@@ -33,7 +45,7 @@ def sharded_state(
             replica = (0, 0, groups.expt_dp.rank())
             entry = ShardedTensorFactory(prefix + EXPERT_KEYS[name], tensor, build, _join, replica)
         elif name in SHARED_KEYS:
-            build = functools.partial(_lone_expert, offsets)
+            build = functools.partial(_shared_expert, offsets)
             key = prefix + SHARED_KEYS[name]
             entry = ShardedTensorFactory(key, tensor, build, torch.stack, everywhere)
         else:
@@ -51,12 +63,12 @@ def _extra_states(
     state = {}
     for linear in ("linear_fc1", "linear_fc2"):
         for expert in moe.experts.shard.experts:
-            state[f"{prefix}{FOR_OWN_LAYER}{expert}.{linear}"] = ShardedObject(
+            state[f"{prefix}{FOR_STOCK_LAYER}{expert}.{linear}"] = ShardedObject(
                 f"{prefix}experts.experts.{linear}._extra_state",
                 None, (*shape, moe.config.num_experts), (*corner, expert), replica,
             )  # fmt: skip
         if moe.shared is not None:
-            state[f"{prefix}{FOR_OWN_LAYER}shared.{linear}"] = ShardedObject(
+            state[f"{prefix}{FOR_STOCK_LAYER}shared.{linear}"] = ShardedObject(
                 f"{prefix}shared_experts.{linear}._extra_state",
                 None, shape or (1,), corner or (0,), everywhere,
             )  # fmt: skip
@@ -69,7 +81,7 @@ def _whole(offsets: tuple[Any, ...], key: str, tensor: Tensor, replica: Any) -> 
     )
 
 
-def _lone_expert(
+def _shared_expert(
     offsets: tuple[Any, ...], key: str, tensor: Tensor, replica: Any, _: Any
 ) -> list[Any]:
     return [_whole(offsets, key, tensor.detach()[0], replica)]

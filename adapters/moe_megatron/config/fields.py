@@ -88,7 +88,10 @@ REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.
 
 
 def refuse_what_cannot_be_honoured(config: Any) -> None:
-    """A `moe_*` field from a Megatron that is newer than these lists is refused too."""
+    """Raise a `ConfigError` that names each refused field of `config` that is not at its default.
+
+    A `moe_*` field from a Megatron that is newer than these lists is refused too.
+    """
     problems = []
     for field in dataclasses.fields(config):
         name, value = field.name, getattr(config, field.name, None)

@@ -15,6 +15,8 @@ _LOSSES = {
 
 
 class Translated(NamedTuple):
+    """The `value` that Megatron's `field` gives our option at `path`."""
+
     field: str
     path: str
     value: Any

@@ -61,7 +61,7 @@ def _refuse_values(config: Any) -> None:
 
 
 def moe_pattern(config: Any) -> list[bool]:
-    """Which layers are MoE layers."""
+    """For each layer of the whole model in `config`, whether it is an MoE layer."""
     every = config.moe_layer_freq
     if not config.num_moe_experts:
         return [False] * config.num_layers
@@ -71,7 +71,7 @@ def moe_pattern(config: Any) -> list[bool]:
 
 
 def expert_counts(config: Any) -> dict[int, int]:
-    """Of each MoE layer, by its index in the whole model."""
+    """The number of experts of each MoE layer in `config`, by its index in the whole model."""
     indices = [index for index, chosen in enumerate(moe_pattern(config)) if chosen]
     if not indices:
         return {}
@@ -81,6 +81,15 @@ def expert_counts(config: Any) -> dict[int, int]:
 
 
 def layer_config(config: Any, num_experts: int | None = None) -> MoEConfig:
+    """The config of one MoE layer: a preset, then Megatron's fields, then our own options.
+
+    Args:
+        config: Megatron's `TransformerConfig`.
+        num_experts: This layer's, if not `config.num_moe_experts`.
+
+    Raises:
+        ConfigError: For a field that cannot be honoured, or that contradicts a flag of ours.
+    """
     refuse_what_cannot_be_honoured(config)
     _refuse_values(config)
     own = PluginOptions.of(config).moe

@@ -33,6 +33,7 @@ REFUSED = {
 
 
 def refuse_for_attention(config: Any) -> None:
+    """Raise a `ConfigError` for a field of `config` that sparse attention cannot honour."""
     for name, allowed in REFUSED.items():
         if (value := getattr(config, name, None)) not in (None, allowed):
             raise ConfigError(
@@ -51,9 +52,7 @@ def _sequence_length() -> int:
 
 
 def _documents_of_mask(hidden: Tensor, batch: int) -> Tensor | None:
-    """`hidden` is [batch or 1, 1, length, length]; --reset-attention-mask cuts it into
-    documents.
-    """
+    """Document ids [batch, length] from a mask [batch or 1, 1, length, length]; None for one."""
     grid = hidden[:, 0].bool()
     begins = torch.nn.functional.pad(grid.diagonal(-1, 1, 2), (1, 0), value=True)
     position = torch.arange(grid.shape[1], device=grid.device)
@@ -67,6 +66,8 @@ def _documents_of_mask(hidden: Tensor, batch: int) -> Tensor | None:
 
 
 class SparseCoreAttention(MegatronModule):
+    """`SparseAttention` with the arguments of Megatron's `DotProductAttention`."""
+
     def __init__(
         self,
         config: Any,
@@ -100,6 +101,20 @@ class SparseCoreAttention(MegatronModule):
         packed_seq_params: Any = None,
         **_: Any,
     ) -> Tensor:
+        """Attend causally over the attention layout.
+
+        Args:
+            query: [sequence, batch, this rank's heads, dim]; packed, without the batch.
+            key: Likewise, with grouped heads not expanded.
+            value: Like `key`.
+            attention_mask: [batch or 1, 1, sequence, sequence], True where hidden: causal, as a
+                whole or per document. Or None.
+            attention_bias: Added to the scores.
+            packed_seq_params: Megatron's bounds of packed documents.
+
+        Returns:
+            [sequence, batch, this rank's heads x dim]
+        """
         documents = None
         if packed_seq_params is not None:  # one long sequence, without the batch dimension
             query, key, value = (x.view(len(x), 1, *x.shape[-2:]) for x in (query, key, value))
@@ -121,7 +136,7 @@ class SparseCoreAttention(MegatronModule):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
     ) -> dict[str, Any]:
-        """Under a key per layer: Megatron would stack the layers, and only some may have one."""
+        """The attention layout, under a key per layer: only some layers may have one to stack."""
         replica = (0, self.pg_collection.tp.rank(), metadata["dp_cp_group"].rank())
         key = f"{prefix}{LAYOUT_KEY}{self.layer_number - 1}"
         return {

@@ -39,7 +39,9 @@ _LOGGED_AS = {
 
 def _groups(groups: Any) -> Groups:
     if groups.tp_ep.rank() != groups.ep.rank() * groups.expt_tp.size() + groups.expt_tp.rank():
-        raise ConfigError("this order of ranks is not supported: tensor ranks must be neighbours")
+        raise ConfigError(
+            "this order of ranks is not supported: tensor-parallel ranks must be adjacent"
+        )
     return Groups(
         world=groups.tp_dp_cp,
         data=groups.dp_cp,
@@ -73,7 +75,13 @@ def _build(config: Any, groups: Any, num_experts: int | None) -> MoE:
 
 
 class FusedMoELayer(MoELayer):
-    """Megatron recognises an MoE layer by this base class, of which nothing else is used."""
+    """Our `MoE` as a `MoELayer`. Megatron recognises it by that base class, which is not used.
+
+    Args:
+        config: Megatron's `TransformerConfig`.
+        pg_collection: Its process groups.
+        num_experts: This layer's, if not `config.num_moe_experts`.
+    """
 
     def __init__(
         self, config: Any, pg_collection: Any, num_experts: int | None = None, **_: Any
@@ -91,19 +99,30 @@ class FusedMoELayer(MoELayer):
 
     @property
     def router(self) -> torch.nn.Module:
+        """Our router, under the name that Megatron looks for."""
         return self.moe.router
 
     @property
     def experts(self) -> torch.nn.Module:
+        """Our experts, under the name that Megatron looks for."""
         return self.moe.experts
 
     def set_layer_number(self, layer_number: int) -> None:
+        """Megatron calls it with the layer's number in the whole model, from 1."""
         self.layer_number = layer_number
 
     def forward(
         self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_: Any
     ) -> tuple[Tensor, None]:
-        """`hidden_states` is [sequence, batch, hidden]; `padding_mask` is [batch, sequence]."""
+        """Run the layer. In training, the auxiliary losses ride on the output's gradient.
+
+        Args:
+            hidden_states: [sequence, batch, hidden]
+            padding_mask: [batch, sequence], True on padding.
+
+        Returns:
+            The output, shaped like `hidden_states`, and None in place of a bias.
+        """
         tensor_ranks = self.pg_collection.tp
         if (
             padding_mask is not None
@@ -138,8 +157,8 @@ class FusedMoELayer(MoELayer):
                     reduce_group=self.pg_collection.tp_cp,
                 )
         choices = stats.tokens * self.moe.config.top_k
-        figures = [stats.losses["balance"], (stats.dropped.double() * choices).round(), choices]
-        totals = torch.cat([torch.stack([x.double() for x in figures]), stats.tokens_per_expert])
+        sums = [stats.losses["balance"], (stats.dropped.double() * choices).round(), choices]
+        totals = torch.cat([torch.stack([x.double() for x in sums]), stats.tokens_per_expert])
         self._totals, self.last_stats = self._totals + totals, stats
         loss = out.aux_loss
         if self.config.calculate_per_token_loss:  # Megatron divides by the step's tokens at the end
@@ -148,9 +167,10 @@ class FusedMoELayer(MoELayer):
         return attached
 
     def take_totals(self) -> Tensor | float:
-        """This rank's sums since the last call.
+        """This rank's sums since the last call, or 0 if the layer has not trained since.
 
-        They are the balance loss, the dropped choices, all choices, and each expert's tokens.
+        Returns:
+            [3 + experts]: the balance loss, dropped choices, all choices, each expert's tokens.
         """
         totals, self._totals = self._totals, 0.0
         return totals
@@ -158,4 +178,5 @@ class FusedMoELayer(MoELayer):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
     ) -> dict[str, Any]:
+        """The layer under the keys of Megatron's own. `sharded_state` has the arguments."""
         return sharded_state(self.moe, self.pg_collection, prefix, sharded_offsets, metadata)

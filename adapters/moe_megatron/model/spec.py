@@ -38,7 +38,7 @@ class _Slot:
 
 
 def stock_specs(config: Any) -> list[Any]:
-    """What Megatron would build for each layer without `--spec`."""
+    """The `ModuleSpec` that Megatron would use for each layer of `config` without `--spec`."""
     use_te = config.transformer_impl == "transformer_engine" and gpt_layer_specs.HAVE_TE
     specs: list[Any] = gpt_layer_specs.get_gpt_decoder_layer_specs(
         config, use_te, normalization=config.normalization, qk_l2_norm=config.qk_l2_norm
@@ -47,6 +47,8 @@ def stock_specs(config: Any) -> list[Any]:
 
 
 class LayerWithFusedMoE(TransformerLayer):
+    """A `TransformerLayer` that ignores `submodules`, and derives its own from the config."""
+
     def __init__(
         self,
         config: Any,

@@ -135,7 +135,7 @@ def _plugin_options(
 
 
 def settings_of(args: argparse.Namespace) -> dict[str, Any]:
-    """What a checkpoint says of its model, under Megatron's names."""
+    """What a checkpoint records of the model in `args`: plain values under Megatron's names."""
     names = {field.name for field in dataclasses.fields(TransformerConfig)} | {*OF_THE_MODEL}
     return {
         name: value
@@ -164,6 +164,7 @@ def of_model(settings: dict[str, Any], flags: dict[str, str]) -> argparse.Namesp
 
 
 def transformer_config(args: argparse.Namespace) -> Any:
+    """The `TransformerConfig` for the result of `parse`, with our options attached."""
     names = {field.name for field in dataclasses.fields(TransformerConfig)}
     values = _DEFAULTS | {name: value for name, value in vars(args).items() if name in names}
     for name in _ONE_OR_MORE:

@@ -18,6 +18,8 @@ from moe_megatron.pretrain.indexed import count_held_out, open_dataset
 
 
 class Batches:
+    """The training data that `args` name. `per_rank` is a rank's microbatches in a step."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         ranks = parallel_state.get_data_parallel_world_size()
         self.per_rank, left_over = divmod(args.global_batch_size, args.micro_batch_size * ranks)
@@ -61,7 +63,7 @@ class Batches:
         epoch, place = divmod(position, len(self._samples))
         sample = self._samples[int(self._order(epoch)[place])]
         if (largest := int(sample["labels"].max())) >= self._args.vocab_size:
-            # With tensor ranks, Megatron would embed it as zeros without a word.
+            # Under tensor parallelism Megatron would silently embed it as zeros.
             raise ConfigError(
                 f"{self._args.data_path} holds the token {largest}: "
                 "raise --vocab-size (in a recipe, model.vocab_size) above that"
@@ -69,7 +71,7 @@ class Batches:
         return sample
 
     def of_step(self, step: int) -> Iterator[dict[str, torch.Tensor]]:
-        """This rank's microbatches. Steps count from 1."""
+        """This rank's microbatches of `step`, from 1. Their tensors are [micro batch, sequence]."""
         size, rank = self._args.micro_batch_size, parallel_state.get_data_parallel_rank()
         for number in range(rank, self.per_rank * self._ranks, self._ranks):
             first = (step - 1) * self._args.global_batch_size + number * size

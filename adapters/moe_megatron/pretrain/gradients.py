@@ -21,7 +21,12 @@ def _gather_scattered(model: Any) -> None:
 
 
 def gradient_pieces(model: Any, scale: float) -> list[Piece]:
-    """The model's own description for checkpoints says where each piece belongs."""
+    """This rank's gradients, placed by the model's own description for checkpoints.
+
+    Args:
+        model: The model in Megatron's `DistributedDataParallel`, after a backward pass.
+        scale: The factor that undoes the loss scale.
+    """
     if model.ddp_config.use_distributed_optimizer:
         _gather_scattered(model)
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}

@@ -14,6 +14,7 @@ HELD_OUT_SHARE, MOST_HELD_OUT_TOKENS = 0.05, 1 << 20
 
 
 def open_dataset(prefix: Path | str) -> Any:
+    """The `IndexedDataset` in `prefix`.bin and .idx, or a `ConfigError` if they are none."""
     try:
         return IndexedDataset(str(prefix))
     except (AssertionError, ValueError, OSError, struct.error) as error:
@@ -24,7 +25,7 @@ def open_dataset(prefix: Path | str) -> Any:
 
 
 def count_held_out(dataset: Any) -> int:
-    """How many of the last documents make up the held-out share. One at least."""
+    """How many of the last documents of `dataset` make up the held-out share. One at least."""
     lengths = dataset.sequence_lengths
     if len(lengths) < 2:
         raise ConfigError(

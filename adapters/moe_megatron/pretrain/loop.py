@@ -34,6 +34,8 @@ def _forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Ten
 
 
 class Run:
+    """The model, optimizer and data for the result of `arguments.parse`, resumed if saved."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.config = args, arguments.transformer_config(args)
         setup.start_ranks(self.config)
@@ -48,7 +50,7 @@ class Run:
         self._replay = RouteReplay(self.model, args.gradients_dir) if args.gradients_dir else None
 
     def backward(self) -> Tensor:
-        """Leave the next step's gradients in the model. Returns the summed loss and its tokens."""
+        """Leave the next step's gradients in the model. Returns [summed loss, tokens]."""
         self.step += 1
         # Dropout depends on the step and the rank's share alone, so a resumed run repeats it.
         share = (
@@ -72,6 +74,7 @@ class Run:
         return sums / self.config.tensor_model_parallel_size
 
     def train_step(self) -> dict[str, Any]:
+        """Take one optimizer step. Returns its line of the metrics file."""
         loss, tokens = self.backward().tolist()
         if self._replay:
             self._replay.end_step(self.step, dist.get_rank())
@@ -96,10 +99,11 @@ class Run:
         return record | self._routing()
 
     def save(self) -> None:
+        """Write a checkpoint of this step into `--save`. Every rank must call it."""
         saving.save(self.args, self.step, self.model, self.optimizer)
 
     def describe_exchange(self) -> str:
-        """Of the first MoE layer's last call."""
+        """The time and size of the first MoE layer's last all-to-alls, for the progress line."""
         stats = self.moe_layers[0].last_stats if self.moe_layers else None
         if stats is None or not stats.bytes_sent:
             return ""
@@ -116,11 +120,12 @@ class Run:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Train as the command line `argv` says (by default this process's)."""
     args = arguments.parse(argv)
     run = Run(args)
-    speaks = dist.get_rank() == 0
+    is_rank_0 = dist.get_rank() == 0
     tensorboard = (
-        open_tensorboard(args.tensorboard_dir) if speaks and args.tensorboard_dir else None
+        open_tensorboard(args.tensorboard_dir) if is_rank_0 and args.tensorboard_dir else None
     )
     log = StepLog(args.metrics_file, tensorboard)
     last = min(args.train_iters, args.stop_after or args.train_iters)
@@ -129,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         record = run.train_step()
         if stop_requested(args.stop_file):
             last = run.step
-        if speaks:
+        if is_rank_0:
             log.write(record)
             progress = f"step {run.step}/{args.train_iters} | loss {record['loss']:.4f}"
             print(progress + run.describe_exchange(), flush=True)

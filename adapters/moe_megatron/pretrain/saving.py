@@ -29,7 +29,7 @@ _SHOWN = (
 def _state(model: Any, optimizer: Any, loading: bool) -> dict[str, Any]:
     metadata = {
         "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
-        # With these two, the optimizer's state has the same keys and shapes on every layout.
+        # These two give the optimizer's state the same keys and shapes on every parallel layout.
         "distrib_optim_sharding_type": "fully_reshardable",
         "chained_optim_avoid_prefix": True,
     }
@@ -41,29 +41,47 @@ def _state(model: Any, optimizer: Any, loading: bool) -> dict[str, Any]:
 
 
 def save(args: argparse.Namespace, step: int, model: Any, optimizer: Any) -> None:
-    """A checkpoint counts only once it is whole, when the tracker names it."""
-    folder, leads = megatron.folder_of(args.save, step), dist.get_rank() == 0
+    """Write a checkpoint, which counts only once it is complete and the tracker file names it.
+
+    Args:
+        args: The script's arguments.
+        step: The number of steps taken.
+        model: The model in Megatron's `DistributedDataParallel`.
+        optimizer: Its optimizer.
+    """
+    folder, is_rank_0 = megatron.folder_of(args.save, step), dist.get_rank() == 0
 
     def prepare() -> None:
         shutil.rmtree(folder, ignore_errors=True)  # what an interrupted save left
         folder.mkdir(parents=True)
 
     def publish() -> None:
-        resuming.opened(folder)  # a writer's failure, as on a full disk, must not go unnoticed
+        resuming.open_checkpoint(
+            folder
+        )  # a writer's failure, as on a full disk, must not go unnoticed
         replace_text(args.save / megatron.TRACKER, str(step))
 
-    on_every_rank(lambda: prepare() if leads else None)
+    on_every_rank(lambda: prepare() if is_rank_0 else None)
     sizes = {name: size for name, size in vars(model.config).items() if "_parallel_size" in name}
     settings = arguments.settings_of(args) | sizes | {"world_size": dist.get_world_size()}
     state = _state(model, optimizer, False) | {"iteration": step, "settings": settings}
     # Without this version, the stock script would reorder the attention's heads.
     dist_checkpointing.save(state | {"checkpoint_version": 3.0}, str(folder))
     dist.barrier()
-    on_every_rank(lambda: publish() if leads else None)
+    on_every_rank(lambda: publish() if is_rank_0 else None)
 
 
 def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
-    """From the latest checkpoint in --save, or else from --load's weights. Returns the step."""
+    """Load the latest checkpoint in `--save`, or else the weights in `--load`, if there are any.
+
+    Args:
+        args: The script's arguments.
+        model: The model in Megatron's `DistributedDataParallel`.
+        optimizer: Its optimizer.
+
+    Returns:
+        The number of steps taken so far.
+    """
     folder = megatron.latest_in(args.save) if args.save else None
     whole_run = folder is not None and folder.name != megatron.RELEASE
     if folder is None and args.load:
@@ -86,7 +104,10 @@ def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
 
 
 def _refuse_changes(args: argparse.Namespace, config: Any, folder: Path) -> None:
-    saved, now = resuming.opened(folder), megatron.ARCHITECTURE | arguments.settings_of(args)
+    saved, now = (
+        resuming.open_checkpoint(folder),
+        megatron.ARCHITECTURE | arguments.settings_of(args),
+    )
     before = megatron.ARCHITECTURE | saved.settings
     for name in megatron.ARCHITECTURE if saved.settings else ():
         checked_elsewhere = name in _SHOWN or (name.startswith("moe_") and saved.layers)

@@ -22,11 +22,12 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 from moe_layers.options import ConfigError
 
-# The same for every number of tensor ranks, so that the model does not depend on it.
+# The same for every tensor-parallel size, so that the model does not depend on it.
 _VOCAB_MULTIPLE = 128
 
 
 def start_ranks(config: Any) -> None:
+    """Join the job, or run alone, and create Megatron's process groups for `config`."""
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     if dist.is_initialized():
@@ -44,6 +45,7 @@ def start_ranks(config: Any) -> None:
 
 
 def seed_everything(seed: int) -> None:
+    """Seed torch's generators and Megatron's RNG tracker with `seed`."""
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
@@ -73,6 +75,7 @@ def _spec(args: argparse.Namespace, config: Any) -> Any:
 
 
 def build_gpt(args: argparse.Namespace, config: Any) -> Any:
+    """This pipeline stage's `GPTModel` for the script's `args` and their `config`, unwrapped."""
     seed_everything(args.seed)
     return GPTModel(
         config=config,
@@ -89,6 +92,7 @@ def build_gpt(args: argparse.Namespace, config: Any) -> Any:
 
 
 def build_model(args: argparse.Namespace, config: Any) -> Any:
+    """`build_gpt`'s model on its device, in its precision, in Megatron's DDP wrapper."""
     model = build_gpt(args, config).cuda()
     for parameter in model.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
@@ -106,6 +110,7 @@ def build_model(args: argparse.Namespace, config: Any) -> Any:
 
 
 def build_optimizer(args: argparse.Namespace, config: Any, model: Any) -> Any:
+    """Megatron's Adam for `model` as `args` say. It also sets the callbacks of `config`."""
     settings = OptimizerConfig(
         lr=args.lr,
         min_lr=args.min_lr,
@@ -126,6 +131,7 @@ def build_optimizer(args: argparse.Namespace, config: Any, model: Any) -> Any:
 
 
 def build_schedule(args: argparse.Namespace, optimizer: Any) -> Any:
+    """The learning-rate schedule that `args` describe, driving `optimizer`, at step 0."""
     return OptimizerParamScheduler(
         optimizer,
         init_lr=0.0,

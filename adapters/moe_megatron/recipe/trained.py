@@ -61,7 +61,7 @@ def open_model(folder: Path, attention: dict[str, str]) -> LanguageModel:
         folder: one checkpoint in the `torch_dist` format.
         attention: the flags of a sparse attention, which the checkpoint does not hold.
     """
-    saved = resuming.opened(folder)
+    saved = resuming.open_checkpoint(folder)
     args = arguments.of_model(_for_one_process(saved.required_settings()), attention)
     if not attention and any(LAYOUT_KEY in key for key in saved.tensors):
         raise ConfigError(

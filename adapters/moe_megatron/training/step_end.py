@@ -1,4 +1,4 @@
-"""What our layers do once a step: update the balancing, and report their routing."""
+"""What our layers do once a step: update the balancing bias, and report their routing."""
 
 import sys
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from moe_megatron.config.translate import expert_counts
 
 
 def stock_globals() -> Any:
-    """The module with the stock script's arguments and writers, if that script is running."""
+    """`megatron.training.global_vars` if a stock script is running, and otherwise None."""
     module = sys.modules.get("megatron.training.global_vars")
     return module if getattr(module, "_GLOBAL_ARGS", None) else None
 
@@ -22,7 +22,18 @@ def stock_globals() -> Any:
 def routing_record(
     layers: list[Any], counts: dict[int, int], config: Any, microbatches: int, group: Any = None
 ) -> dict[str, Any]:
-    """Of the step that has just ended. `counts` has the experts of each layer within `group`."""
+    """The routing of the step that has just ended. Every rank of `group` must call it.
+
+    Args:
+        layers: This rank's `FusedMoELayer`s.
+        counts: The number of experts of each MoE layer within `group`, by index.
+        config: Megatron's `TransformerConfig`.
+        microbatches: The step's, over all data-parallel ranks.
+        group: The ranks to sum over; by default all.
+
+    Returns:
+        `balance_loss`, `tokens_per_expert`, `dropped` and `backend`, as in the metrics file.
+    """
     totals = torch.zeros(config.num_layers, 3 + max(counts.values())).double().cuda()
     for layer in layers:
         totals[layer.layer_number - 1, : 3 + layer.moe.config.num_experts] = layer.take_totals()
@@ -42,7 +53,7 @@ def routing_record(
 
 
 class StepEnd:
-    """Stands in for `finalize_model_grads_func`, which Megatron calls once at each step's end."""
+    """Wraps `finalize_model_grads_func`, which Megatron calls once at each step's end."""
 
     def __init__(self, finalize: Callable[..., None]) -> None:
         self._finalize = finalize
@@ -58,7 +69,7 @@ class StepEnd:
             self._report(layers, stock)
 
     def _report(self, layers: list[Any], stock: Any) -> None:
-        """Each pipeline stage on its own: one without an MoE layer never comes here."""
+        """Each pipeline stage that has MoE layers reports its own."""
         args, config, group = stock.get_args(), layers[0].config, layers[0].pg_collection.tp_dp_cp
         numbers = list(expert_counts(config))
         layers = [layer for layer in layers if layer.layer_number - 1 in numbers]

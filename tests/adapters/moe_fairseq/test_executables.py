@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from support.fairseq_runs import TRANSLATION, USER_DIR, sentences
-from support.processes import run
+from support.fairseq_runs import LM, TRANSLATION, USER_DIR, sentences
+from support.processes import run, run_python
 
 
 def number(pattern, output):
@@ -61,3 +61,14 @@ model:
     )  # fmt: skip
     expected = number(r"'valid' subset .*\| inner_loss", trained.stdout)
     assert number(r"Loss \(base 2\):", evaluated.stdout) == pytest.approx(expected, abs=2e-3)
+
+
+def test_the_plugin_trains_without_the_recipe_package(data, tmp_path):
+    code = """
+import sys
+sys.modules["moe_recipes"] = None  # importing it now fails
+from fairseq_cli.train import cli_main
+cli_main()
+"""
+    flags = f"{LM} --max-update 1 --moe-metrics-file metrics --moe-stop-file stop"
+    assert "done training" in run_python(code, data, *flags.split(), cwd=tmp_path, warm=True).stdout

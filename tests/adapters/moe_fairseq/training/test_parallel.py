@@ -96,7 +96,7 @@ def test_a_language_model_equals_one_process(
 def test_the_balancing_bias_and_shared_experts_equal_one_process(
     ranks, alone, data, tmp_path, layout, more
 ):
-    """The sixth step has a filler batch, which must not move the bias."""
+    """The sixth step has a dummy batch, which must not move the bias."""
     routing = "--moe-preset deepseek_v3 --moe-top-k 2 --moe-routing-balancing-rate 0.02"
     flags = f"{LM} {routing} --moe-experts-per-layer 4,6 {more}"
     check(ranks, alone, data, tmp_path, flags, *LAYOUTS[layout])

@@ -127,7 +127,7 @@ torch.cuda.synchronize()
 
 def test_other_libraries_keep_the_real_torch(tmp_path):
     """With torch's factories replaced, `from_pretrained` gives Mixtral wrong logits."""
-    run_python(BYSTANDER, tmp_path, env=NO_GPU)
+    run_python(BYSTANDER, tmp_path, env=NO_GPU, warm=True)
 
 
 def test_modules_that_were_imported_before_the_patches_get_them_too():
@@ -137,4 +137,4 @@ from moe_megatron import compat
 compat.install()
 random.get_cuda_rng_tracker().add("probe", 1)
 """
-    run_python(code, env=NO_GPU)
+    run_python(code, env=NO_GPU, warm=True)
