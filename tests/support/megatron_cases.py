@@ -102,36 +102,52 @@ def _logged_losses():
 
 
 def _record_routes(run, routes):
-    """Of Megatron's own routers, by layer: [batch, sequence, experts], True where chosen."""
+    """Of Megatron's own routers, by layer: the experts, and those that the balance loss counts.
 
-    def record(router, _, outputs):
-        chosen = outputs[1].bool().unflatten(0, (run.args.seq_length, -1))
-        routes[router.layer_number].append(chosen.transpose(0, 1))
+    Both are [tokens, k], batch first. A dropped choice is the number of experts.
+    """
+
+    def batch_first(per_token):
+        return (
+            per_token.view(run.args.seq_length, -1, per_token.shape[-1])
+            .transpose(0, 1)
+            .flatten(0, 1)
+        )
+
+    def record(router, inputs, outputs):
+        chosen, count = batch_first(outputs[1].bool()), router.config.num_moe_experts
+        experts = torch.where(chosen, torch.arange(count), count).sort().values[:, : router.topk]
+        with torch.no_grad():
+            counted = batch_first(router.gating(inputs[0])).topk(router.topk).indices
+        routes[router.layer_number].append((experts, counted))
 
     for module in run.model.modules():
         if isinstance(module, TopKRouter):
             module.register_forward_hook(record)
 
 
-def _replay_routes(run, routes, rerouted):
+def _replay_routes(layer, routes, rerouted):
     """`rerouted` gains, for each token, whether our router would have chosen otherwise."""
 
-    def replay(number, moe, inputs):
-        chosen, config = routes[number].popleft().flatten(0, 1), moe.config
-        numbers = torch.where(chosen, torch.arange(config.num_experts), config.num_experts)
-        experts = numbers.sort().values[:, : config.top_k]
+    def replay(moe, inputs, _):
+        experts = routes[0][0]
         with torch.no_grad(), not_counting(moe):
-            own = moe.router(inputs[0].reshape(-1, config.model_dim)).experts
-        # Recomputation is not counted twice.
-        if torch.is_grad_enabled():
+            own = moe.router.forward(inputs[0].reshape(-1, moe.config.model_dim)).experts
+        if torch.is_grad_enabled():  # once under recomputation
             rerouted.append((own.sort().values != experts).any(1))
         return inputs, {"experts": experts}
 
-    for layer in run.moe_layers:
-        layer.moe.register_forward_pre_hook(
-            lambda moe, inputs, _, number=layer.layer_number: replay(number, moe, inputs),
-            with_kwargs=True,
-        )
+    def replay_counted(router, _, route):
+        """Beside a bias or groups, the loss counts a top k of its own, which has its own ties."""
+        _, counted = routes.popleft()
+        if not router.is_steered:
+            return route
+        if torch.is_grad_enabled():
+            rerouted[-1] |= (route.evidence.choices.sort().values != counted.sort().values).any(1)
+        return route._replace(evidence=route.evidence._replace(choices=counted))
+
+    layer.moe.register_forward_pre_hook(replay, with_kwargs=True)
+    layer.router.register_forward_hook(replay_counted)
 
 
 def beside_megatrons_own(flags, steps, **fields):
@@ -159,10 +175,9 @@ def beside_megatrons_own(flags, steps, **fields):
         run.backward()
         gradients = stacked({name: weight.main_grad.clone() for name, weight in named.items()})
         logged, run.step = _logged_losses(), 0
-        if spec:
-            _replay_routes(run, routes, rerouted)
-        else:
-            _record_routes(run, routes)
+        _record_routes(run, routes)
+        for layer in run.moe_layers:
+            _replay_routes(layer, routes[layer.layer_number], rerouted)
         losses = [run.train_step()["loss"] for _ in range(steps)]
         biases = [bias.clone() for name, bias in run.model.named_buffers() if "bias" in name]
         results.append(

@@ -48,8 +48,7 @@ def test_20_steps_match_megatrons_own_layer(one_rank, tiny, flags, config):
     # Left alone, it would have chosen the same for all but such ties.
     assert len(ours["rerouted"]) >= 20 * 8 * 16
     assert ours["rerouted"].sum() <= 2
-    assert ours["losses"][:2] == pytest.approx(theirs["losses"][:2], abs=1e-5)
-    assert ours["losses"] == pytest.approx(theirs["losses"], abs=1e-4)
+    assert ours["losses"] == pytest.approx(theirs["losses"], abs=1e-5)
     assert ours["losses"][-1] < ours["losses"][0]
     # Softmax ignores a shift of all keys, so this gradient is rounding noise.
     for results in (ours, theirs):
