@@ -6,6 +6,7 @@ import importlib
 import io
 import os
 import pickle
+import pickle
 import signal
 import subprocess
 import sys
