@@ -6,7 +6,6 @@ import importlib
 import io
 import os
 import pickle
-import pickle
 import signal
 import subprocess
 import sys
