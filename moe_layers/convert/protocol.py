@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from moe_layers.checkpoint.lazy import LazyTensor
 from moe_layers.checkpoint.weights import Weights
@@ -61,7 +61,6 @@ class Upcycling(Protocol):
         """
 
 
-@runtime_checkable
 class Format(Protocol):
     """A kind of checkpoint. Subclass it, set `name`, and define `locate` and `read`.
 

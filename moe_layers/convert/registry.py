@@ -45,12 +45,13 @@ def register_format(format_class: type[Format]) -> type[Format]:
 
 
 def _instance(format_class: type[Format]) -> Format:
-    complete = isinstance(format_class, type) and not inspect.isabstract(format_class)
-    if not complete or not isinstance(format := format_class(), Format):
+    complete = hasattr(format_class, "name") and not inspect.isabstract(format_class)
+    if not (complete and Format in getattr(format_class, "__mro__", ())):
         raise ConfigError(
             f"{format_class!r} is not a format: give a subclass of moe_layers.convert.Format "
             "that has `name`, `locate` and `read`"
         )
+    format = format_class()
     if any(format.name == known.name for known in _BUILT_IN):
         raise ConfigError(f"the format {format.name!r} is built in: choose another name")
     return format

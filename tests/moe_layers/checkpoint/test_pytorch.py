@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from moe_layers import (
     MoE,
@@ -165,3 +165,23 @@ def test_what_would_be_lost_or_unreadable_is_refused(two_steps):
         with pytest.raises(ValueError, match=message):
             action()
     assert len(list(root.iterdir())) == 2
+
+
+@pytest.mark.parametrize("source", ["megatron_format_1", "peers/deepspeed", "peers/fairseq_moe"])
+def test_another_trainers_folder_is_not_taken_for_an_empty_one(source):
+    with pytest.raises(ValueError, match="moe-layers convert"):
+        load_checkpoint(FIXTURES / source, MoE(CONFIG), missing_ok=True)
+
+
+def test_a_root_with_other_files_is_an_empty_one(tmp_path):
+    (tmp_path / "train.log").touch()
+    assert load_checkpoint(tmp_path, MoE(CONFIG), missing_ok=True) == (0, {})
+
+
+def test_keys_that_name_a_wrapper_load_into_the_bare_model(tmp_path):
+    """Format 1 allows them."""
+    saved, bare = (torch.nn.Sequential(MoE(CONFIG)) for _ in range(2))
+    state = {key.replace("0.", "0._orig_mod.", 1): t for key, t in saved.state_dict().items()}
+    save_file(state, tmp_path / "model.safetensors")
+    load_checkpoint(tmp_path / "model.safetensors", bare)
+    assert_same_bits(bare.state_dict(), saved.state_dict())

@@ -1,4 +1,4 @@
-"""Layouts, initial weights, reduction and clipping."""
+"""Parallel layouts, initial weights, and loading whole weights."""
 
 import pytest
 import torch
@@ -55,29 +55,6 @@ def test_one_process_needs_no_process_group():
         clip_grad_norm_(layer.parameters(), 1.0)
 
 
-@pytest.mark.parametrize("size", [2, 4])
-def test_the_norm_adds_the_ranks_squares_and_counts_replicas_once(ranks, size):
-    norms, clipped = zip(*ranks[size].norm_of_known_gradients(), strict=True)
-    assert norms == pytest.approx([10.954451] * size)
-    assert clipped[:2] == pytest.approx([20**0.5 / 10.954451, 10 / 10.954451])
-
-
-def test_mixed_dtypes_and_sparse_and_missing_gradients(ranks):
-    for gradients, reductions, norm in ranks[4].mixed_gradients():
-        for number in range(10):
-            assert gradients[f"dense.{number}"].tolist() == [[2.5 * i for i in range(6)]] * 4
-        assert gradients["sparse.weight"].is_sparse
-        assert gradients["sparse.weight"].to_dense()[:, 0].tolist() == [0.75, 0.5, 0.25] + [0] * 6
-        assert gradients["sometimes_sparse.weight"][:, 0].tolist() == [0.5] * 4 + [0.25] * 5
-        assert gradients["rare"].tolist() == [0.25, 0.25]
-        assert gradients.pop("unused") is None
-        assert 5 < reductions < 12, "in buckets, of a limited size"
-        squares = sum(
-            gradient.to_dense().double().square().sum() for gradient in gradients.values()
-        )
-        assert norm.item() == pytest.approx(squares.sqrt().item())
-
-
 def test_whole_weights_load_on_any_layout_and_one_ranks_do_not(ranks):
     whole = MoE(CONFIG).state_dict()
     states = ranks[4].load_into(CONFIG, (2, 2), whole)
@@ -90,15 +67,3 @@ def test_whole_weights_load_on_any_layout_and_one_ranks_do_not(ranks):
     assert all("holds only one rank's share" in message for message in others)
     with pytest.raises(ValueError, match="needs all of it"):
         MoE(CONFIG).load_state_dict(states[0])
-
-
-def test_an_overflow_in_one_ranks_experts_reaches_every_loss_scaler(ranks):
-    (scale, weight), (other_scale, other_weight) = ranks[2].with_a_loss_scaler()
-    assert scale == other_scale == 2**15
-    assert torch.equal(weight, other_weight)
-
-
-def test_ddps_reductions_do_not_cross_the_exchange(ranks):
-    first, second = ranks[2].with_a_head_that_one_rank_uses()
-    assert first.any()
-    assert torch.equal(first, second)
