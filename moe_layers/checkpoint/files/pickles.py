@@ -38,7 +38,7 @@ class Placeholder:
     def __setitem__(self, key: Any, value: Any) -> None:
         self.entries[key] = value
 
-    def append(self, value: Any) -> None:
+    def append(self, value: Any) -> None:  # pickle fills a list by this name
         self.entries[len(self.entries)] = value
 
 
