@@ -46,10 +46,11 @@ test-kernels: setup
 test-package: setup
 	$(BIN)/python tools/check_package.py
 
-# What is made from the recipe's keys.
+# What is made from the recipe's keys and from the docstrings.
 reference: setup
 	$(BIN)/moe-layers recipes --schema >recipes/recipe.schema.json
 	$(BIN)/moe-layers recipes --keys >docs/keys.md
+	$(BIN)/python tools/api_reference.py >docs/api.md
 
 lint: setup
 	$(BIN)/ruff check .

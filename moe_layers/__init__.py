@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from moe_layers import layouts
 from moe_layers.config import Capacity, Exchange, Losses, MoEConfig, Noise, Routing, Shared
+from moe_layers.options import BackendError, ConfigError
 
 if TYPE_CHECKING:
+    from moe_layers import functional
     from moe_layers.attention.module import SparseAttention
     from moe_layers.checkpoint.loading import load_checkpoint
     from moe_layers.checkpoint.saving import save_checkpoint
@@ -20,7 +22,9 @@ if TYPE_CHECKING:
     from moe_layers.training.gradients import clip_grad_norm_, sync_gradients
 
 __all__ = [
+    "BackendError",
     "Capacity",
+    "ConfigError",
     "Exchange",
     "Groups",
     "Init",
@@ -34,6 +38,7 @@ __all__ = [
     "SparseAttention",
     "clip_grad_norm_",
     "convert_checkpoint",
+    "functional",
     "inspect_checkpoint",
     "layouts",
     "load_checkpoint",
@@ -64,6 +69,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "functional":
+        return import_module("moe_layers.functional")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

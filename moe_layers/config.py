@@ -208,10 +208,10 @@ class MoEConfig:
 
     def __post_init__(self) -> None:
         validate(self)
-        for path, refused, cure in self._conflicts():
+        for path, refused, remedy in self._conflicts():
             if refused:
                 raise ConfigError(
-                    f"MoEConfig.{path}={value_at(self, path)!r} is not allowed: {cure}"
+                    f"MoEConfig.{path}={value_at(self, path)!r} is not allowed: {remedy}"
                 )
 
     def _conflicts(self) -> Iterator[tuple[str, Any, str]]:
@@ -263,8 +263,16 @@ class MoEConfig:
     ) -> "MoEConfig":
         """A peer's routing, with `options` over it.
 
-        A dict changes some of a group's options: `capacity={"factor": 2}`. A group's own class, or
-        None, replaces the group.
+        Args:
+            name: The preset, such as `mixtral` or `deepseek_v3`.
+            model_dim: The width of a token.
+            hidden_dim: The hidden width of one expert.
+            num_experts: The number of experts, over all ranks.
+            options: Fields of `MoEConfig`. A dict changes some of a group's options:
+                `capacity={"factor": 2}`. A group's own class, or None, replaces the group.
+
+        Returns:
+            The config.
         """
         sizes = {"model_dim": model_dim, "hidden_dim": hidden_dim, "num_experts": num_experts}
         for path, size in sizes.items():
@@ -273,10 +281,12 @@ class MoEConfig:
 
     @property
     def gated(self) -> bool:
+        """Whether the activation has a gate, so that `w_in` has `2 * hidden_dim` rows."""
         return ACTIVATIONS[self.activation][1]
 
     @property
     def renormalizes(self) -> bool:
+        """Whether the chosen experts' scores are scaled to sum to 1."""
         # A single renormalised score is always 1, which would cut the router's gradient.
         chosen = self.routing.renormalize
         return self.top_k > 1 if chosen is None else chosen

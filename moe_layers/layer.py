@@ -1,6 +1,5 @@
 """The layer: route, run the chosen experts, combine."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,13 +10,15 @@ from moe_layers import stamp
 from moe_layers.compat.ddp import protect_experts_from_ddp
 from moe_layers.config import MoEConfig
 from moe_layers.experts.init import Init, initialize
-from moe_layers.experts.module import Experts
+from moe_layers.experts.module import Experts, SharedGradients
 from moe_layers.experts.shared import SharedExpert
 from moe_layers.kernels.exporting import exporting
 from moe_layers.kernels.precision import autocast_dtype, compute_dtype
 from moe_layers.kernels.select import FLOATS, INTEGERS
 from moe_layers.options import ConfigError
-from moe_layers.parallel.dispatch.exchange import check_exchange, exchange
+from moe_layers.parallel.dispatch.all_to_all import AllToAll, exchange_group
+from moe_layers.parallel.dispatch.local import Local
+from moe_layers.parallel.dispatch.protocol import Dispatcher, Received, run_stages
 from moe_layers.parallel.dispatch.traffic import Traffic
 from moe_layers.parallel.groups import Groups, size_of
 from moe_layers.parallel.shared_tokens import SumGradients, SumOutputs, check_same_tokens
@@ -29,20 +30,42 @@ from moe_layers.stats import MoEStats
 
 
 class MoEOutput(NamedTuple):
-    """A tuple, so that wrappers such as activation checkpointing find the tensors in it."""
+    """What `MoE` returns. As a tuple, it lets wrappers such as checkpointing find its tensors.
 
-    hidden: Tensor  # shaped like the input; zeros on padding
-    aux_loss: Tensor  # the weighted sum of the router's losses: add it to your loss
+    Attributes:
+        hidden: Shaped like the input, and zero on padding.
+        aux_loss: The weighted sum of the router's losses: add it to your loss.
+        stats: Counts and other figures of this call.
+        balance_loss: The balance loss, unweighted.
+        z_loss: The z loss, unweighted; 0 unless it has a weight.
+        route: The router's decision. `route.experts` and `route.scores` are [tokens, top_k].
+    """
+
+    hidden: Tensor
+    aux_loss: Tensor
     stats: MoEStats
     balance_loss: Tensor
     z_loss: Tensor
     route: Route
 
 
+def _default_dispatcher(config: MoEConfig, groups: Groups) -> Dispatcher:
+    return Local() if size_of(exchange_group(groups)) == 1 else AllToAll(config, groups)
+
+
 class MoE(nn.Module):
     """A Mixture-of-Experts feed-forward layer.
 
-    `init` is an `Init`, or one function that fills any weight matrix in place.
+    Args:
+        config: Its sizes and options.
+        groups: The process groups over which its experts are split. None is this rank alone.
+        device: Where the weights lie. On `meta`, call `to_empty` and `reset_parameters` later.
+        dtype: The weights': fp32, bf16, fp16 or fp64.
+        init: An `Init`, or one function that fills any weight matrix in place.
+        dispatcher: What moves tokens between ranks. By default it is our all-to-all.
+
+    Raises:
+        ConfigError: An argument is not allowed, or the ranks do not divide the layer.
     """
 
     def __init__(
@@ -53,6 +76,7 @@ class MoE(nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         init: Init | Callable[[Tensor], Any] | None = None,
+        dispatcher: Dispatcher | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(config, MoEConfig):
@@ -63,10 +87,17 @@ class MoE(nn.Module):
             raise ConfigError(f"dtype={dtype!r} is not allowed: use one of {FLOATS}")
         groups = groups or Groups()
         check_layout(size_of(groups.expert), size_of(groups.tensor), size_of(groups.world), config)
-        check_exchange(config, groups)
+        if dispatcher is not None and (
+            isinstance(dispatcher, type) or not isinstance(dispatcher, Dispatcher)
+        ):
+            raise ConfigError(
+                f"dispatcher={dispatcher!r} is not allowed: use an object with the method "
+                "`prepare` of moe_layers.parallel.dispatch.Dispatcher, or None"
+            )
         if groups.splits_experts:
             protect_experts_from_ddp()
         self.config, self.groups = config, groups
+        self.dispatcher = _default_dispatcher(config, groups) if dispatcher is None else dispatcher
         self._tokens_checked = False
         self.router = Router(config, groups, device=device, dtype=dtype)
         self.experts = Experts(config, groups, device=device, dtype=dtype)
@@ -76,18 +107,33 @@ class MoE(nn.Module):
         self.reset_parameters(init)
 
     def reset_parameters(self, init: Init | Callable[[Tensor], Any] | None = None) -> None:
-        """Draw all weights anew, as after `to_empty`."""
+        """Draw all weights anew, as after `to_empty`. Every rank must call it.
+
+        Args:
+            init: As for the constructor.
+        """
         initialize(self.router, self.experts, self.shared, Init.of(init))
 
     def forward(
         self, x: Tensor, padding_mask: Tensor | None = None, *, experts: Tensor | None = None
     ) -> MoEOutput:
-        """`x` is [..., model_dim]; `padding_mask` is [...], and True on padding."""
+        """Route each token, and sum its experts' outputs by their scores.
+
+        Args:
+            x: [..., model_dim]. For the sequence loss, a sequence runs along the last of `...`.
+            padding_mask: [...] bool, True on padding.
+            experts: Choices to replay, such as an earlier `route.experts`: integers of shape
+                [tokens, top_k] or [..., top_k]. The scores and gradients are the router's own. A
+                choice of `num_experts` or more, or below 0, is none.
+
+        Returns:
+            A `MoEOutput`, whose `hidden` is shaped like `x`.
+        """
         self._check_input(x, padding_mask)
         tokens = x.reshape(-1, self.config.model_dim).contiguous()
         padding = None if padding_mask is None else padding_mask.reshape(-1)
-        replay = None if experts is None else self._checked_choices(experts, x)
-        route = self.router(tokens, padding, replay)
+        replay = () if experts is None else (self._checked_choices(experts, x),)
+        route = self.router(tokens, padding, *replay)
         dtype, traffic = compute_dtype(x), Traffic(x.device)
         if self.shared is None:
             hidden = self._routed(tokens, route, dtype, traffic)
@@ -132,8 +178,14 @@ class MoE(nn.Module):
             x = x.to(dtype)  # what travels is in the compute dtype
         if groups.shares_tokens:
             x, scores = SumGradients.apply(groups.tensor, x, scores)
-        run = functools.partial(self.experts, dtype=dtype)
-        hidden = exchange(x, experts, scores, run, self.config, groups, traffic)
+        chunks = self.dispatcher.prepare(x, experts, scores, traffic)
+        shared = SharedGradients() if len(chunks) > 1 else None
+
+        def run_experts(received: Received) -> Tensor:
+            output: Tensor = self.experts(*received, dtype=dtype, shared=shared)
+            return output
+
+        hidden = run_stages(chunks, run_experts)
         if groups.shares_tokens:
             with traffic.timing():
                 hidden = SumOutputs.apply(hidden, groups.tensor)
@@ -197,6 +249,10 @@ class MoE(nn.Module):
                 state_dict.pop(prefix + stamp.KEY), self.config, prefix.rstrip("."), shard.place
             )
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A layer that was pickled whole may be older than its attribute `dispatcher`."""
+        super().__setstate__({"dispatcher": Local()} | state)
 
     def extra_repr(self) -> str:
         shown = ("model_dim", "hidden_dim", "num_experts", "top_k", "activation", "backend")

@@ -18,7 +18,11 @@ ALLOW_VARIABLE = "MOE_LAYERS_ALLOW_CHANGES"
 
 
 class ConfigError(ValueError):
-    """An option that is wrong or cannot be honoured. The message names it and gives the cure."""
+    """An option that is wrong or cannot be honoured. The message names it and gives the remedy."""
+
+
+class BackendError(RuntimeError):
+    """A back end cannot run here. The message gives the cause and the remedy."""
 
 
 @dataclass(frozen=True)
@@ -148,8 +152,8 @@ def validate(config: Any, owner: str | None = None) -> None:
         if not dataclasses.is_dataclass(member.kind):
             object.__setattr__(config, member.path, member.check(value, name))
         elif not isinstance(value, member.kind) and not (member.optional and value is None):
-            cure = f"{member.kind.__name__}(...)" + (" or None" if member.optional else "")
-            raise ConfigError(f"{name}={value!r} is not allowed: use {cure}")
+            remedy = f"{member.kind.__name__}(...)" + (" or None" if member.optional else "")
+            raise ConfigError(f"{name}={value!r} is not allowed: use {remedy}")
 
 
 def value_at(config: Any, path: str) -> Any:

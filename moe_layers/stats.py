@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from moe_layers.kernels.plans.experts import count_per_expert
 from moe_layers.parallel.dispatch.traffic import Traffic
-from moe_layers.routing.route import Route, count_per_expert
+from moe_layers.routing.route import Route
 
 
 class MoEStats:

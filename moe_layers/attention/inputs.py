@@ -55,9 +55,9 @@ def check_inputs(
 
 
 def _check_projections(q: Tensor, k: Tensor, v: Tensor) -> None:
-    def refuse(cure: str) -> ValueError:
+    def refuse(remedy: str) -> ValueError:
         return ValueError(
-            f"q, k and v have shapes {[*q.shape]}, {[*k.shape]}, {[*v.shape]}: {cure}"
+            f"q, k and v have shapes {[*q.shape]}, {[*k.shape]}, {[*v.shape]}: {remedy}"
         )
 
     if not q.dim() == k.dim() == 4 or k.shape != v.shape:

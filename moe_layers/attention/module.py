@@ -33,8 +33,17 @@ class _Arguments:
 class SparseAttention(nn.Module):
     """Softmax attention over the blocks that a layout allows.
 
-    `causal=None` follows the layout's direction, and True makes any layout causal, to the token.
-    With `groups`, a tensor rank that passes its share of the heads gets those heads' layouts.
+    Args:
+        layout: One of `moe_layers.layouts`.
+        num_heads: Query heads, over all ranks.
+        max_seq_length: The longest sequence or document.
+        causal: None follows the layout's direction. True makes any layout causal, to the token.
+        dropout: The rate of dropout on the attention weights, in training.
+        scale: The factor on the scores; by default `head_dim ** -0.5`.
+        backend: `auto`, `triton`, `cpp` or `torch`.
+        groups: With them, a tensor rank that passes its share of the heads gets those heads'
+            attention layouts.
+        device: Where the layout's buffer lies.
     """
 
     layout: Tensor
@@ -87,11 +96,20 @@ class SparseAttention(nn.Module):
         bias: Tensor | None = None,
         document_ids: Tensor | None = None,
     ) -> Tensor:
-        """`q`, `k` and `v` are [batch, heads, length, head_dim]; `k` and `v` may have fewer heads.
+        """Attend. The result equals dense attention under the layout's mask.
 
-        Fewer queries than keys line up with the last keys. `key_padding_mask` is [batch, keys],
-        and True on padding. `bias` is added to the scaled scores. Wherever `document_ids`,
-        [batch, keys], changes, a document begins: it sees only itself, and starts the layout anew.
+        Args:
+            q: [batch, heads, queries, head_dim]. Fewer queries than keys, as with a KV cache, line
+                up with the last keys.
+            k: [batch, key heads, keys, head_dim]. The key heads must divide the heads.
+            v: Shaped like `k`.
+            key_padding_mask: [batch, keys] bool, True on padding.
+            bias: Added to the scaled scores. It broadcasts to [batch, heads, queries, keys].
+            document_ids: [batch, keys]. Wherever it changes, a document begins, which sees only
+                itself and starts the layout anew.
+
+        Returns:
+            [batch, heads, queries, head_dim], with zeros for a query that sees no key.
         """
         check_inputs(q, k, v, key_padding_mask, bias, document_ids, self.max_seq_length)
         if exporting():

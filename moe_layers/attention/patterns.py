@@ -52,10 +52,10 @@ class Layout:
             "bidirectional with horizontal_global_attention",
         )
 
-    def _require(self, holds: bool, name: str, cure: str) -> None:
+    def _require(self, holds: bool, name: str, remedy: str) -> None:
         if not holds:
             value = getattr(self, name)
-            raise ConfigError(f"{type(self).__name__}.{name}={value!r} is not allowed: use {cure}")
+            raise ConfigError(f"{type(self).__name__}.{name}={value!r} is not allowed: use {remedy}")
 
     @property
     def unidirectional(self) -> bool:

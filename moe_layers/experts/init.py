@@ -48,6 +48,7 @@ class Init:
 
     @staticmethod
     def of(init: "Init | Filler | None") -> "Init":
+        """The `Init` that a layer's argument `init` stands for. One function fills all matrices."""
         if init is None:
             return Init()
         if isinstance(init, Init):

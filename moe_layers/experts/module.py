@@ -1,18 +1,18 @@
 """The experts' weights. T tokens of width D, k choices each, E experts of hidden width H."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_layers import functional
 from moe_layers.config import MoEConfig
-from moe_layers.kernels import dropout
 from moe_layers.kernels.exporting import exporting
-from moe_layers.kernels.ops.experts import choose_backend, feed_forward
-from moe_layers.kernels.plans.experts import sort_choices
-from moe_layers.kernels.torch_backend import portable
+from moe_layers.kernels.ops.accumulation import Accumulator
+from moe_layers.kernels.ops.experts_check import Variant, choose_backend
 from moe_layers.parallel.groups import Groups
 from moe_layers.parallel.shard import ShardedModule
 
@@ -36,8 +36,19 @@ class _ScaleGradient(torch.autograd.Function):
         return grad * ctx.scale, None
 
 
+class SharedGradients(dict[Tensor, tuple[Tensor, Accumulator]]):
+    """Given to several calls of `Experts`, it makes them add into one gradient for each weight."""
+
+
 class Experts(ShardedModule):
-    """This rank's `shard` of the experts."""
+    """This rank's `shard` of the experts.
+
+    Attributes:
+        host_accumulator: A host that keeps gradients in buffers of its own sets this. It gives a
+            weight's `Accumulator`, or None to leave that weight's gradient to autograd.
+    """
+
+    host_accumulator: Callable[[Tensor], Accumulator | None] | None = None
 
     def __init__(self, config: MoEConfig, groups: Groups, **factory: Any) -> None:
         super().__init__(config, groups)
@@ -60,7 +71,18 @@ class Experts(ShardedModule):
 
     def backend(self, dtype: torch.dtype) -> str:
         """The back end that runs these experts in `dtype`."""
-        return "torch" if exporting() else choose_backend(self.config, self.w_in.device, dtype)
+        if exporting():
+            return "torch"
+        config, weight = self.config, self.w_in
+        hosted = self.host_accumulator and self.host_accumulator(weight)
+        of_chunks = weight.dtype if config.exchange.chunks > 1 else None
+        variant = Variant(
+            config.model_dim, config.hidden_dim // self.shard.tensor_size, len(self.shard.experts),
+            top_k=1 if config.routing.weigh == "input" else config.top_k,
+            activation=config.activation, bias=config.bias, dropout=config.dropout > 0,
+            buffer_dtype=hosted.dtype if hosted else of_chunks,
+        )  # fmt: skip
+        return choose_backend(config.backend, weight.device, dtype, *variant)
 
     def forward(
         self,
@@ -70,29 +92,45 @@ class Experts(ShardedModule):
         max_rows: int | None = None,
         *,
         dtype: torch.dtype,
+        shared: SharedGradients | None = None,
     ) -> Tensor:
-        """For each token, this rank's part of the sum of score x expert(token), in `dtype`.
+        """This rank's part of `functional.experts`, whose arguments and result these are.
 
-        `experts` counts from this rank's first; a choice of E is skipped.
+        `experts` counts from this rank's first.
         """
         config = self.config
         self._check_shapes()
-        w_in, b_in, w_out, b_out = map(self._scaled, (self.w_in, self.b_in, self.w_out, self.b_out))
-        rate, keys = config.dropout if self.training else 0.0, None
-        if exporting():
-            weights = (w_in, b_in, w_out, b_out)
-            return portable.feed_forward(x, experts, scores, weights, config.activation, rate)
-        choices, offsets = sort_choices(experts, len(w_in), max_rows)
-        if rate:
-            first_unit = self.shard.share_of(config.hidden_dim).start
-            keys = dropout.draw_keys(scores, first_unit).flatten().index_select(0, choices)
+        w_in, into_w_in = self._accumulating(self.w_in, shared)
+        w_out, into_w_out = self._accumulating(self.w_out, shared)
+        b_in, b_out = self._scaled(self.b_in), self._scaled(self.b_out)
         if b_out is not None and self.shard.tensor_size > 1:
             columns = self.shard.share_of(config.model_dim)
             b_out = F.pad(b_out, (columns.start, config.model_dim - columns.stop))
-        return feed_forward(
-            self.backend(dtype), x, scores, w_in, b_in, w_out, b_out,
-            choices, offsets, keys, config.activation, rate, dtype,
+        return functional.experts(
+            x, experts, scores, w_in, w_out, b_in, b_out, config.activation, self.backend(dtype),
+            dtype=dtype, dropout=config.dropout if self.training else 0.0,
+            first_unit=self.shard.share_of(config.hidden_dim).start,
+            max_rows=max_rows, accumulators=(into_w_in, into_w_out),
         )  # fmt: skip
+
+    def _accumulating(
+        self, weight: Tensor, shared: SharedGradients | None
+    ) -> tuple[Tensor, Accumulator | None]:
+        """What the kernels take for `weight`, and where they add its gradient, if anywhere."""
+        # A compiled graph cannot write to a buffer that it does not know.
+        if not (weight.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+            return self._scaled(weight), None
+        if shared is not None and weight in shared:
+            return shared[weight]
+        scaled = self._scaled(weight)
+        accumulator = self.host_accumulator(scaled) if self.host_accumulator else None
+        if accumulator is None and shared is None:
+            return scaled, None
+        accumulator = accumulator or Accumulator(scaled)
+        found = accumulator.attach(), accumulator
+        if shared is not None:
+            shared[weight] = found
+        return found
 
     def _check_shapes(self) -> None:
         """The kernels would read outside a weight that was replaced by one of another shape."""

@@ -12,14 +12,14 @@ def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """The dtype of matrix products if autocast is on for this device."""
+    """The dtype of matmuls if autocast is on for this device."""
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.get_autocast_dtype(device.type)
     return None
 
 
 def compute_dtype(x: torch.Tensor) -> torch.dtype:
-    # Like torch's own products, fp64 is exempt from autocast.
+    # Like torch's own matmuls, fp64 is exempt from autocast.
     return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
 
 

@@ -5,12 +5,13 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar, copy_context
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from moe_layers.kernels.precision import no_autocast
+from moe_layers.options import BackendError
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -29,17 +30,22 @@ failures: dict[tuple[str, str], str] = {}  # why `auto` fell back, by back end a
 checking = ContextVar("checking", default=False)  # whether a self-check is running
 
 
-class BackendError(RuntimeError):
-    """A back end cannot run here. The message gives the cause and the cure."""
-
-
 def outside_compiled_graphs(function: Function) -> Function:
     """`torch.compile` must run the choice of a back end, not trace it with fake tensors.
 
-    This is `torch.compiler.assume_constant_result` without its import of the whole compiler.
+    This is `torch.compiler.assume_constant_result` without its import of the whole compiler. The
+    graph is specialised on the numbers among the arguments, as the kernels are.
     """
     vars(function)["_dynamo_marked_constant"] = True
-    return function
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling():
+            from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+            arguments = (*[guard_scalar(a) if isinstance(a, int) else a for a in arguments],)
+        return function(*arguments)
+
+    return cast(Function, call)
 
 
 def load(backend: str, kernel: str) -> ModuleType:

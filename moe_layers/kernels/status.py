@@ -6,10 +6,10 @@ import warnings
 
 import torch
 
-from moe_layers.config import MoEConfig
 from moe_layers.kernels import select
 from moe_layers.kernels.cpp_backend import build as cpp
-from moe_layers.kernels.ops import attention, experts, router
+from moe_layers.kernels.ops import attention, experts_check, router
+from moe_layers.kernels.ops.experts_check import Variant
 from moe_layers.kernels.select import BackendError
 
 OPS = {
@@ -34,11 +34,11 @@ def _check(op: str, backend: str, device: torch.device) -> None:
     dtype = torch.bfloat16 if backend == "triton" else torch.float32
     with warnings.catch_warnings(action="ignore"):
         if op == "experts":
-            experts.choose_backend(MoEConfig(16, 16, 4), device, dtype)
+            experts_check.choose_backend("auto", device, dtype, *Variant(256, 256, 4, 2, "swiglu"))
         elif op == "attention":
             attention.choose_backend("auto", device, dtype, 64, 64, True, False, False)
         else:
-            router.is_available("auto", device, torch.float32, 8)
+            router.is_available("auto", device, 8, False, False, *router.Rule(2, "softmax", True))
     if reason := select.failures.get((backend, op)):
         raise BackendError(reason)
 
@@ -63,8 +63,8 @@ def _cpp(op: str, build: bool) -> tuple[str, str]:
 
 def _triton(op: str, build: bool) -> tuple[str, str]:
     if not torch.cuda.is_available():
-        cure = "check the driver" if torch.version.cuda else "that needs a CUDA build of torch"
-        raise BackendError(f"torch finds no GPU; if there is one, {cure}")
+        remedy = "check the driver" if torch.version.cuda else "that needs a CUDA build of torch"
+        raise BackendError(f"torch finds no GPU; if there is one, {remedy}")
     select.load("triton", op)
     if not build:
         return BUILDABLE, "on first use, for each shape; --build tries it now"

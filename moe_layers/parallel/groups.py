@@ -12,10 +12,12 @@ Group = Any  # a ProcessGroup; None is this rank alone, and never the default gr
 
 
 def size_of(group: Group) -> int:
+    """Its number of ranks."""
     return 1 if group is None else int(group.size())
 
 
 def rank_in(group: Group) -> int:
+    """This rank's number within it."""
     return 0 if group is None else int(group.rank())
 
 
@@ -27,7 +29,7 @@ class Groups:
     data: Group = None  # ranks with different tokens, over which a loss is averaged
     expert: Group = None  # ranks that share out the experts
     tensor: Group = None  # ranks that share out each expert's hidden units
-    replica: Group = None  # ranks that hold the same piece of the same experts
+    replica: Group = None  # ranks that hold the same shard of the same experts
 
     # For hosts whose tensor ranks hold different tokens (sequence parallelism):
     expert_and_tensor: Group = None  # those two groups as one, tensor ranks being neighbours
@@ -41,6 +43,13 @@ class Groups:
 
         Tensor ranks are neighbours, and must be given the same tokens. Next come the ranks that
         share out the experts. The rest are replicas.
+
+        Args:
+            expert: Over how many ranks the experts are split (expert parallelism).
+            tensor: Over how many ranks each expert's hidden units are split (tensor parallelism).
+
+        Returns:
+            This rank's groups. Without `torch.distributed`, those of one process.
         """
         if not dist.is_initialized():
             if (expert, tensor) != (1, 1):
@@ -73,10 +82,12 @@ class Groups:
 
     @property
     def data_size(self) -> int:
+        """Into how many shares a batch is cut."""
         return size_of(self.data)
 
     @property
     def splits_experts(self) -> bool:
+        """Whether ranks hold different shards of the experts."""
         return size_of(self.expert) * size_of(self.tensor) > 1
 
     @property

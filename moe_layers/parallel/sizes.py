@@ -1,4 +1,4 @@
-"""Which layouts divide a model and a number of ranks."""
+"""Which parallel layouts divide a model and a number of ranks."""
 
 import math
 

@@ -1,1 +1,1 @@
-"""Logits -> scores -> choices -> capacity -> plan, and what balances them."""
+"""Logits -> scores -> choices -> capacity, and what balances them."""

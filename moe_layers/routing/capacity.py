@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_layers.config import Capacity
 from moe_layers.kernels.exporting import exporting
-from moe_layers.routing.noise import Dice
+from moe_layers.routing.noise import RandomSource
 
 
 def _ratio(value: float, at_most: int) -> tuple[int, int]:
@@ -38,16 +38,21 @@ class Limit:
         return places.clamp(min=self._capacity.minimum)
 
     def overflow(
-        self, experts: Tensor, scores: Tensor, probs: Tensor, places: Tensor, dice: Dice | None
+        self,
+        experts: Tensor,
+        scores: Tensor,
+        probs: Tensor,
+        places: Tensor,
+        source: RandomSource | None,
     ) -> Tensor:
-        """[T, k] bool. `dice` is None in evaluation.
+        """[T, k] bool. `source` is None in evaluation.
 
         A choice whose score is not finite takes no place and is always kept: it pushes no other
         token out, and it still reaches the output, where an overflow check sees it.
         """
         count = self._num_experts
         queue = experts.masked_fill(~scores.isfinite(), count).flatten()
-        order = _order(self._capacity.overflow, scores, probs, dice)
+        order = _order(self._capacity.overflow, scores, probs, source)
         if order is None:
             place = _places_taken(queue, count)
         else:
@@ -55,12 +60,12 @@ class Limit:
         return ((place >= places) & (queue < count)).view_as(experts)
 
 
-def _order(rule: str, scores: Tensor, probs: Tensor, dice: Dice | None) -> Tensor | None:
+def _order(rule: str, scores: Tensor, probs: Tensor, source: RandomSource | None) -> Tensor | None:
     """The flat indices of the choices as they queue; None is token by token."""
     if rule == "score":
         return _best_first(scores.flatten())
-    if rule == "random" and dice is not None:
-        return _best_first(dice.uniform(scores).flatten())
+    if rule == "random" and source is not None:
+        return _best_first(source.uniform(scores).flatten())
     if rule in ("position", "random"):
         return None
     count, k = scores.shape

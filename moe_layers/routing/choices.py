@@ -1,28 +1,80 @@
-"""Which experts a token asks for. T tokens, E experts, k choices per token."""
+"""From logits to scores, and from those to choices. T tokens, E experts, k choices per token."""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_layers.config import Noise, Routing
-from moe_layers.routing.noise import Dice
+from moe_layers.routing.noise import RandomSource
+
+
+class Scores(NamedTuple):
+    """Each is [T, E]."""
+
+    ranking: Tensor  # what top-k looks at
+    probs: Tensor  # summing to 1, for the losses
+
+
+def normalized(scores: Tensor) -> Tensor:
+    return scores / scores.sum(-1, keepdim=True).clamp(min=1e-20)
+
+
+def score(logits: Tensor, kind: str) -> Scores:
+    if kind == "sigmoid":
+        each = logits.sigmoid()
+        return Scores(each, normalized(each))
+    probs = logits.softmax(-1)
+    return Scores(logits if kind == "softmax_after_top_k" else probs, probs)
+
+
+def scores_of(scores: Scores, experts: Tensor, kind: str) -> Tensor:
+    """[T, k]"""
+    chosen = scores.ranking.gather(1, experts)
+    return chosen.softmax(-1) if kind == "softmax_after_top_k" else chosen
+
+
+class _LogPartition(torch.autograd.Function):
+    """`logsumexp`, whose gradient is the softmax that is kept anyway."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, probs: Tensor) -> Tensor:
+        ctx.save_for_backward(probs)
+        return logits.logsumexp(-1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad[:, None] * ctx.saved_tensors[0], None
+
+
+def log_partition(logits: Tensor, probs: Tensor, kind: str) -> Tensor:
+    if kind == "sigmoid" or not logits.requires_grad:
+        return logits.logsumexp(-1)
+    result: Tensor = _LogPartition.apply(logits, probs)
+    return result
+
+
+def group_rank_by(routing: Routing, k: int) -> int:
+    """A group ranks by the sum of this many best scores."""
+    return routing.group_rank_by or max(k // routing.top_groups, 1) if routing.groups > 1 else 1
 
 
 def outside_best_groups(ranking: Tensor, routing: Routing, k: int) -> Tensor:
     """[T, E] bool"""
     size = ranking.shape[1] // routing.groups
-    summed = routing.group_rank_by or max(k // routing.top_groups, 1)
+    summed = group_rank_by(routing, k)
     of_groups = ranking.unflatten(1, (routing.groups, size)).topk(summed).values.sum(-1)
     best = of_groups.topk(routing.top_groups).indices
     group = torch.arange(ranking.shape[1], device=ranking.device) // size
     return (best[..., None] != group).all(1)
 
 
-def sampled(ranking: Tensor, probs: Tensor, k: int, noise: Noise, dice: Dice) -> Tensor:
+def sampled(ranking: Tensor, probs: Tensor, k: int, noise: Noise, source: RandomSource) -> Tensor:
     """[T, k]. The best of `log p + Gumbel noise` are a sample of p without replacement.
 
     An expert whose `ranking` is -inf is never drawn.
     """
-    drawn = probs.clamp(min=1e-37).log() + dice.gumbel(probs)
+    drawn = probs.clamp(min=1e-37).log() + source.gumbel(probs)
     drawn = drawn.masked_fill(ranking == -torch.inf, -torch.inf)
     first = (drawn if noise.first_expert == "sampled" else ranking).argmax(1, keepdim=True)
     rest = (drawn if noise.second_expert == "sampled" else ranking).scatter(1, first, -torch.inf)

@@ -9,14 +9,52 @@ from torch import Tensor, nn
 
 from moe_layers.kernels.exporting import exporting
 from moe_layers.kernels.precision import at_least_fp32, no_autocast
+from moe_layers.kernels.select import outside_compiled_graphs
 from moe_layers.routing.route import without_padding
 
 _FIRST_SCALE, _LARGEST_SCALE = 2.0, 100.0
+_EXACT_PAIRS = (
+    (torch.bfloat16, torch.bfloat16),
+    (torch.float16, torch.float16),
+    (torch.bfloat16, torch.float32),
+)
+
+
+def _uses_tensor_cores(x: Tensor, weight: Tensor) -> bool:
+    """Where the product of two numbers is exact in fp32, they lose nothing against fp32 copies."""
+    exact = (x.dtype, weight.dtype) in _EXACT_PAIRS
+    return exact and not exporting() and _has_fp32_output(x.device)
+
+
+@outside_compiled_graphs
+def _has_fp32_output(device: torch.device) -> bool:
+    """Whether `torch.mm` takes `out_dtype` here. The meta device stands for a GPU."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "meta"
 
 
 def _product(x: Tensor, weight: Tensor, padding: Tensor | None) -> Tensor:
     dtype = at_least_fp32(x.dtype)
-    return without_padding(x.to(dtype) @ weight.to(dtype).T, padding)
+    if not _uses_tensor_cores(x, weight):
+        logits = x.to(dtype) @ weight.to(dtype).T
+    elif weight.dtype == x.dtype:
+        logits = torch.mm(x, weight.T, out_dtype=dtype)
+    else:  # under autocast; three bf16 numbers hold an fp32 one exactly
+        high = weight.bfloat16()
+        middle = (weight - high).bfloat16()
+        pieces = torch.cat([high, middle, (weight - high - middle).bfloat16()])
+        logits = torch.mm(x, pieces.T, out_dtype=dtype).unflatten(1, (3, -1)).sum(1)
+    return without_padding(logits, padding)
+
+
+def _weight_gradient(grad: Tensor, rounded: Tensor, x: Tensor) -> Tensor:
+    """`grad.T @ x` on tensor cores, summed in fp32."""
+    if x.dtype == torch.bfloat16 or len(x) == 0:
+        return torch.mm(rounded.T, x, out_dtype=grad.dtype)
+    # A token's share of a loss can be too small for fp16 where the sum over tokens is not.
+    scale = 2**14 / grad.abs().amax().clamp(min=1e-30)
+    return torch.mm((grad * scale).half().T, x, out_dtype=grad.dtype) / scale
 
 
 class _Product(torch.autograd.Function):
@@ -36,8 +74,13 @@ class _Product(torch.autograd.Function):
         x, grad = without_padding(x, padding), without_padding(grad, padding)
         wants_x, wants_weight, _ = ctx.needs_input_grad
         with no_autocast(x.device):
-            grad_x = grad @ weight.to(grad.dtype) if wants_x else None
-            grad_weight = grad.T @ x.to(grad.dtype) if wants_weight else None
+            if _uses_tensor_cores(x, weight):  # they take the gradient rounded, as in any Linear
+                rounded = grad.to(x.dtype)
+                grad_x = rounded @ weight.to(x.dtype) if wants_x else None
+                grad_weight = _weight_gradient(grad, rounded, x) if wants_weight else None
+            else:
+                grad_x = grad @ weight.to(grad.dtype) if wants_x else None
+                grad_weight = grad.T @ x.to(grad.dtype) if wants_weight else None
         return grad_x, grad_weight, None
 
 

@@ -8,7 +8,7 @@ from moe_layers.kernels.precision import at_least_fp32
 from moe_layers.parallel.groups import Groups
 
 
-class Dice:
+class RandomSource:
     """Ranks that hold the same tokens get the first one's numbers, however they are seeded."""
 
     def __init__(self, groups: Groups) -> None:
@@ -30,19 +30,22 @@ class Dice:
         return -(-self.uniform(like).clamp(min=1e-30).log()).log()
 
 
-def jittered(x: Tensor, width: float, dice: Dice) -> Tensor:
+Dice = RandomSource  # the released name, which programs and pickled layers hold
+
+
+def jittered(x: Tensor, width: float, source: RandomSource) -> Tensor:
     """In fp32: within 0.01 of 1, bf16 has only four numbers."""
-    return x * (1 + width * (2 * dice.uniform(x) - 1))
+    return x * (1 + width * (2 * source.uniform(x) - 1))
 
 
-def skipped_at_random(scores: Tensor, dice: Dice) -> Tensor:
+def skipped_at_random(scores: Tensor, source: RandomSource) -> Tensor:
     """[T, k] bool. A choice after the first is taken with a probability of twice its score."""
     later = torch.arange(scores.shape[1], device=scores.device) > 0
-    return later & (dice.uniform(scores) >= 2 * scores)
+    return later & (source.uniform(scores) >= 2 * scores)
 
 
-def output_mask(scores: Tensor, rate: float, dice: Dice | None) -> Tensor:
-    """[T, k] zeros and ones; without dice, their mean."""
-    if dice is None:
+def output_mask(scores: Tensor, rate: float, source: RandomSource | None) -> Tensor:
+    """[T, k] zeros and ones; without a source, their mean."""
+    if source is None:
         return torch.full_like(scores, 1 - rate)
-    return (dice.uniform(scores) >= rate).to(scores.dtype)
+    return (source.uniform(scores) >= rate).to(scores.dtype)

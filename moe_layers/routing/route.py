@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
-class Evidence(NamedTuple):
+class LossInputs(NamedTuple):
     """What the losses alone need."""
 
     choices: Tensor  # [T, k] by the scores alone: no balancing bias, no groups, no dropping
@@ -21,9 +20,10 @@ class Route(NamedTuple):
     log_partition: Tensor | None  # [T] logsumexp of the logits, when the z loss needs it
     demand: Tensor  # [E] int64, how often each expert was chosen, before any dropping
     padding: Tensor | None  # [T] bool
-    evidence: Evidence | None = None
+    evidence: LossInputs | None = None
     overflow: Tensor | None = None  # [T, k] bool, the choices that found their expert full
     output_weights: Tensor | None = None  # broadcasts to [T, k]: a factor on each expert's output
+    fused_load: Tensor | None = None  # [E] the count of `evidence.choices`, from the fused router
 
     def sum_over_real_tokens(self, per_token: Tensor) -> Tensor:
         return without_padding(per_token, self.padding).sum(0)
@@ -39,10 +39,3 @@ def without_padding(per_token: Tensor, padding: Tensor | None) -> Tensor:
     if padding is None:
         return per_token
     return per_token.masked_fill(padding.view(-1, *[1] * (per_token.dim() - 1)), 0)
-
-
-def count_per_expert(experts: Tensor, num_experts: int) -> Tensor:
-    """Like `bincount`, which would make the host wait for the device."""
-    flat = experts.flatten()
-    counts = flat.new_zeros(num_experts + 1).scatter_add(0, flat, torch.ones_like(flat))
-    return counts[:num_experts]

@@ -8,14 +8,15 @@ from torch import Tensor, nn
 from moe_layers.config import MoEConfig
 from moe_layers.kernels.exporting import exporting
 from moe_layers.kernels.ops import router as fused
+from moe_layers.kernels.plans.experts import count_per_expert
 from moe_layers.kernels.precision import no_autocast
 from moe_layers.parallel.groups import Groups
-from moe_layers.routing import choices, noise, scores
+from moe_layers.routing import choices, noise
 from moe_layers.routing.balancing import Balancing
 from moe_layers.routing.capacity import Limit
 from moe_layers.routing.logits import Cosine, linear
-from moe_layers.routing.noise import Dice
-from moe_layers.routing.route import Evidence, Route, count_per_expert
+from moe_layers.routing.noise import RandomSource
+from moe_layers.routing.route import LossInputs, Route
 
 
 class Router(nn.Module):
@@ -32,7 +33,6 @@ class Router(nn.Module):
             Balancing(config, groups, factory.get("device")) if config.tallies_steps else None
         )
         self._limit = Limit(capacity, count) if capacity and capacity.drop else None
-        self._dice = Dice(groups)
         self.is_steered = routing.balancing_bias or routing.groups > 1
         self._samples = "sampled" in (config.noise.first_expert, config.noise.second_expert)
         self._renormalizes_first = config.renormalizes and not routing.renormalize_after_drop
@@ -40,73 +40,99 @@ class Router(nn.Module):
     def forward(
         self, x: Tensor, padding: Tensor | None = None, replay: Tensor | None = None
     ) -> Route:
-        config, kind = self.config, self.config.routing.score
-        dice = self._dice if self.training else None
+        """`x` is [T, D], `padding` [T] bool, and `replay` [T, k] choices that replace our own."""
+        config = self.config
+        source = RandomSource(self.groups) if self.training else None
         with no_autocast(x.device):
-            logits = clean = self._logits(x, padding, dice)
-            if dice and config.noise.logits:
-                logits = clean + config.noise.logits * dice.normal(clean)
-            if replay is None and self._fuses(logits, dice):
+            logits = clean = self._logits(x, padding, source)
+            if source and config.noise.logits:
+                logits = clean + config.noise.logits * source.normal(clean)
+            if replay is None and self._fuses(logits, padding, source):
                 route = self._fused(logits, padding)
             else:
-                route = self._in_steps(logits, padding, dice, replay)
+                route = self._in_steps(logits, padding, source, replay)
             if self.balancing is not None:
                 self.balancing.count(route.demand)
-            counted = route.experts
-            if self.is_steered:
-                counted = self._real(logits.detach().topk(config.top_k).indices, padding)
-            z = scores.log_partition(logits, route.probs, kind) if config.losses.z else None
-            route = route._replace(log_partition=z, evidence=Evidence(counted, clean, logits))
-            return self._weigh_and_drop(route, dice, replay)
+            assert route.evidence is not None
+            route = route._replace(evidence=route.evidence._replace(clean_logits=clean))
+            return self._weigh_and_drop(route, source, replay)
 
-    def _fuses(self, logits: Tensor, dice: Dice | None) -> bool:
-        config, routing = self.config, self.config.routing
-        plain = routing.score in ("softmax", "cosine") and not self.is_steered
-        return (
-            plain
-            and not (dice and self._samples)
-            and not exporting()
-            and fused.is_available(config.backend, logits.device, logits.dtype, config.num_experts)
+    @property
+    def _balancing_bias(self) -> Tensor | None:
+        return None if self.balancing is None else self.balancing.bias
+
+    def _rule(self) -> fused.Rule:
+        routing, k = self.config.routing, self.config.top_k
+        return fused.Rule(
+            k, "softmax" if routing.score == "cosine" else routing.score, self._renormalizes_first,
+            routing.groups, routing.top_groups, choices.group_rank_by(routing, k),
+        )  # fmt: skip
+
+    def _fuses(self, logits: Tensor, padding: Tensor | None, source: RandomSource | None) -> bool:
+        if (source and self._samples) or exporting() or logits.dtype != torch.float32:
+            return False
+        config, biased = self.config, self._balancing_bias is not None
+        return fused.is_available(
+            config.backend,
+            logits.device,
+            config.num_experts,
+            padding is not None,
+            biased,
+            *self._rule(),
         )
 
     def _fused(self, logits: Tensor, padding: Tensor | None) -> Route:
-        k = self.config.top_k
-        probs, experts, weights, demand = fused.route(logits, padding, k, self._renormalizes_first)
-        return Route(experts, weights, probs, None, demand, padding)
+        bias = self._balancing_bias
+        found = fused.route(logits, padding, None if bias is None else bias.float(), self._rule())
+        counted = found.unsteered if self.is_steered else found.experts
+        return Route(
+            found.experts, found.scores, found.probs,
+            found.log_partition if self.config.losses.z else None, found.counts[0], padding,
+            LossInputs(counted, logits, logits), fused_load=found.counts[1],
+        )  # fmt: skip
 
     def _in_steps(
-        self, logits: Tensor, padding: Tensor | None, dice: Dice | None, replay: Tensor | None
+        self,
+        logits: Tensor,
+        padding: Tensor | None,
+        source: RandomSource | None,
+        replay: Tensor | None,
     ) -> Route:
         config, kind = self.config, self.config.routing.score
-        of_all = scores.score(logits, kind)
-        experts = self._choose(of_all, dice)
+        of_all = choices.score(logits, kind)
+        experts = self._choose(of_all, source)
         if replay is not None:
             experts = choices.replayed(replay, self._is_missing(replay), experts)
-        weights = scores.of_choices(of_all, experts, kind)
+        weights = choices.scores_of(of_all, experts, kind)
         if self._renormalizes_first:
-            weights = scores.normalized(weights)
-        experts = self._real(experts, padding)
+            weights = choices.normalized(weights)
+        counted = experts = self._real(experts, padding)
+        if self.is_steered:
+            counted = self._real(logits.detach().topk(config.top_k).indices, padding)
+        z = choices.log_partition(logits, of_all.probs, kind) if config.losses.z else None
         demand = count_per_expert(experts, config.num_experts)
-        return Route(experts, weights, of_all.probs, None, demand, padding)
+        return Route(
+            experts, weights, of_all.probs, z, demand, padding, LossInputs(counted, logits, logits)
+        )
 
-    def _logits(self, x: Tensor, padding: Tensor | None, dice: Dice | None) -> Tensor:
-        if dice and self.config.noise.jitter:
-            x = noise.jittered(x, self.config.noise.jitter, dice)
+    def _logits(self, x: Tensor, padding: Tensor | None, source: RandomSource | None) -> Tensor:
+        if source and self.config.noise.jitter:
+            x = noise.jittered(x, self.config.noise.jitter, source)
         if self.cosine is None:
             return linear(x, self.weight, self.bias, padding)
         logits: Tensor = self.cosine(x, self.weight, padding)
         return logits if self.bias is None else logits + self.bias
 
-    def _choose(self, of_all: scores.Scores, dice: Dice | None) -> Tensor:
+    def _choose(self, of_all: choices.Scores, source: RandomSource | None) -> Tensor:
         config, k = self.config, self.config.top_k
         ranking = of_all.ranking.detach()
-        if self.balancing is not None and self.balancing.bias is not None:
-            ranking = ranking + self.balancing.bias
+        if self._balancing_bias is not None:
+            ranking = ranking + self._balancing_bias
         if config.routing.groups > 1:
             barred = choices.outside_best_groups(ranking, config.routing, k)
             ranking = ranking.masked_fill(barred, -torch.inf)
-        if dice and self._samples:
-            return choices.sampled(ranking, of_all.probs.detach(), k, config.noise, dice)
+        if source and self._samples:
+            return choices.sampled(ranking, of_all.probs.detach(), k, config.noise, source)
         return ranking.topk(k).indices
 
     def _is_missing(self, replay: Tensor) -> Tensor:
@@ -116,30 +142,32 @@ class Router(nn.Module):
         none = self.config.num_experts
         return experts if padding is None else experts.masked_fill(padding[:, None], none)
 
-    def _weigh_and_drop(self, route: Route, dice: Dice | None, replay: Tensor | None) -> Route:
+    def _weigh_and_drop(
+        self, route: Route, source: RandomSource | None, replay: Tensor | None
+    ) -> Route:
         config, none = self.config, self.config.num_experts
         experts, weights, overflow = route.experts, route.scores, None
-        if dice and config.noise.second_expert == "random":
-            experts = experts.masked_fill(noise.skipped_at_random(weights, dice), none)
-        skipped = experts == none if replay is not None else False
+        if source and config.noise.second_expert == "random":
+            experts = experts.masked_fill(noise.skipped_at_random(weights, source), none)
+        queued = experts
         if self._limit is not None:
             k = config.top_k
             places = self._limit.places(route.demand.sum() // k, k, self.training)
             overflow = self._limit.overflow(
-                experts, weights.detach(), route.probs.detach(), places, dice
+                experts, weights.detach(), route.probs.detach(), places, source
             )
             experts = experts.masked_fill(overflow, none)
         if replay is not None:  # the steps above still ran, to draw the same random numbers
             missing = self._is_missing(replay)
             if overflow is not None:
-                overflow = missing.masked_fill(torch.as_tensor(skipped), False)
+                overflow = missing & (queued < none)
             experts = route.experts.masked_fill(missing, none)
         if config.renormalizes and not self._renormalizes_first:
-            weights = scores.normalized(weights.masked_fill(experts == none, 0))
+            weights = choices.normalized(weights.masked_fill(experts == none, 0))
         if config.routing.scale != 1:
             weights = weights * config.routing.scale
         rate = config.noise.output_masking
-        mask = noise.output_mask(weights, rate, dice) if rate else None
+        mask = noise.output_mask(weights, rate, source) if rate else None
         return route._replace(
             experts=experts, scores=weights, overflow=overflow, output_weights=mask
         )

@@ -1,6 +1,7 @@
 """`torch.compile(fullgraph=True)`, forward and backward."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -43,6 +44,12 @@ def compare(config, compiler, lengths, device="cpu", compilations=1, **options):
 @pytest.mark.parametrize("config", EVERY.values(), ids=EVERY)
 def test_every_option_compiles_once_for_all_token_counts(config):
     compare(config, "aot_eager", (5, 9, 70), dynamic=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="test_inductor runs them on the GPU")
+def test_the_triton_router_and_experts_compile_once_too():
+    config = dataclasses.replace(EVERY["steered"], backend="triton")
+    compare(config, "aot_eager", (5, 9), dynamic=True)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

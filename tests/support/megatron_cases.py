@@ -282,6 +282,28 @@ def refusal_of_each(flags, names):
     return messages
 
 
+def with_and_without_fusion(flags):
+    """Of two steps each way: the reduced gradients. Fused, autograd's own must go unread."""
+    results = []
+    for fused in (True, False):
+        run = start(f"{flags} {SPEC}")
+        for layer in run.moe_layers:  # as the stock script's flag builds it
+            config = copy.copy(layer.config)
+            config.gradient_accumulation_fusion = fused
+            built = type(layer)(config, layer.pg_collection).moe
+            layer.moe.experts.host_accumulator = built.experts.host_accumulator
+            layer.moe.shared.expert.host_accumulator = built.shared.expert.host_accumulator
+        named = dict(run.model.named_parameters())
+        matrices = [one for name, one in named.items() if name.endswith((".w_in", ".w_out"))]
+        for weight in matrices if fused else ():
+            weight.register_hook(lambda grad: torch.full_like(grad, torch.nan))
+        for _ in range(2):
+            run.backward()
+        results.append({name: weight.main_grad.clone() for name, weight in named.items()})
+        assert {weight.grad_added_to_main_grad for weight in matrices} == {fused}
+    return results
+
+
 def on_layout(flags, steps, gradients=None, task_weight=1):
     """Trains; returns the records, and each weight by its key and place in a checkpoint."""
     run = start(f"{flags} {SPEC}" + (f" --gradients-dir {gradients}" if gradients else ""))

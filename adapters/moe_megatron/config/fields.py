@@ -21,11 +21,11 @@ _HONOURED = """
     moe_router_bias_update_rate moe_router_enable_expert_bias moe_router_group_topk
     moe_router_num_groups moe_router_score_function moe_router_topk_limited_devices
     moe_router_topk_scaling_factor moe_shared_expert_gate moe_shared_expert_intermediate_size
-    moe_token_drop_policy
+    moe_token_drop_policy gradient_accumulation_fusion
     """
 # They choose among Megatron's own kernels, dispatchers and buffers, which ours replace.
 _REPLACED = """
-    bias_activation_fusion bias_dropout_fusion deterministic_mode gradient_accumulation_fusion
+    bias_activation_fusion bias_dropout_fusion deterministic_mode
     max_seq_length_per_sample max_seqlen_per_dp_cp_rank moe_deepep_num_sms moe_enable_deepep
     moe_extended_tp moe_flex_dispatcher_backend moe_flex_dispatcher_num_sms moe_grouped_gemm
     moe_hybridep_num_blocks_permute moe_hybridep_num_blocks_unpermute moe_hybridep_num_sms

@@ -16,6 +16,7 @@ from moe_layers.stats import MoEStats
 from moe_megatron.checkpoint.sharded_state import sharded_state
 from moe_megatron.compat import hooks
 from moe_megatron.config.translate import layer_config
+from moe_megatron.training.main_grad import fuse_gradient_accumulation
 from moe_megatron.training.step_end import StepEnd
 
 try:
@@ -71,6 +72,8 @@ def _build(config: Any, groups: Any, num_experts: int | None) -> MoE:
         tensor_parallel.set_tensor_model_parallel_attributes(weight, True, 1 + (name == "w_out"), 1)
     for weight in (*moe.router.parameters(), *(moe.shared.parameters() if moe.shared else ())):
         vars(weight)["sequence_parallel"] = config.sequence_parallel
+    if config.gradient_accumulation_fusion:
+        fuse_gradient_accumulation(moe)
     return moe
 
 

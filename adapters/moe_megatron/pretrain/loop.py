@@ -20,6 +20,7 @@ from moe_megatron.model.layer import FusedMoELayer
 from moe_megatron.pretrain import arguments, saving, setup
 from moe_megatron.pretrain.data import Batches
 from moe_megatron.pretrain.gradients import gradient_pieces
+from moe_megatron.training.main_grad import fuse_gradient_accumulation
 from moe_megatron.training.step_end import routing_record
 
 
@@ -43,6 +44,8 @@ class Run:
         self.model = setup.build_model(args, self.config)
         self.optimizer = setup.build_optimizer(args, self.config, self.model)
         self.moe_layers = [m for m in self.model.modules() if isinstance(m, FusedMoELayer)]
+        for layer in self.moe_layers:  # without Apex, Megatron refuses its own flag for this
+            fuse_gradient_accumulation(layer.moe)
         self._expert_counts = expert_counts(self.config) if args.spec else {}
         self.step = saving.resume(args, self.model, self.optimizer)
         self.schedule = setup.build_schedule(args, self.optimizer)

@@ -1,4 +1,4 @@
-"""Calls `csrc/attention.cpp`. Shapes are as in `kernels/attention.py`."""
+"""Calls `csrc/attention.cpp`. Shapes are as in `kernels/ops/attention.py`."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Large buffers. Faulting in new pages costs more than any part of a step but the products."""
+"""Large buffers. Faulting in new pages costs more than any part of a step but the matmuls."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""The bias of the experts' second projection. One small product adds every chosen expert's, so
+"""The bias of the experts' second projection. One small matmul adds every chosen expert's, so
 no kernel needs to. T tokens of width D, k choices each, E experts.
 """
 
@@ -14,7 +14,9 @@ def _experts(plan: Plan) -> Tensor:
 
 
 def _dense(scores: Tensor, experts: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    return scores.new_zeros(len(scores), count + 1).scatter_(1, experts, scores)[:, 1:].to(dtype)
+    return (
+        scores.new_zeros(len(scores), count + 1).scatter_add_(1, experts, scores)[:, 1:].to(dtype)
+    )
 
 
 def add_(y: Tensor, bias: Tensor, scores: Tensor, plan: Plan) -> None:

@@ -1,4 +1,4 @@
-"""The fused algorithm in PyTorch's own ops. Shapes are as in `kernels/experts.py`."""
+"""The fused algorithm in PyTorch's own ops. Shapes are as in `kernels/ops/experts.py`."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layers.kernels import dropout
-from moe_layers.kernels.ops.experts import Gradients, Wanted, Work
+from moe_layers.kernels.ops.accumulation import Buffer
+from moe_layers.kernels.ops.experts import Buffers, Gradients, Wanted, Work
+from moe_layers.kernels.plans.experts import sort_choices
 from moe_layers.kernels.torch_backend.grouped import outer_sums, rows_times_weights
 
 _aten = torch.ops.aten
@@ -24,40 +26,47 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
 }
 
 
+plan = sort_choices
+
+
 def forward(work: Work, keep: bool) -> tuple[Tensor, Tensor]:
-    plan, dtype = work.plan, work.x.dtype
-    pre = rows_times_weights(work.x.index_select(0, plan.tokens), work.w_in, plan.offsets, True)
+    tokens, offsets, scores = work.plan.tokens(), work.plan.offsets, work.plan.by_row(work.scores)
+    pre = rows_times_weights(work.x.index_select(0, tokens), work.w_in, offsets, True)
     if work.b_in is not None:
         pre = pre + work.b_in.index_select(0, _expert_of_rows(work))
-    hidden = activate(pre.to(work.scores.dtype), work.function, work.gated)
-    hidden = _drop(work, hidden) * work.scores[:, None]
-    y = _combine(work, rows_times_weights(hidden.to(dtype), work.w_out, plan.offsets, True))
+    hidden = activate(pre.to(scores.dtype), work.function, work.gated)
+    hidden = (_drop(work, hidden) * scores[:, None]).to(work.x.dtype)
+    y = _combine(work, rows_times_weights(hidden, work.w_out, offsets, True))
     return y, pre.contiguous() if keep else pre.new_empty(0, pre.shape[1])
 
 
-def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted) -> Gradients:
-    plan, dtype, wide = work.plan, work.x.dtype, work.scores.dtype
-    pre, scores = pre.to(wide), work.scores[:, None]
-    grad_rows = grad.index_select(0, plan.tokens)
-    pulled = rows_times_weights(grad_rows, work.w_out, plan.offsets, False).to(wide)
+def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted, buffers: Buffers) -> Gradients:
+    tokens, offsets, dtype = work.plan.tokens(), work.plan.offsets, work.x.dtype
+    pre, scores = pre.to(work.scores.dtype), work.plan.by_row(work.scores)[:, None]
+    grad_rows = grad.index_select(0, tokens)
+    grad_hidden = rows_times_weights(grad_rows, work.w_out, offsets, False).to(pre.dtype)
     hidden = _drop(work, activate(pre, work.function, work.gated))
-    unused = torch.arange(len(pre), device=pre.device) >= plan.offsets[-1]
-    grad_scores = (pulled * hidden).sum(1).masked_fill_(unused, 0)
-    grad_pre = _activation_gradient(work, pre, _drop(work, pulled * scores)).to(dtype)
+    grad_scores = work.plan.by_choice((grad_hidden * hidden).sum(1))
+    grad_pre = _activation_gradient(work, pre, _drop(work, grad_hidden * scores)).to(dtype)
+
+    def weight_gradient(left: Tensor, right: Tensor, buffer: Buffer | None) -> Tensor:
+        gradient = outer_sums(left, right, offsets)
+        return gradient if buffer is None else buffer.put(gradient)
+
     grad_x = grad_w_in = grad_b_in = grad_w_out = None
     if wanted.w_out:
-        grad_w_out = outer_sums(grad_rows, (hidden * scores).to(dtype), plan.offsets)
+        grad_w_out = weight_gradient(grad_rows, (hidden * scores).to(dtype), buffers.w_out)
     if wanted.w_in:
-        grad_w_in = outer_sums(grad_pre, work.x.index_select(0, plan.tokens), plan.offsets)
+        grad_w_in = weight_gradient(grad_pre, work.x.index_select(0, tokens), buffers.w_in)
     if wanted.b_in:
-        grad_b_in = outer_sums(grad_pre, grad_pre.new_ones(len(pre), 1), plan.offsets).squeeze(2)
+        grad_b_in = outer_sums(grad_pre, grad_pre.new_ones(len(pre), 1), offsets).squeeze(2)
     if wanted.x:
-        grad_x = _combine(work, rows_times_weights(grad_pre, work.w_in, plan.offsets, False))
+        grad_x = _combine(work, rows_times_weights(grad_pre, work.w_in, offsets, False))
     return Gradients(grad_x, grad_scores, grad_w_in, grad_b_in, grad_w_out)
 
 
 def _expert_of_rows(work: Work) -> Tensor:
-    rows = torch.arange(len(work.scores), device=work.x.device, dtype=torch.int32)
+    rows = torch.arange(len(work.plan.choices), device=work.x.device, dtype=torch.int32)
     return torch.searchsorted(work.plan.offsets[1:-1], rows, right=True)
 
 
@@ -81,12 +90,13 @@ def _drop(work: Work, hidden: Tensor) -> Tensor:
     if work.keys is None:
         return hidden
     columns = torch.arange(hidden.shape[1], device=hidden.device)
-    return hidden * dropout.multipliers(work.keys[:, None], columns, work.dropout, hidden.dtype)
+    keys = work.plan.by_row(work.keys)[:, None]
+    return hidden * dropout.multipliers(keys, columns, work.dropout, hidden.dtype)
 
 
 def _combine(work: Work, per_row: Tensor) -> Tensor:
-    """Each token gathers and sums its rows. Without atomics, the bits repeat."""
-    rows = work.plan.rows
+    """Each token gathers and sums its rows. Without atomics, that is deterministic."""
+    rows = work.plan.with_rows(len(work.x)).rows
     if len(per_row) == 0:
         return torch.zeros_like(work.x)
     gathered = per_row.index_select(0, rows.flatten().clamp(min=0)).view(*rows.shape, -1)

@@ -1,4 +1,4 @@
-"""Matrix products over rows that are sorted by expert: R rows, E experts."""
+"""Grouped GEMMs over rows that are sorted by expert: R rows, E experts."""
 
 from itertools import pairwise
 

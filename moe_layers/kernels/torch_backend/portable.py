@@ -1,6 +1,6 @@
 """The feed-forward in operators that every ONNX runtime has: each expert gathers its tokens.
 
-Shapes are as in `kernels/experts.py`.
+Shapes are as in `kernels/ops/experts.py`.
 """
 
 import torch
@@ -15,12 +15,15 @@ def feed_forward(
     x: Tensor,
     experts: Tensor,
     scores: Tensor,
-    weights: tuple[Tensor, Tensor | None, Tensor, Tensor | None],
+    w_in: Tensor,
+    b_in: Tensor | None,
+    w_out: Tensor,
+    b_out: Tensor | None,
     activation: str,
     dropout: float,
 ) -> Tensor:
-    w_in, b_in, w_out, b_out = weights
     count = w_in.shape[0]
+    experts = experts.masked_fill((experts < 0) | (experts > count), count)
     chosen = (experts == torch.arange(count, device=x.device)[:, None, None]).any(2)  # [E, T]
     outputs = []
     for expert in range(count):

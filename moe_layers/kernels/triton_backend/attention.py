@@ -1,4 +1,4 @@
-"""Launches the attention's kernels. Shapes are as in `kernels/attention.py`."""
+"""Launches the attention's kernels. Shapes are as in `kernels/ops/attention.py`."""
 
 from typing import Any, NamedTuple
 
@@ -8,15 +8,15 @@ from triton import next_power_of_2
 from moe_layers.kernels import dropout
 from moe_layers.kernels.ops.attention import Upstream, Work
 from moe_layers.kernels.plans.schedule import Schedule
-from moe_layers.kernels.triton_backend import attention_kernels as kernels
 from moe_layers.kernels.triton_backend import launch
+from moe_layers.kernels.triton_backend.device import attention as kernels
 from moe_layers.kernels.triton_backend.launch import dot_precision, on_device_of, require
 from moe_layers.kernels.triton_backend.tuning import run_tuned
 
 prepare = require
 
 
-# KiB of shared memory that a program may have. Other cards have 99.
+# KiB of shared memory that a program may have. Other GPUs have 99.
 _SHARED = {80: 163, 90: 227, 100: 227}
 
 
@@ -29,10 +29,10 @@ class Tiles(NamedTuple):
 
 
 def _candidates(work: Work, padded_dim: int, backward: bool) -> list[Tiles]:
-    """The tests compile each, and check that it fits its card. None has been timed on a GPU."""
-    row_bytes, card = padded_dim * work.q.element_size(), launch.architecture()
+    """The tests compile each, and check that it fits its GPU. None has been timed on a GPU."""
+    row_bytes, architecture = padded_dim * work.q.element_size(), launch.architecture()
     owned = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
-    roomy = 256 if card in (90, 100) else 128  # the others hold their operands in registers
+    roomy = 256 if architecture in (90, 100) else 128  # the others hold their operands in registers
     visited = 64 if row_bytes <= roomy and not backward else 32 if row_bytes <= 256 else 16
     warps = 8 if work.q.element_size() == 4 or row_bytes > (roomy if backward else 256) else 4
     if work.bias is not None or work.keys is not None:  # each needs a tile of its own
@@ -49,7 +49,7 @@ def _candidates(work: Work, padded_dim: int, backward: bool) -> list[Tiles]:
     within = (
         one._replace(OWNED=min(one.OWNED, work.block), VISITED=min(one.VISITED, work.block))
         for one in found
-        if one is first or _kibibytes(one, row_bytes, work) <= _SHARED.get(card, 99)
+        if one is first or _kibibytes(one, row_bytes, work) <= _SHARED.get(architecture, 99)
     )
     return list(dict.fromkeys(within))
 

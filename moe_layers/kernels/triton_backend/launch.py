@@ -1,7 +1,9 @@
 """What every launch needs to know about the device."""
 
 import contextlib
+import contextvars
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -27,8 +29,40 @@ def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
     return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
 
 
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+
+
+def aligned(tensor: Any) -> Any:
+    """The tensor (or None), copied unless it is contiguous and starts on 16 bytes.
+
+    For any other start, Triton would compile a slower binary, which no self-check has run.
+    """
+    if tensor is None or is_aligned(tensor):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def with_descriptors(device: torch.device, launch: Callable[[], None]) -> None:
+    """Give a launch memory for its TMA descriptors, and leave the caller's allocator as it is."""
+    context = contextvars.copy_context()
+    context.run(
+        triton.set_allocator, lambda size, *_: torch.empty(size, dtype=torch.int8, device=device)
+    )
+    context.run(launch)
+
+
+def multiprocessors(device: torch.device) -> int:
+    """Without a GPU, a number that makes the programs of a persistent kernel loop."""
+    return (
+        torch.cuda.get_device_properties(device).multi_processor_count
+        if device.type == "cuda"
+        else 3
+    )
+
+
 def architecture() -> int:
-    """Of the current device, such as 90. 0 where it is no NVIDIA card."""
+    """Of the current device, such as 90. 0 where it is no NVIDIA GPU."""
     return 0 if INTERPRETED else _architecture(triton.runtime.driver.active.get_current_device())
 
 

@@ -9,7 +9,10 @@ import torch
 
 
 class Traffic:
-    """Timed by events on an accelerator, so that the host waits only when `seconds` is read."""
+    """Where a dispatcher reports one call's communication. It adds to `bytes_sent`.
+
+    On a GPU, time is taken by events, so that the host waits only when `seconds` is read.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.bytes_sent = 0
@@ -25,12 +28,14 @@ class Traffic:
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
+        """A context whose time counts as communication."""
         start = self._now()
         yield
         self._spans.append((start, self._now()))
 
     @property
     def seconds(self) -> float:
+        """The time spent in `timing`."""
         if self._device.type == "cpu":
             return float(sum(end - start for start, end in self._spans))
         for _, end in self._spans:

@@ -36,22 +36,22 @@ class Path:
         rank, ranks, width = rank_in(self.group), len(self.counts), self.ranks_per_node
         if width is None or not 1 < width < ranks:
             return [_Hop(None, self.counts[rank].tolist(), self.counts[:, rank].tolist())]
-        # A row first moves, within its node, to the seat that its destination has in its own.
-        node, seat = divmod(rank, width)
+        # A row first moves to the rank in this node with the same local rank as its destination.
+        node, local = divmod(rank, width)
         grid = self.counts.reshape(ranks // width, width, ranks // width, width)
-        leaving = grid[node, seat]  # [to node, to seat]
-        passing = grid[node, :, :, seat]  # [from seat, to node]
-        arriving = grid[:, :, node, seat]  # [from node, from seat]
+        leaving = grid[node, local]  # [to node, to local rank]
+        passing = grid[node, :, :, local]  # [from local rank, to node]
+        arriving = grid[:, :, node, local]  # [from node, from local rank]
 
         def splits(peers: Any, counts: Tensor) -> list[int]:
             per_rank = torch.zeros_like(leaving)
             per_rank[peers] = counts
             return per_rank.flatten().tolist()
 
-        same_seat = (slice(None), seat)
+        same_local_rank = (slice(None), local)
         return [
             _Hop(leaving, splits(node, leaving.sum(0)), splits(node, passing.sum(1))),
-            _Hop(passing, splits(same_seat, passing.sum(0)), splits(same_seat, arriving.sum(1))),
+            _Hop(passing, splits(same_local_rank, passing.sum(0)), splits(same_local_rank, arriving.sum(1))),
         ]
 
 

@@ -3,46 +3,101 @@
 With `all`, on every candidate of the tile tables. It must run outside Triton's interpreter.
 """
 
+import dataclasses
 import json
 import sys
 
 import torch
+import triton
 
+from moe_layers import Losses, MoE, MoEConfig, Routing
+from moe_layers.kernels import select
+from moe_layers.kernels.ops import experts_check
+from moe_layers.kernels.ops import router as router_op
+from moe_layers.kernels.ops.accumulation import Accumulator, Buffer
 from moe_layers.kernels.ops.attention import Upstream
 from moe_layers.kernels.ops.attention import Work as Attention
-from moe_layers.kernels.ops.experts import Wanted, Work
-from moe_layers.kernels.plans.experts import Plan, sort_choices
 from moe_layers.kernels.plans.schedule import Schedule
 from moe_layers.kernels.triton_backend import attention, experts, router
-from support.triton_targets import compiling_for
+from moe_layers.kernels.triton_backend.expert_tiles import TMA
+from support.triton_targets import TorchOperations, compiling_for
 
-# name -> dtype, model_dim, hidden_dim, function, gated, bias and dropout, TF32 allowed
-CASES = {
-    "bf16": (torch.bfloat16, 4096, 768, "silu", True, False, False),
-    "fp16": (torch.float16, 4096, 1024, "gelu", False, True, False),
-    "fp32": (torch.float32, 4096, 768, "silu", True, False, False),
-    "tf32": (torch.float32, 4096, 768, "squared_relu", False, False, True),
-    "decoding": (torch.bfloat16, 4096, 768, "silu", True, False, False, 8),
-    "odd": (torch.bfloat16, 67, 45, "gelu_tanh", True, True, False),
-}
+TARGET = MoEConfig(2048, 768, 128, 8, backend="triton")
+DEEPSEEK = Routing(score="sigmoid", scale=2.5, groups=8, top_groups=4, balancing_bias=True)
 
 
-def launch_all(dtype, width, hidden, function, gated, extras, tf32, tokens=600_000):
+def like_target(**options):
+    return dataclasses.replace(TARGET, **options)
+
+
+class Fp32Accumulator(Accumulator):
+    dtype = torch.float32
+
+    def next_buffer(self):
+        return Buffer(torch.empty_like(self.weight, dtype=self.dtype), True)
+
+
+def step(config, dtype=torch.bfloat16, tokens=32768, tf32=False, accumulate=False, backward=True):
+    """Returns torch's own operations."""
     torch.backends.cuda.matmul.allow_tf32 = tf32
-    count, projected = 64, hidden * (1 + gated)
-    choices, offsets = sort_choices(torch.empty(tokens, 2, dtype=torch.long), count)
-    plan = Plan.of(choices, offsets, tokens, 2)
-    work = Work(
-        torch.empty(tokens, width, dtype=dtype), torch.empty(2 * tokens),
-        torch.empty(count, projected, width, dtype=dtype),
-        torch.empty(count, projected, dtype=dtype) if extras else None,
-        torch.empty(count, width, hidden, dtype=dtype),
-        plan, choices if extras else None, function, gated, 0.1 * extras,
-    )  # fmt: skip
-    y, pre = experts.forward(work, True)
-    if tokens > 100:
-        experts.backward(work, pre, y, Wanted(True, True, extras, True))
+    layer = MoE(config, dtype=dtype)
+    layer.experts.host_accumulator = Fp32Accumulator if accumulate else None
+    x = torch.empty(tokens, config.model_dim, dtype=dtype, requires_grad=True)
+    with TorchOperations() as operations, torch.set_grad_enabled(backward):
+        results = layer(x)[:2]
+        if backward:
+            grads = [torch.empty_like(result) for result in results]
+            torch.autograd.grad(results, [x, *layer.parameters()], grads, allow_unused=True)
+    return operations.found
 
+
+def self_check(case):
+    """What `auto` would run before the first step of that case."""
+    asked = []
+
+    def choose(requested, kernel, device, dtype, variant, trial):
+        asked.append((kernel, variant))
+        return requested
+
+    real, select.choose = select.choose, choose
+    case()
+    select.choose, meta = real, torch.device("meta")
+    reports.clear()
+    for kernel, variant in dict.fromkeys(asked):
+        if kernel == "router":
+            *sizes, rule = variant
+            router_op.self_check_results(router, meta, *sizes, router_op.Rule(*rule))
+        elif variant:
+            sizes = experts_check.Variant(*variant)
+            [*experts_check.self_check_results(experts, sizes, meta, torch.bfloat16)]
+
+
+EXTRAS = {"bias": True, "dropout": 0.1}
+CASES = {
+    "bf16": lambda: step(TARGET),
+    "decoding": lambda: step(TARGET, tokens=8, backward=False),
+    "fp16": lambda: step(
+        like_target(model_dim=4096, hidden_dim=1024, activation="gelu", **EXTRAS), torch.half
+    ),
+    "fp32": lambda: step(TARGET, torch.float32),
+    "tf32": lambda: step(like_target(activation="squared_relu"), torch.float32, tf32=True),
+    "odd": lambda: step(like_target(model_dim=67, hidden_dim=45, activation="geglu", **EXTRAS)),
+}
+# Between them, these take every tile that can be a default.
+MORE_CASES = {
+    "deepseek": lambda: step(like_target(routing=DEEPSEEK)),
+    "accumulating": lambda: step(TARGET, accumulate=True),
+    "ragged": lambda: step(like_target(model_dim=360, hidden_dim=360, **EXTRAS), accumulate=True),
+    "narrow": lambda: step(like_target(model_dim=192, hidden_dim=160)),
+    "self-check": lambda: self_check(MORE_CASES["accumulating"]),
+    "self-check deepseek": lambda: self_check(MORE_CASES["deepseek"]),
+}
+RARE_CASES = {
+    "wide router": lambda: step(like_target(num_experts=2048, top_k=3, losses=Losses(z=1))),
+    "odd groups": lambda: step(
+        like_target(num_experts=60, routing=Routing(groups=6, top_groups=3))
+    ),
+}
 
 # name -> dtype, head_dim, block, with bias, padding and dropout
 ATTENTION_CASES = {
@@ -72,29 +127,34 @@ def launch_attention(dtype, dim, block, extras):
         attention.backward(work, plan, Upstream(q, per_query, per_query), q, second)
 
 
-def launch_router(count, k):
-    padding = torch.empty(4096, dtype=torch.bool)
-    probs, chosen, scores, _ = router.forward(torch.empty(4096, count), padding, k, True)
-    router.backward(probs, chosen, probs, scores, True)
+def with_other_candidates(wanted):
+    def choose(problem, candidates, run):
+        first = len(reports)
+        for candidate in filter(wanted, candidates[1:]):
+            run(candidate)
+        for report in reports[first:]:
+            report["default"] = False
+        return candidates[0]
 
-
-def run_every_candidate(problem, candidates, run):
-    results = [run(tiles) for tiles in candidates]
-    for report in reports[len(reports) - len(candidates) + 1 :]:
-        report["default"] = False
-    return results[0]
+    return choose
 
 
 if __name__ == "__main__":
-    found, cases = {}, [(launch_all, CASES), (launch_attention, ATTENTION_CASES)]
-    cases.append((launch_router, {"router": (128, 8)}))
-    if "all" in sys.argv:
-        experts.run_tuned = attention.run_tuned = run_every_candidate
-        narrow = (torch.bfloat16, 192, 96, "silu", True, False, False)
-        cases += [(launch_all, {"narrow": narrow}), (launch_router, {"wide router": (2048, 3)})]
-    for launch, of_kind in cases:
-        for name, case in of_kind.items():
-            with torch.device("meta"), compiling_for(int(sys.argv[1])) as reports:
-                launch(*case)
-            found[name] = reports
+    architecture, everything = int(sys.argv[1]), "all" in sys.argv
+    cases = CASES | {
+        name: lambda case=case: launch_attention(*case) for name, case in ATTENTION_CASES.items()
+    }
+    if architecture == 90 or everything:
+        cases |= MORE_CASES | (RARE_CASES if everything else {})
+    default_choice, found = experts.choose, {"triton": triton.__version__}
+    cases["candidates"] = CASES["bf16"]
+    for name, case in cases.items():
+        experts.choose = default_choice
+        if everything and name not in ("bf16", "deepseek") and "self-check" not in name:
+            experts.choose = every = with_other_candidates(lambda _: True)
+            attention.run_tuned = lambda *call, choose=every: call[2](choose(*call))
+        elif name == "candidates":
+            experts.choose = with_other_candidates(lambda tiles: tiles.method == TMA)
+        with torch.device("meta"), compiling_for(architecture) as reports:
+            found[name] = {"operations": case(), "kernels": reports}
     print(json.dumps(found))

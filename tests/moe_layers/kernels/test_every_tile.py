@@ -19,8 +19,8 @@ ON_CARDS = [pytest.param(("cuda", at), marks=pytest.mark.gpu) for at in range(MO
 @pytest.fixture(params=[*[("cpu", 0)] * launch.INTERPRETED, *ON_CARDS], ids=str)
 def device(request, monkeypatch):
     device, choice = request.param
-    for module in (attention, experts):
-        monkeypatch.setattr(module, "run_tuned", lambda _, all, run: run(all[choice % len(all)]))
+    monkeypatch.setattr(attention, "run_tuned", lambda _, all, run: run(all[choice % len(all)]))
+    monkeypatch.setattr(experts, "choose", lambda _, all, run: all[choice % len(all)])
     if device == "cpu":
         monkeypatch.setattr(launch, "architecture", lambda: 90)
     return device

@@ -5,7 +5,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from moe_layers import Capacity, Losses, MoE, MoEConfig
-from moe_layers.kernels.plans.experts import sort_choices
 from support.backends import on_every_backend
 from support.oracle import FUNCTIONS, assert_close, assert_same_bits, layer_results, make_layer
 
@@ -209,15 +208,16 @@ def _kept_ratio(layer, x, pre_element_size):
 @on_every_backend
 def test_the_custom_ops_pass_opcheck(backend, device):
     experts = small(backend, device).experts
-    plan = sort_choices(torch.randint(4, (6, 2), device=device), 4)
+    chosen = torch.randint(4, (6, 2), device=device)
     x = torch.randn(6, 19, device=device, requires_grad=True)
     scores = torch.rand(6, 2, device=device, requires_grad=True)
     weights = (experts.w_in, experts.b_in, experts.w_out, experts.b_out)
-    arguments = (x, scores, *weights, *plan, None, "swiglu", 0.0, torch.float32, True)
+    operands = (x, scores, *weights, None, "swiglu", 0.0, torch.float32)
+    arguments = (*operands, chosen, None, True)
     forward = getattr(torch.ops.moe_layers, f"experts_{backend}")
     assert set(torch.library.opcheck(forward, arguments).values()) == {"SUCCESS"}
-    y, pre = forward(*arguments)
-    plain = [t.detach() if torch.is_tensor(t) else t for t in (*arguments[:-1], pre, y)]
+    y, *kept = forward(*arguments)
+    plain = [t.detach() if torch.is_tensor(t) else t for t in (*operands, *kept, y)]
     backward = getattr(torch.ops.moe_layers, f"experts_{backend}_backward")
     assert set(torch.library.opcheck(backward, (*plain, [True] * 6)).values()) == {"SUCCESS"}
 

@@ -1,12 +1,16 @@
 """How `auto` picks a back end and checks it."""
 
+import contextvars
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from moe_layers import MoE, MoEConfig
+from moe_layers import Exchange, MoE, MoEConfig
 from moe_layers.kernels import select
 from moe_layers.kernels.cpp_backend import experts as cpp
+from moe_layers.kernels.ops.experts import Buffers
+from moe_layers.kernels.ops.experts_check import Variant, self_check_results
 from support.oracle import FUNCTIONS
 from support.processes import run_python
 
@@ -44,7 +48,8 @@ def test_the_triton_kernels_pass_the_self_check(monkeypatch, dtype):
 def test_a_wrong_gradient_fails_the_check_with_one_warning(monkeypatch):
     def wrong(*arguments, right=cpp.backward):
         gradients = right(*arguments)
-        gradients.w_out[-1, -16:] = 0
+        if gradients.w_out is not None:
+            gradients.w_out[-1, -16:] = 0
         return gradients
 
     monkeypatch.setattr(cpp, "backward", wrong)
@@ -89,17 +94,25 @@ def test_first_use_under_torch_compile():
     torch.testing.assert_close(*gradients)
 
 
-@pytest.mark.parametrize("sizes", [(2048, 768), (4096, 14336), (1536, 1408), (600, 280)])
-def test_the_self_check_on_a_gpu_meets_the_layers_own_tiles(sizes):
-    from moe_layers.kernels.ops.experts import _trial_widths
-    from moe_layers.kernels.triton_backend.expert_tiles import _HOPPER, candidates
+def test_a_back_end_that_overwrites_a_buffer_fails_the_check(monkeypatch):
+    def overwriting(*arguments, right=cpp.backward):
+        buffers = [one and one._replace(add=False) for one in arguments[-1]]
+        return right(*arguments[:-1], Buffers(*buffers))
 
-    def tiles(width, hidden):
-        aligned = not (width % 16 or hidden % 16)
-        return [
-            candidates(kernel, 90, torch.bfloat16, columns, 150, aligned)[0]
-            for kernel in _HOPPER
-            for columns in (width, hidden, 2 * hidden)
-        ]
+    monkeypatch.setattr(cpp, "backward", overwriting)
+    assert backend_of() == "cpp"
+    with pytest.warns(RuntimeWarning, match="its self-check is off"):
+        assert backend_of(exchange=Exchange(chunks=2)) == "torch"
 
-    assert tiles(*_trial_widths(MoEConfig(*sizes, 8), torch.device("cuda"))) == tiles(*sizes)
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "sizes", [(256, 96, 16, 4), (16, 512, 1, 8), (60, 28, 130, 1), (1, 1, 2, 2), (3, 5, 3, 1)]
+)
+def test_a_right_back_end_passes_the_check_at_a_layers_own_sizes(sizes, dtype):
+    """As on a GPU, where the reference takes only the experts that are at work."""
+    variant, cpu = Variant(*sizes, "squared_relu", True, False, dtype), torch.device("cpu")
+    contextvars.copy_context().run(
+        select._compare, lambda backend: [*self_check_results(backend, variant, cpu, dtype)],
+        cpp, select.load("torch", "experts"), cpu, select._TOLERANCE[dtype],
+    )  # fmt: skip

@@ -1,14 +1,19 @@
 """In the interpreter, no kernel touches the guard zones around its buffers, on any tiles."""
 
 import dataclasses
+import itertools
 import json
 
 import pytest
 import torch
 
-from moe_layers import Capacity, MoEConfig, SparseAttention, layouts
+from moe_layers import Losses, MoEConfig, Routing, SparseAttention, layouts
+from moe_layers.kernels.plans.experts import sort_choices
 from moe_layers.kernels.triton_backend import attention, expert_tiles, experts, launch, tuning
+from support.accumulators import adding_into_buffers
+from support.oldest import oldest_triton
 from support.oracle import assert_close, layer_results, make_layer
+from support.processes import ROOT, run
 
 pytestmark = pytest.mark.skipif(not launch.INTERPRETED, reason="the kernels run on the GPU here")
 GUARD = 1 << 16
@@ -19,7 +24,7 @@ def guarded(monkeypatch):
     """Moves each argument between two guard zones, and checks every address that is not masked."""
     from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
-    insides, launched, run = [], set(), InterpretedFunction.run
+    insides, launched, run_kernel = [], set(), InterpretedFunction.run
 
     def moved(tensor):
         last = sum(
@@ -34,7 +39,7 @@ def guarded(monkeypatch):
     def run_guarded(kernel, *arguments, **options):
         insides.clear()
         copies = [moved(value) if torch.is_tensor(value) else value for value in arguments]
-        run(kernel, *copies, **options)
+        run_kernel(kernel, *copies, **options)
         launched.add(kernel.fn.__name__)
         for value, copy in zip(arguments, copies, strict=True):
             if torch.is_tensor(value) and value.is_contiguous():
@@ -58,33 +63,81 @@ def guarded(monkeypatch):
 
 
 def test_the_guard_notices_an_overrun(guarded):
-    from moe_layers.kernels.triton_backend.expert_kernels import sum_rows
+    from moe_layers.kernels.triton_backend.device.reductions import bias_gradient
 
     with pytest.raises(Exception, match="outside every buffer"):
-        sum_rows[(1, 1)](torch.ones(4, 16), torch.tensor([0, 5]), torch.empty(16), 16, 16, 16)
+        bias_gradient[(1, 1)](torch.ones(4, 16), torch.tensor([0, 5]), torch.empty(16), 16, 16, 16)
 
 
-TILES = {
-    (tiles.BLOCK_M, tiles.BLOCK_N, tiles.BLOCK_K): tiles
-    for architecture in (0, 80, 90)
-    for kernel in expert_tiles._SMALL
-    for rows, aligned in ((1, True), (999, True), (999, False))
-    for tiles in expert_tiles.candidates(kernel, architecture, torch.half, 1024, rows, aligned)
-}
+def every_candidate():
+    """Of every card. Warps, stages and registers change nothing in the interpreter."""
+    found = {}
+    for kernel, card, rows, width, dtype in itertools.product(
+        expert_tiles._SMALL, (0, 80, 90), (1, 999), (1024, 67), (torch.bfloat16, torch.float32)
+    ):
+        problem = expert_tiles.Problem(kernel, dtype, 1, width, 1024, "")
+        for tiles in expert_tiles.candidates(problem, card, rows):
+            found[f"{tiles.method}-{tiles.BLOCK_M}x{tiles.BLOCK_N}x{tiles.BLOCK_K}"] = tiles
+    return found
 
 
-@pytest.mark.parametrize("tiles", TILES.values(), ids=map(str, TILES))
-def test_the_layer_on_every_size_of_tile(guarded, monkeypatch, tiles):
-    monkeypatch.setattr(experts, "candidates", lambda *_: [tiles])
-    config = MoEConfig(67, 35, 3, bias=True, dropout=0.1, capacity=Capacity(0.9), backend="triton")
-    x, grad = torch.randn(2, 45, 67)
-    padding, results = torch.rand(45) < 0.2, []
+PROJECTIONS = {"pointers": {"project_out"}, "tma": {"project_out_persistent"}, "grouped_mm": set()}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("tiles", every_candidate().values(), ids=every_candidate())
+def test_the_layer_on_every_candidate(guarded, monkeypatch, tiles):
+    """With ragged rows and columns, skipped choices, and an idle expert that must not be read."""
+    plain = tiles._replace(method=expert_tiles.POINTERS)
+    monkeypatch.setattr(
+        experts, "candidates", lambda one, *_: [tiles if one.kernel == "project_out" else plain]
+    )
+    sizes, tokens = (67, 35) if tiles == plain else (272, 64), tiles.BLOCK_M + 30
+    config = MoEConfig(*sizes, 4, bias=True, dropout=0.1, routing=Routing(bias=True))
+    (x, grad), padding = torch.randn(2, tokens, sizes[0]), torch.rand(tokens) < 0.1
+    results = []
     for backend in ("triton", "torch"):
         torch.manual_seed(0)
         layer = make_layer(dataclasses.replace(config, backend=backend))
+        layer.router.bias.data = torch.tensor([2.0, -99, 0, 0])
+        layer.experts.w_in.data[1] = layer.experts.w_out.data[1] = torch.nan
         results.append(layer_results(layer, x, grad, padding))
     assert_close(*results)
-    assert len(guarded) == 8, "the router's two kernels and the experts' six"
+    assert {name for name in guarded if "project_out" in name} == PROJECTIONS[tiles.method]
+    assert len(guarded - PROJECTIONS[tiles.method]) == 11, "all other kernels"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_adding_into_a_buffer(guarded, dtype):
+    layer, x = make_layer(MoEConfig(67, 35, 3, backend="triton")), torch.randn(45, 67)
+    expected = layer_results(layer, x, x)
+    buffers = adding_into_buffers(layer, dtype, start=1)
+    layer_results(layer, x, x)
+    assert_close(buffers, {name: expected[name] + 1 for name in buffers}, torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "k", "count", "max_rows"),
+    [(1, 1, 1, None), (700, 3, 5, None), (90, 8, 300, 700), (30, 3, 1025, None), (9, 2, 3000, 15)],
+)
+def test_the_sort_equals_torchs_stable_sort(guarded, monkeypatch, tokens, k, count, max_rows):
+    monkeypatch.setattr(experts, "_MOST_SORT_PROGRAMS", 2 if count == 5 else 20)
+    chosen = torch.randint(-1, count + count // 4 + 2, (tokens, k))
+    chosen[0, 0] += 2**32
+    expected = sort_choices(chosen, count, max_rows).with_rows(tokens)
+    torch.testing.assert_close(experts.plan(chosen, count, max_rows), expected)
+    assert ("place_choices" in guarded) == (count <= 2048)
+
+
+def test_a_router_with_odd_groups(guarded):
+    routing = Routing(score="sigmoid", groups=3, top_groups=2, balancing_bias=True)
+    config, results = MoEConfig(8, 8, 15, 3, routing=routing, losses=Losses(z=1)), []
+    for backend in ("triton", "torch"):
+        torch.manual_seed(0)
+        layer = make_layer(dataclasses.replace(config, backend=backend))
+        results.append(layer_results(layer, *torch.randn(2, 70, 8)))
+    assert_close(*results)
+    assert {"choose", "choose_backward", "balance"} <= guarded
 
 
 @pytest.mark.parametrize("tiles", [None, attention.Tiles(32, 32, 4, 2)], ids=["default", "block"])
@@ -130,3 +183,10 @@ def test_tuning_is_bounded_kept_on_disk_and_blind_to_the_token_count(monkeypatch
     winners = [json.loads(file.read_text())["fastest"] for file in tmp_path.glob("*/*.json")]
     assert [tiles[1] for tiles in winners] == [64, 64]
     tuning._remembered.cache_clear()
+
+
+@pytest.mark.cold
+def test_all_of_the_above_on_the_oldest_triton():
+    others = "not oldest and not tuning"
+    done = run(*oldest_triton(), "-m", "pytest", "--cold", "-q", __file__, "-k", others, cwd=ROOT)
+    assert "passed" in done.stdout and "skipped" not in done.stdout

@@ -1,16 +1,13 @@
 """Choices, losses, capacity and statistics."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
 
 from moe_layers import Capacity, Losses, MoE, MoEConfig
-from moe_layers.kernels import select
-from moe_layers.kernels.ops import router as fused
-from moe_layers.kernels.plans.experts import Plan, sort_choices
-from support.oracle import assert_same_bits, layer_results, make_layer
+from moe_layers.kernels.plans.experts import sort_choices
+from support.oracle import make_layer
 
 
 def steered(config, logits):
@@ -77,35 +74,6 @@ def test_nothing_synchronises_on_a_gpu():
     assert out.stats.backend == "triton"
 
 
-@pytest.mark.gpu
-def test_a_cuda_graph_replays_forward_and_backward_on_new_tokens():
-    layer = make_layer(MoEConfig(64, 64, 8), device="cuda", dtype=torch.bfloat16)
-    x, grad, fresh = torch.randn(3, 99, 64, device="cuda", dtype=torch.bfloat16)
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        layer_results(layer, x, grad)  # compiles and checks the kernels
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
-        replayed = layer_results(layer, x, grad)
-    x.copy_(fresh)
-    graph.replay()
-    assert_same_bits(replayed, layer_results(layer, fresh, grad))
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
-def test_the_fused_router_passes_opcheck_and_its_self_check():
-    logits, padding = torch.randn(9, 5, requires_grad=True), torch.rand(9) < 0.3
-    assert set(torch.library.opcheck(fused.route, (logits, padding, 3, True)).values()) == {
-        "SUCCESS"
-    }
-    with mock.patch.object(select, "choose") as choose:
-        fused.is_available("triton", logits.device, logits.dtype, 100)
-    trial = choose.call_args.args[-1]
-    found, expected = (trial(select.load(name, "router")) for name in ("triton", "torch"))
-    torch.testing.assert_close(found, expected)
-
-
 @pytest.mark.parametrize(
     ("factor", "tokens", "k"), [(1.0, 31, 2), (0.3, 50, 3), (1.1, 40, 1), (1e-9, 9, 2)]
 )
@@ -132,8 +100,7 @@ def test_a_bad_token_takes_no_place_and_is_never_dropped():
 
 def test_the_plan_gives_each_choice_one_row_of_its_expert():
     experts = torch.randint(6, (50, 3))
-    choices, offsets = sort_choices(experts, 5)
-    rows = Plan.of(choices, offsets, 50, 3).rows
+    choices, offsets, rows = sort_choices(experts, 5).with_rows(50)
     assert torch.equal(rows < 0, experts == 5)
     assert sorted(rows[rows >= 0].tolist()) == list(range(offsets[-1]))
     for token, choice in (experts < 5).nonzero().tolist():

@@ -11,7 +11,7 @@ namespace {
 
 INLINE Array operand(const void* data) { return {data, kOperand}; }
 
-// The fields of these three structs are in the order in which experts.py passes them.
+// The fields of these structs are in the order in which experts.py passes them.
 struct Problem {
   i64 threads;
   Dtype dtype;
@@ -47,12 +47,19 @@ struct Forward : Problem {
   void* y;
 };
 
+struct WeightGradient {
+  void* data;
+  Dtype dtype;
+  i64 add;  // to what is there, or overwrite it
+};
+
 struct Backward : Problem {
   const void* grad;
   void* grad_pre;   // [R, P] scratch
   void* grad_x;     // like the weights' gradients, null when it is not wanted
   float* grad_scores;
-  void *grad_w_in, *grad_b_in, *grad_w_out;
+  void* grad_b_in;
+  WeightGradient grad_w_in, grad_w_out;
 };
 
 // Enough rows to repay the packing of a panel, and few enough to share out a crowded expert.
@@ -179,7 +186,7 @@ void project_and_combine(const Problem& p, const void* rows, i64 depth, void* ou
 
 // With G = grad[token] @ w_out, a score's gradient is G . activation, so the experts' outputs are
 // never needed. Fills grad_pre, grad_scores and the activations.
-void pull_back(const Backward& p) {
+void activation_gradient(const Backward& p) {
   const i64 panels = ceil_div(p.hidden, kPanel), used_rows = p.offsets[p.num_experts];
   std::vector<float> score_parts(used_rows * panels);
   const auto weights_of = [&](i64 expert, i64 column) {
@@ -191,7 +198,7 @@ void pull_back(const Backward& p) {
       p.expect_projection(operand(p.grad_pre), block.first + r, column, weights.width(), soon);
       soon.add(operand(p.activations) + ((block.first + r) * p.hidden + column), weights.width());
     };
-    const auto differentiate = [&](i64 r, const Line& pulled) {
+    const auto differentiate = [&](i64 r, const Line& grad_hidden) {
       const i64 row = block.first + r;
       const Array pre = p.typed(p.pre) + row * p.projected();
       const Array grad_pre = operand(p.grad_pre) + row * p.projected();
@@ -201,8 +208,8 @@ void pull_back(const Backward& p) {
         const Point gate = evaluate(p.function, pre.load(unit, left));
         const Vec up = p.gated ? pre.load(p.hidden + unit, left) : splat(1);
         const Vec kept = p.dropout(row, unit), value = gate.value * up * kept;
-        const Vec grad_value = pulled.part[v] * kept * p.scores[row];
-        score_part += pulled.part[v] * value;
+        const Vec grad_value = grad_hidden.part[v] * kept * p.scores[row];
+        score_part += grad_hidden.part[v] * value;
         operand(p.activations).store(row * p.hidden + unit, value * p.scores[row], left);
         grad_pre.store(unit, grad_value * up * gate.slope, left);
         if (p.gated) grad_pre.store(p.hidden + unit, grad_value * gate.value, left);
@@ -216,10 +223,10 @@ void pull_back(const Backward& p) {
   }
 }
 
-// out[expert] = sum over the expert's rows of the outer product of left(row) and right(row).
+// out[expert] (+)= sum over the expert's rows of the outer product of left(row) and right(row).
 template <class Left, class Right>
-void sum_outer_products(const Problem& p, void* out, i64 height, i64 width, const Left& left,
-                        const Right& right) {
+void weight_gradient(const Problem& p, const WeightGradient& out, i64 height, i64 width, const Left& left,
+                     const Right& right) {
   constexpr i64 kHeight = 288, kPanels = 512 / kPanel, kDepth = 320;
   constexpr i64 kStride = kDepth / kLanes + 1;  // an odd stride spreads rows over the cache's sets
   const i64 down = ceil_div(height, kHeight), across = ceil_div(width, kPanels * kPanel);
@@ -229,6 +236,7 @@ void sum_outer_products(const Problem& p, void* out, i64 height, i64 width, cons
     const i64 count = std::min(step, height - top), first_column = index % across * kPanels * kPanel;
     const i64 panels = std::min(kPanels, ceil_div(width - first_column, kPanel));
     const i64 begin = p.offsets[expert], end = p.offsets[expert + 1];
+    if (begin == end && out.add) return;
     thread_local Scratch<Vec> transposed_memory;
     thread_local Scratch<Panel> panel_memory;
     thread_local Scratch<Line> sum_memory;
@@ -254,13 +262,16 @@ void sum_outer_products(const Problem& p, void* out, i64 height, i64 width, cons
       };
       for (i64 n = 0, column = first_column; n < panels; ++n, column += kPanel) {
         const auto now = right_from(column), next = right_from(column + kPanel);
-        const auto target = [&](i64 i) { return p.typed(out) + ((expert * height + top + i) * width + column); };
+        const auto target = [&](i64 i) { return Array(out.data, out.dtype) + ((expert * height + top + i) * width + column); };
+        const auto write = [&](i64 i, Line line) {
+          for (int v = 0; out.add && v < kPanelVectors; ++v) line.part[v] += target(i).load(v * kLanes, now.width() - v * kLanes);
+          store_line(target(i), line, now.width());
+        };
         now.pack(panel, 0, depth);
         multiply_piece(
             rows, count, piece, panel, now.width(), sums + (passes > 1 ? n * kHeight : 0),
             [&](Share share, Prefetches& soon) { next.expect(0, n + 1 < panels ? depth : 0, share, soon); },
-            [&](i64 i, Prefetches& soon) { soon.add(target(i), now.width()); },
-            [&](i64 i, const Line& line) { store_line(target(i), line, now.width()); });
+            [&](i64 i, Prefetches& soon) { soon.add(target(i), now.width()); }, write);
       }
     }
   });
@@ -293,15 +304,15 @@ void forward(const Forward& p) {
 }
 
 void backward(const Backward& p) {
-  pull_back(p);
+  activation_gradient(p);
   const i64 projected = p.projected();
-  if (p.grad_w_out) {
-    sum_outer_products(
+  if (p.grad_w_out.data) {
+    weight_gradient(
         p, p.grad_w_out, p.width, p.hidden, [&](i64 row) { return p.token_of(p.grad, row); },
         [&](i64 row) { return operand(p.activations) + row * p.hidden; });
   }
-  if (p.grad_w_in) {
-    sum_outer_products(
+  if (p.grad_w_in.data) {
+    weight_gradient(
         p, p.grad_w_in, projected, p.width, [&](i64 row) { return operand(p.grad_pre) + row * projected; },
         [&](i64 row) { return p.token_of(p.x, row); });
   }

@@ -14,7 +14,7 @@ _SECOND_MIXER = tl.constexpr(dropout.MIXERS[1])
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if _INTERPRETED:  # its bf16 product is wrong
+    if _INTERPRETED:  # its bf16 matmul is wrong
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision=PRECISION)
 

@@ -7,7 +7,12 @@ VISITED positions at a time. Offsets are 64-bit.
 import triton
 import triton.language as tl
 
-from moe_layers.kernels.triton_backend.primitives import dot, dropout_multipliers, narrow, store
+from moe_layers.kernels.triton_backend.device.primitives import (
+    dot,
+    dropout_multipliers,
+    narrow,
+    store,
+)
 
 _TASK_FIELDS = tl.constexpr(9)
 _SIZES = ["heads", "heads_per_key", "queries", "keys", "threshold"]

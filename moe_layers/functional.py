@@ -1,0 +1,157 @@
+"""The kernels as functions, for callers with their own routing and their own weights.
+
+T tokens of width D with k choices each; E experts of hidden width H. P is 2H for an activation
+with a gate, and H otherwise.
+"""
+
+import torch
+from torch import Tensor
+
+from moe_layers.config import ACTIVATIONS, BACKENDS
+from moe_layers.kernels.dropout import draw_keys
+from moe_layers.kernels.exporting import exporting
+from moe_layers.kernels.ops.accumulation import Accumulator
+from moe_layers.kernels.ops.experts import Operands, feed_forward
+from moe_layers.kernels.ops.experts_check import Variant, choose_backend, require_backend
+from moe_layers.kernels.precision import autocast_dtype, compute_dtype
+from moe_layers.kernels.select import FLOATS, INTEGERS
+from moe_layers.kernels.torch_backend import portable
+from moe_layers.options import ConfigError, suggest
+
+__all__ = ["experts"]
+
+
+def experts(
+    x: Tensor,
+    experts: Tensor,
+    scores: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    b_in: Tensor | None = None,
+    b_out: Tensor | None = None,
+    activation: str = "swiglu",
+    backend: str = "auto",
+    *,
+    dtype: torch.dtype | None = None,
+    dropout: float = 0.0,
+    first_unit: int = 0,
+    max_rows: int | None = None,
+    accumulators: tuple[Accumulator | None, Accumulator | None] = (None, None),
+) -> Tensor:
+    """For each token, the sum over its choices of `score * expert(token)`.
+
+    Every floating-point argument gets a gradient. Results are deterministic, and nothing is read
+    back from the device.
+
+    Args:
+        x: [T, D] tokens.
+        experts: [T, k] integers. A choice of E or more, or below 0, is skipped, whatever its score.
+        scores: [T, k] weights of the choices, in any floating-point dtype.
+        w_in: [E, P, D]. With a gate, the gate's rows come first.
+        w_out: [E, D, H].
+        b_in: [E, P], or None.
+        b_out: [E, D], or None.
+        activation: `swiglu`, `geglu`, `gelu`, `gelu_tanh`, `relu` or `squared_relu`.
+        backend: `auto`, `triton`, `cpp` or `torch`.
+        dtype: The matmuls' dtype. By default it is autocast's, or that of `x` and the weights.
+        dropout: The rate of dropout on the hidden units.
+        first_unit: Under tensor parallelism, where this rank's hidden units start, so that ranks
+            with equal seeds share one dropout mask.
+        max_rows: A bound on the choices that are not skipped, which saves memory.
+        accumulators: For `w_in` and `w_out`, where the kernels add their gradients. Such a weight
+            is passed as its accumulator's `attach()`.
+
+    Returns:
+        [T, D], in `dtype`.
+
+    Raises:
+        ConfigError: An option is not allowed.
+        ValueError: A tensor has the wrong shape, dtype or device.
+        BackendError: The back end that was named cannot run.
+    """
+    _check_options(activation, backend, dtype, dropout)
+    weights = {"w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
+    _check_tensors(x, experts, scores, weights, may_mix=dtype is not None)
+    _check_shapes(x, experts, scores, weights, activation)
+    dtype, experts = dtype or compute_dtype(x), experts.long()
+    if exporting():
+        return portable.feed_forward(
+            x, experts, scores, w_in, b_in, w_out, b_out, activation, dropout
+        )
+    keys = draw_keys(scores, first_unit) if dropout else None
+    if backend == "auto":
+        (count, width, hidden), k = w_out.shape, experts.shape[1]
+        variant = Variant(width, hidden, count, k, activation, b_in is not None, keys is not None)
+        backend = choose_backend(backend, x.device, dtype, *variant)
+    else:
+        require_backend(backend, x.device, dtype)
+    operands = Operands(
+        x=x, scores=scores, w_in=w_in, b_in=b_in, w_out=w_out, b_out=b_out, keys=keys,
+        activation=activation, dropout=float(dropout), dtype=dtype,
+    )  # fmt: skip
+    return feed_forward(backend, operands, experts, max_rows, accumulators)
+
+
+def _check_options(activation: str, backend: str, dtype: torch.dtype | None, rate: float) -> None:
+    for name, value, known in (
+        ("activation", activation, ACTIVATIONS),
+        ("backend", backend, BACKENDS),
+    ):
+        if not isinstance(value, str) or value not in known:
+            raise ConfigError(f"{name}={value!r} is not allowed: {suggest(str(value), known)}")
+    if dtype is not None and dtype not in FLOATS:
+        raise ConfigError(f"dtype={dtype!r} is not allowed: use one of {FLOATS}")
+    if not isinstance(rate, int | float) or not 0 <= rate < 1:
+        raise ConfigError(f"dropout={rate!r} is not allowed: use a number from 0 to below 1")
+
+
+def _check_tensors(
+    x: Tensor, experts: Tensor, scores: Tensor, weights: dict[str, Tensor | None], may_mix: bool
+) -> None:
+    for name, tensor in ({"x": x, "experts": experts, "scores": scores} | weights).items():
+        if tensor is None and name in ("b_in", "b_out"):
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__}: pass a tensor")
+        if tensor.device != x.device:
+            raise ValueError(f"{name} is on {tensor.device}: move it to {x.device}, where x is")
+        if tensor.dtype not in (allowed := INTEGERS if name == "experts" else FLOATS):
+            raise ValueError(f"{name} has dtype {tensor.dtype}: use one of {allowed}")
+        if name in weights and tensor.dtype != x.dtype:
+            castable = may_mix or autocast_dtype(x.device) is not None
+            if not castable or torch.float64 in (x.dtype, tensor.dtype):
+                raise ValueError(
+                    f"{name} has dtype {tensor.dtype}, and x has {x.dtype}: "
+                    "cast one of them, or use autocast"
+                )
+
+
+def _check_shapes(
+    x: Tensor, experts: Tensor, scores: Tensor, weights: dict[str, Tensor | None], activation: str
+) -> None:
+    """The kernels would read outside a tensor of another shape."""
+
+    def refuse(name: str, tensor: Tensor, needed: str) -> ValueError:
+        return ValueError(f"{name} has shape {[*tensor.shape]}: it must be {needed}")
+
+    w_out = weights["w_out"]
+    assert w_out is not None
+    if x.dim() != 2:
+        raise refuse("x", x, "[tokens, model_dim]; flatten the batch")
+    if experts.dim() != 2 or experts.shape[0] != x.shape[0] or experts.shape[1] == 0:
+        raise refuse("experts", experts, f"[{x.shape[0]}, k], at least one choice for each token")
+    if scores.shape != experts.shape:
+        raise refuse("scores", scores, f"{[*experts.shape]}, like experts")
+    if w_out.dim() != 3 or w_out.shape[1] != x.shape[1] or w_out.numel() == 0:
+        raise refuse("w_out", w_out, f"[experts, {x.shape[1]}, hidden_dim], and not empty")
+    count, width, hidden = w_out.shape
+    projected = 2 * hidden if ACTIVATIONS[activation][1] else hidden
+    shapes = (count, projected, width), (count, projected), (count, width)
+    for name, shape in zip(("w_in", "b_in", "b_out"), shapes, strict=True):
+        if (weight := weights[name]) is not None and weight.shape != shape:
+            raise refuse(name, weight, f"{[*shape]}, for {activation} and w_out {[*w_out.shape]}")
+    if not exporting() and experts.numel() >= 2**31:
+        raise ValueError(
+            f"tokens x top_k = {experts.numel()} in one call is not allowed: "
+            "use a smaller batch, with fewer than 2**31"
+        )

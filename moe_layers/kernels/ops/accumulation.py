@@ -1,0 +1,73 @@
+"""Gradient-accumulation fusion: the kernels add a weight's gradient straight into a buffer.
+
+Autograd would have each call write a whole gradient, and then add those up.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Buffer(NamedTuple):
+    """Where a kernel puts a weight's gradient."""
+
+    tensor: Tensor  # shaped like the weight, in fp32 or a half dtype
+    add: bool  # or overwrite
+
+    def put(self, gradient: Tensor) -> Tensor:
+        """For a back end that has the gradient elsewhere."""
+        return self.tensor.add_(gradient) if self.add else self.tensor.copy_(gradient)
+
+
+class Accumulator:
+    """Sums one weight's gradient over the calls of one forward pass, such as an exchange's chunks.
+
+    The calls take `attach()` in place of the weight. After the last of their backward passes,
+    autograd gets what `finish` returns. A subclass can keep the sum in a host's own buffer.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+        self._sum: Tensor | None = None
+        self._backward_pass = -1
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The buffer's."""
+        return self.weight.dtype
+
+    def attach(self) -> Tensor:
+        """A view of the weight, whose gradient is that of `finish`."""
+        attached: Tensor = _Finish.apply(self.weight, self)
+        return attached
+
+    def next_buffer(self) -> Buffer:
+        """Where the backward pass of the next call is to put its gradient."""
+        # An earlier pass that wanted only the input's gradient has left a sum that nobody took.
+        current = torch._C._current_graph_task_id()
+        if self._sum is not None and current == self._backward_pass:
+            return Buffer(self._sum, True)
+        self._sum, self._backward_pass = self.weight.new_empty(self.weight.shape), current
+        return Buffer(self._sum, False)
+
+    def finish(self) -> Tensor | None:
+        """The gradient that autograd gets."""
+        total, self._sum = self._sum, None
+        return total
+
+
+class _Finish(torch.autograd.Function):
+    """Autograd runs this node once all calls that took its output have run their backward."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, accumulator: Accumulator) -> Tensor:
+        ctx.accumulator = accumulator
+        ctx.set_materialize_grads(False)
+        return weight
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is not None:
+            ctx.accumulator.next_buffer().put(grad)
+        return ctx.accumulator.finish(), None
