@@ -41,7 +41,7 @@ class MoEStats:
         return count_per_expert(self._route.experts, len(self._route.demand))
 
     def tokens_per_expert_at(self, choice: int) -> Tensor:
-        """The same for the tokens' first (0), second (1) or a later choice alone."""
+        """[num_experts] int64: each expert's tokens of the first (0) or a later `choice` alone."""
         return count_per_expert(self._route.experts[:, choice], len(self._route.demand))
 
     @property
@@ -52,7 +52,7 @@ class MoEStats:
         return count / demand.sum().clamp(min=1)
 
     def dropped_at(self, choice: int) -> Tensor:
-        """How many of the tokens' first (0), second (1) or later choices did."""
+        """How many tokens' first (0), second (1) or later `choice` found its expert full."""
         overflow = self._route.overflow
         return self.tokens * 0 if overflow is None else overflow[:, choice].sum()
 

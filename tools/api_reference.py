@@ -19,8 +19,9 @@ MODULES = (
 RETURNED = {"moe_layers": ("moe_layers.stats.MoEStats",)}
 HEADER = """# API reference
 
-Every public Python name, from its docstring. `make reference` writes this page. The hosts' plugins are
-described under [fairseq](fairseq.md) and [Megatron](megatron.md), and the command in [recipes](recipes.md).
+Every public Python name, from its docstring. `make reference` writes this page. The plugins are
+described under [fairseq](fairseq.md) and [Megatron](megatron.md), and the command under
+[recipes](recipes.md).
 """
 
 
@@ -50,7 +51,7 @@ def _call(name: str, target: Any) -> str:
     if isinstance(target, property) or getattr(target, "_is_protocol", False):
         return name
     if isinstance(target, type) and issubclass(target, Exception):
-        return f"{name}({target.__base__.__name__})"
+        return f"{name}({target.__bases__[0].__name__})"
     signature = inspect.signature(target)
     bare = [
         one.replace(annotation=one.empty)
@@ -63,7 +64,8 @@ def _call(name: str, target: Any) -> str:
 
 
 def _markdown(docstring: str) -> str:
-    lines, in_section = [], False
+    lines: list[str] = []
+    in_section = starts_item = False
     for line in docstring.splitlines():
         if re.fullmatch(r"(Args|Returns|Yields|Raises|Attributes):", line):
             lines, in_section, starts_item = [*lines, f"*{line}*", ""], True, True

@@ -55,7 +55,9 @@ class Layout:
     def _require(self, holds: bool, name: str, remedy: str) -> None:
         if not holds:
             value = getattr(self, name)
-            raise ConfigError(f"{type(self).__name__}.{name}={value!r} is not allowed: use {remedy}")
+            raise ConfigError(
+                f"{type(self).__name__}.{name}={value!r} is not allowed: use {remedy}"
+            )
 
     @property
     def unidirectional(self) -> bool:

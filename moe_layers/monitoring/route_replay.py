@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from moe_layers.config import Routing
 from moe_layers.layer import MoE, MoEOutput
-from moe_layers.routing import choices, scores
+from moe_layers.routing import choices
 from moe_layers.routing.route import Route
 
 NEAR_TIE = 1e-4  # two scores nearly tie within this share of the microbatch's largest
@@ -140,7 +140,7 @@ def _decisions(layer: MoE, route: Route) -> _Decisions:
     config, balancing, evidence = layer.config, layer.router.balancing, route.evidence
     assert evidence is not None
     logits, wanted = evidence.noisy_logits, route.experts
-    ranking = scores.score(logits, config.routing.score).ranking
+    ranking = choices.score(logits, config.routing.score).ranking
     if balancing is not None and balancing.bias is not None:
         ranking = ranking + balancing.bias
     if route.overflow is not None:  # a dropped choice no longer names its expert
@@ -192,7 +192,7 @@ def _drop_and_count(merged: _Decisions, router: Any, _: Any, route: Route) -> Ro
     config, kept = router.config, merged.kept.to(route.experts.device)
     weights, dropped = route.scores, kept != route.experts
     if config.renormalizes and config.routing.renormalize_after_drop:
-        weights = scores.normalized(weights.masked_fill(dropped, 0)) * config.routing.scale
+        weights = choices.normalized(weights.masked_fill(dropped, 0)) * config.routing.scale
     return route._replace(
         experts=kept,
         scores=weights,

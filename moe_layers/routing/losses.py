@@ -74,9 +74,7 @@ def _balance(load: Tensor, mean_probs: Tensor) -> Tensor:
     return load.shape[-1] * (share * mean_probs).sum(-1)
 
 
-def _within_sequences(
-    counted: Tensor, probs: Tensor, shape: Sequence[int], group: Group
-) -> Tensor:
+def _within_sequences(counted: Tensor, probs: Tensor, shape: Sequence[int], group: Group) -> Tensor:
     """The mean over the sequences that have real tokens."""
     sequences, length = math.prod(shape[:-1]), shape[-1] if shape else 1
     k, count = counted.shape[1], probs.shape[1]

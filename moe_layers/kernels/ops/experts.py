@@ -76,6 +76,10 @@ class Operands(NamedTuple):
     dropout: float
     dtype: torch.dtype
 
+    @property
+    def differentiable(self) -> tuple[Any, ...]:
+        return self.x, self.scores, self.w_in, self.b_in, self.w_out, self.b_out
+
     def work(self, plan: Plan) -> Work:
         def cast(tensor: Any, dtype: torch.dtype = self.dtype) -> Any:
             return None if tensor is None else tensor.to(dtype).contiguous()
@@ -128,7 +132,7 @@ def _backward(
             more, grad_b_out = output_bias.gradients(grad, operands.b_out, operands.scores, plan)
             found.scores.add_(more)
     found = found._replace(**{name: None for name, one in buffers._asdict().items() if one})
-    pairs = compress(zip([*found, grad_b_out], operands, strict=False), wanted)
+    pairs = compress(zip([*found, grad_b_out], operands.differentiable, strict=True), wanted)
     return [None if gradient is None else gradient.to(operand) for gradient, operand in pairs]
 
 
@@ -227,7 +231,7 @@ def feed_forward(
     accumulators: tuple[Accumulator | None, Accumulator | None] = (None, None),
 ) -> Tensor:
     """[T, D]: each token's sum, over its choices, of score x expert(token)."""
-    inputs = operands[:_DIFFERENTIABLE]
+    inputs = operands.differentiable
     keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
     if keep and (accumulators[0] or accumulators[1]):
         y: Tensor = _Accumulating.apply(*operands, experts, max_rows, backend, accumulators)

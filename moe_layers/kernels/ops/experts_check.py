@@ -103,7 +103,7 @@ def _weight_gradient(
     backend: ModuleType, work: Work, pre: Tensor, grad: Tensor, name: str, into: torch.dtype | None
 ) -> Tensor:
     """One at a time, and of a large one only some rows, to save memory."""
-    buffer = into and Buffer(torch.full_like(getattr(work, name), 0.5, dtype=into), True)
+    buffer = Buffer(torch.full_like(getattr(work, name), 0.5, dtype=into), True) if into else None
     wanted = Wanted(x=False, w_in=name == "w_in", b_in=False, w_out=name == "w_out")
     found = backend.backward(work, pre, grad, wanted, Buffers(**{name: buffer}))
     gradient: Tensor = getattr(found, name)

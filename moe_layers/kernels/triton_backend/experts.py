@@ -153,7 +153,7 @@ def _project_and_combine(work: Work, source: Tensor, weights: Tensor, transposed
             return F.grouped_mm(source, weights.mT if transposed else weights, offs=offsets[1:])
         per_row, across = source.new_empty(rows, width), cdiv(width, tiles.BLOCK_N)
         arguments = (work, tiles, across, source, weights, offsets, per_row)
-        constants = {"DEPTH": depth, "TRANSPOSED": transposed}
+        constants: dict[str, Any] = {"DEPTH": depth, "TRANSPOSED": transposed}
         if tiles.method == TMA:
             kernel = grouped_gemm.project_out_persistent
             launch.with_descriptors(

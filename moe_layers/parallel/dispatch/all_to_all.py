@@ -49,7 +49,10 @@ class AllToAll:
     def prepare(
         self, x: Tensor, experts: Tensor, scores: Tensor, traffic: Traffic
     ) -> Sequence[Chunk]:
-        """See `Dispatcher.prepare`. It gathers all ranks' counts, and the host waits for those."""
+        """Gather all ranks' counts, for which the host waits.
+
+        `x`, `experts`, `scores`, `traffic` and the result are as for `Dispatcher.prepare`.
+        """
         group, holders = exchange_group(self.groups), size_of(self.groups.expert)
         per_rank, copies = self.config.num_experts // holders, size_of(group) // holders
         first, chunks = group.rank() // copies * per_rank, self.config.exchange.chunks

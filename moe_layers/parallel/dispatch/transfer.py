@@ -51,7 +51,11 @@ class Path:
         same_local_rank = (slice(None), local)
         return [
             _Hop(leaving, splits(node, leaving.sum(0)), splits(node, passing.sum(1))),
-            _Hop(passing, splits(same_local_rank, passing.sum(0)), splits(same_local_rank, arriving.sum(1))),
+            _Hop(
+                passing,
+                splits(same_local_rank, passing.sum(0)),
+                splits(same_local_rank, arriving.sum(1)),
+            ),
         ]
 
 
