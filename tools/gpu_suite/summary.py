@@ -71,7 +71,7 @@ def _benchmarks(results: Results) -> Iterator[str]:
             ]
             others += ["unfinished"] * (not results[name]["figures"]["finished"])
             memory = "" if ours["peak_mib"] is None else f"{ours['peak_mib']:.0f}"
-            figures = f"{ours['ms']:>8.4g}{ours['tflops']:>8.3g}{memory:>6}"
+            figures = f"{ours['ms']:>8.4g} {ours['tflops']:>7.3g} {memory:>5}"
             yield f"{name + ending:<32}{figures}  {', '.join(others)}"
 
 
