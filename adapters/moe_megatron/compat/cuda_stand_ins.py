@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from moe_layers.compat.imports import overlay
 from moe_layers.compat.registry import patches_of
 from moe_megatron.compat.torch_view import TORCH, change
 
@@ -121,6 +122,11 @@ def cuda_random_state() -> None:
     }
     change(TORCH.cuda, **stand_ins)
     change(TORCH.cuda.random, **stand_ins)
+
+    def fork_rng(devices: Any = None, *arguments: Any, **options: Any) -> Any:
+        return torch.random.fork_rng([], *arguments, **options)
+
+    change(TORCH, random=overlay(torch.random, fork_rng=fork_rng))
 
 
 @PATCHES.permanent()

@@ -33,7 +33,7 @@ SYMPTOMS = {
 # Their probe is a whole script on `megatron.training`.
 START_UP_SYMPTOMS = {
     "cuda_presence": "Megatron requires CUDA",
-    "training_start_up": "in (_compile_dependencies|_warmup_jit_function)",
+    "training_start_up": "Failed to compile the C.. dataset helper",
 }
 WITH_TRAINING = (
     f"{HERE / 'pretrain_with_training.py'} {SPEC} --num-experts 4 "
