@@ -38,6 +38,10 @@ def _random_count(default: int) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
+    """An attention layout. A subclass declares its parameters with `option`, and fills the grid in
+    `_draw`. Rows are blocks of queries, and columns blocks of keys.
+    """
+
     block: int = option(16, help="tokens per block: 16, 32, 64 or 128")
     different_layout_per_head: bool = option(False, help="give each head a layout of its own")
     attention: str = _direction()
@@ -61,10 +65,11 @@ class Layout:
 
     @property
     def unidirectional(self) -> bool:
+        """Whether a block sees no later one."""
         return self.attention == "unidirectional"
 
     def build(self, num_heads: int, blocks: int) -> "Tensor":
-        """bool [heads or 1, blocks, blocks], on the CPU."""
+        """The layout as a bool tensor [`num_heads` or 1, `blocks`, `blocks`], on the CPU."""
         import torch
 
         heads = num_heads if self.different_layout_per_head else 1
