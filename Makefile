@@ -4,11 +4,11 @@ LATEST := .venv-latest
 OLDEST := .venv-oldest
 # The interpreter of Triton 3.6 needs a numpy older than 2.4.
 OLDEST_PINS := torch==2.11.0 triton==3.6.0 numpy==2.3.5
-# Most of the time goes into starting processes, so two files at a time halve it.
-PYTEST := -m pytest -n 2 --dist loadfile
+# Two files at a time, in the order of tests/durations.json: the longest first.
+PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-latest test-kernels test-package reference lint bench setup
-.PHONY: test-oldest test-interpreter gpu-wheels
+.PHONY: test-quick test-durations test-oldest test-interpreter gpu-wheels
 
 # Trains a tiny MoE language model in each host, from the start each time.
 demo: setup
@@ -18,6 +18,14 @@ demo: setup
 
 test: setup
 	$(BIN)/python $(PYTEST)
+
+# For use between commits: the fast tests, and a few cases of each slower one.
+test-quick: setup
+	$(BIN)/python $(PYTEST) --quick
+
+# `make test`, which also rewrites tests/durations.json. Run it on an idle machine.
+test-durations: setup
+	$(BIN)/python $(PYTEST) --record-durations
 
 # The Megatron tests on Python 3.12 and the newest supported megatron-core, in a new environment.
 test-latest:

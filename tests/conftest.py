@@ -29,6 +29,8 @@ pytest.register_assert_rewrite("support")
 
 from support.site import fork_server  # noqa: E402
 
+pytest_plugins = ["support.durations"]
+
 # A test file that imports one of these looks after processes itself, and needs real ones.
 PROCESS_TOOLS = ("psutil", "resource", "signal", "subprocess")
 
@@ -55,14 +57,18 @@ def pytest_configure(config):
         from support import interpreter
 
         interpreter.speed_up()
-    # The workers of xdist inherit their controller's server.
-    if sys.platform == "linux" and not config.getoption("--cold") and not is_worker(config):
+    if hasattr(config, "workerinput"):
+        os.environ.update(config.workerinput["fork server"])
+    elif sys.platform == "linux" and not config.getoption("--cold"):
         address = stack.enter_context(fork_server.running(torch.cuda.is_available()))
         os.environ[fork_server.SERVER] = address
 
 
-def is_worker(config):
-    return hasattr(config, "workerinput")
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """The workers of xdist share their controller's server. Starting cold, they drop its name."""
+    name = fork_server.SERVER
+    node.workerinput["fork server"] = {name: os.environ[name]} if name in os.environ else {}
 
 
 def pytest_addoption(parser):

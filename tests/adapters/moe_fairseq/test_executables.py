@@ -12,6 +12,7 @@ def number(pattern, output):
     return float(re.findall(pattern + r" ([\d.]+)", output)[-1])
 
 
+@pytest.mark.cold
 def test_preprocess_train_validate_and_generate_a_translation_model(tmp_path):
     lines = sentences(40, 0)
     (tmp_path / "text.src").write_text("\n".join(lines) + "\n")
@@ -31,6 +32,7 @@ def test_preprocess_train_validate_and_generate_a_translation_model(tmp_path):
     assert "BLEU4" in generated.stdout
 
 
+@pytest.mark.cold
 def test_hydra_train_and_eval_lm_a_language_model(data, tmp_path):
     (tmp_path / "lm.yaml").write_text(f"""
 common: {{user_dir: {USER_DIR}, cpu: true, log_format: simple}}

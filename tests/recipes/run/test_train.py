@@ -21,6 +21,7 @@ def metrics(out):
     return read_metrics(out / "metrics.jsonl")[0]
 
 
+@pytest.mark.cold
 def test_the_tiny_recipe_learns_real_text(tmp_path, recipe):
     output = run("moe-layers", "train", recipe, "train.device=cpu", cwd=tmp_path).stdout
     lines = metrics(tmp_path / "runs" / recipe)
@@ -32,6 +33,7 @@ def test_the_tiny_recipe_learns_real_text(tmp_path, recipe):
         assert shown in output
 
 
+@pytest.mark.quick
 def test_stopping_and_resuming_changes_nothing(tmp_path, capsys, recipe):
     text = tmp_path / "mon récit.txt"
     text.write_text("Über allen Gipfeln ist Ruh.\n")

@@ -51,6 +51,7 @@ def test_a_probe_fails_without_its_patch(data, name):
         name,
         env=NO_GPU | {"MOE_LAYERS_SKIP_PATCHES": name},
         check=False,
+        warm=True,
     )
     assert result.returncode != 0
     assert SYMPTOMS[name] in result.stdout.rpartition("Traceback")[2]

@@ -70,6 +70,7 @@ def test_every_patch_has_a_probe(one_rank):
     assert {*one_rank.patch_names()[0]} == SYMPTOMS.keys() | START_UP_SYMPTOMS.keys()
 
 
+@pytest.mark.cold
 def test_every_probe_passes_with_the_patches(tiny, tmp_path):
     probe(tiny, tmp_path, *SYMPTOMS)
 
@@ -84,6 +85,7 @@ def test_a_probe_fails_without_its_patch(tiny, tmp_path, name):
 
 
 @needs_training
+@pytest.mark.cold
 def test_megatrons_training_loop_runs_with_the_patches(tmp_path):
     assert "after training is done" in start_up(tmp_path).stdout
 
