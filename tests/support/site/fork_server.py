@@ -35,7 +35,7 @@ from pathlib import Path
 SERVER, ANY_PROGRAM = "TESTS_FORK_SERVER", "TESTS_WARM_START"  # see sitecustomize.py
 LIBRARIES = """
     torch torch._dynamo torch.distributed.checkpoint torch.distributed.run torch.distributed.tensor
-    torch.utils.cpp_extension torch.utils.tensorboard multiprocessing.managers
+    torch.utils.tensorboard multiprocessing.managers
     filelock hydra numpy.random omegaconf psutil sacrebleu tqdm yaml
     """
 READ_ON_IMPORT = (
