@@ -6,6 +6,8 @@ OLDEST := .venv-oldest
 OLDEST_PINS := torch==2.11.0 triton==3.6.0 numpy==2.3.5
 # Two files at a time, in the order of tests/durations.json: the longest first.
 PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+# The tests start hundreds of processes, which should not each compile our modules.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-latest test-kernels test-package reference lint bench setup
 .PHONY: test-quick test-durations test-oldest test-interpreter gpu-wheels

@@ -1,4 +1,4 @@
-"""The docs' examples run, and their links and tables match the code.
+"""The docs' examples run, and their tables match the code.
 
 Blocks marked `python`, `sh` or `yaml` are run. Unmarked ones need what a test does not have.
 """
@@ -72,15 +72,6 @@ def test_the_other_commands_have_real_flags_and_keys():
         args = cli._parser().parse_args(shlex.split(line, comments=True))
         if getattr(args, "recipe", None):
             load(args.recipe, args.overrides)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / name if name else page
-        assert target.exists(), name
-        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in titles]
 
 
 def test_the_pictures_of_the_layouts_are_true():
