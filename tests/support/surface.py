@@ -31,7 +31,7 @@ DOCUMENTED = {
     "moe_recipes.schema": "Recipe",
     "moe_recipes.step_log": "StepLog",
 }
-DOCUMENTED_METHODS = ("__call__", "_draw", "_fuses")
+DOCUMENTED_METHODS = ("__call__", "_draw")
 UNPACKED = ("moe_layers.MoEOutput",)  # tuples that we return, where even a new field breaks
 RUNNABLE = ("moe_recipes", "moe_recipes.exchange_probe", "moe_megatron", "moe_megatron.pretrain")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
