@@ -156,7 +156,7 @@ class Plan:
         return Step(name, command, judge, self._variables | {"MOE_LAYERS_CACHE": str(folder)})
 
     def _tests(self) -> Iterator[Step]:
-        folder, marks = ROOT / "tests", r"mark\.gpu|@on_every_"
+        folder, marks = ROOT / "tests", r"mark\.gpu|@on_every_backend"
         marked = [file for file in folder.rglob("test_*.py") if re.search(marks, file.read_text())]
         for file in dict.fromkeys([*(folder / name for name in REQUIRED_TESTS), *sorted(marked)]):
             for part in range(parts := 1 if self._rehearse else PARTS.get(file.stem, 1)):
