@@ -66,6 +66,8 @@ def _nothing(*_: Any, **__: Any) -> None:
 def cuda_device() -> None:
     """`current_device()`, `device="cuda"`, `.cuda()` and pinned memory all give the CPU."""
     change(TORCH, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES.split()})
+    memory = overlay(torch.accelerator.memory, empty_host_cache=_nothing)
+    change(TORCH, accelerator=overlay(torch.accelerator, memory=memory))
     to = _on_cpu(torch.Tensor.to)
     _replace_for_everyone(torch.Tensor, cuda=_itself, pin_memory=_itself, to=to)
     _replace_for_everyone(torch.cuda, current_device=lambda: "cpu", set_device=_nothing)
