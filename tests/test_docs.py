@@ -45,6 +45,7 @@ def test_python_examples_run(code):
 
 
 @pytest.mark.parametrize("code", blocks("sh"))
+@pytest.mark.slow
 def test_shell_examples_run(after_the_demo, monkeypatch, code):
     if not code.startswith("moe-layers"):
         assert "loss" in run("bash", "-ec", code, cwd=after_the_demo).stdout

@@ -55,6 +55,7 @@ def have_ended(processes):
 
 
 @pytest.mark.parametrize("words", [["-c", DESCRIBE], ["-m", "program"], ["program.py"]], ids="cms")
+@pytest.mark.slow
 def test_a_program_sees_the_same_either_way(tmp_path, words):
     (tmp_path / "program.py").write_text(DESCRIBE)
     env = NO_GPU | {"WORD": "é", "TMPDIR": tmp_path, "OMP_NUM_THREADS": 1, "PYTHONUNBUFFERED": None}
@@ -66,6 +67,7 @@ def test_a_program_sees_the_same_either_way(tmp_path, words):
     assert seen == expected
 
 
+@pytest.mark.slow
 def test_ranks_share_no_random_numbers_and_neighbours_no_hash_seed():
     code = "import numpy, random, torch; print(hash('a'), "
     code += "torch.rand(1, dtype=float).item(), numpy.random.rand(), random.random())"

@@ -38,6 +38,7 @@ for name in names:
 
 
 @pytest.mark.parametrize("part", ["core", "fairseq", MEGATRON])
+@pytest.mark.quick
 def test_every_name_flag_and_key_is_still_there(tmp_path, part):
     file = tmp_path / "today.json"
     run(sys.executable, "-m", surface.__name__, part, file, env=NO_GPU, warm=True)

@@ -42,17 +42,20 @@ def compare(config, compiler, lengths, device="cpu", compilations=1, **options):
 
 
 @pytest.mark.parametrize("config", EVERY.values(), ids=EVERY)
+@pytest.mark.slow
 def test_every_option_compiles_once_for_all_token_counts(config):
     compare(config, "aot_eager", (5, 9, 70), dynamic=True)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_inductor runs them on the GPU")
+@pytest.mark.slow
 def test_the_triton_router_and_experts_compile_once_too():
     config = dataclasses.replace(EVERY["steered"], backend="triton")
     compare(config, "aot_eager", (5, 9), dynamic=True)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_inductor(device):
     compare(DEFAULT, "inductor", (5, 9, 70), device, dynamic=True)
 
@@ -64,6 +67,7 @@ def test_a_compiled_layer_that_is_recomputed_counts_once():
     assert layer.router.balancing.own_load.sum() == 3 * 5 * 3
 
 
+@pytest.mark.slow
 def test_without_a_hint_the_second_token_count_is_the_last_to_compile():
     compare(DEFAULT, "aot_eager", (5, 9, 70, 33), compilations=2)
 
@@ -77,6 +81,7 @@ def attention_results(attention, length):
 
 
 @pytest.mark.parametrize(("compiler", "dropout"), [("aot_eager", 0.1), ("inductor", 0)])
+@pytest.mark.slow
 def test_the_attention_compiles_once_for_all_lengths(compiler, dropout):
     attention = SparseAttention(BIG_BIRD, 4, 160, dropout=dropout)
     compiled = torch.compile(attention, backend=compiler, fullgraph=True, dynamic=True)
@@ -88,6 +93,7 @@ def test_the_attention_compiles_once_for_all_lengths(compiler, dropout):
 
 
 @on_every_backend
+@pytest.mark.slow
 def test_the_attentions_ops_pass_opcheck(backend, device):
     q, k, v = (x.requires_grad_() for x in torch.randn(3, 1, 2, 20, 16, device=device).unbind())
     bias = torch.randn(20, 20, device=device, requires_grad=True)

@@ -49,6 +49,7 @@ def export(model, path, dynamo=True):
 @pytest.mark.parametrize(
     ("name", "dynamo"), [*((name, True) for name in CONFIGS), ("top 2, capacity", False)]
 )
+@pytest.mark.slow
 def test_onnx_runtime_matches_at_any_token_count(name, dynamo, tmp_path):
     model = Model(CONFIGS[name]).eval()
     export(model, path := tmp_path / "model.onnx", dynamo)

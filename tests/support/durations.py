@@ -1,6 +1,7 @@
 """A pytest plugin: what tests took last time picks the quick ones, and starts long files first.
 
-`make test-durations` rewrites `tests/durations.json`. A test that is not in it counts as quick.
+`make test-durations` rewrites `tests/durations.json`. A test that is not in it counts as quick,
+unless it is marked `slow`.
 """
 
 import json
@@ -13,7 +14,7 @@ import pytest
 
 FILE = Path(__file__).parents[1] / "durations.json"
 QUICK_SECONDS = 1.0  # for all cases of one test function together
-SLOW_FIXTURE_SECONDS = 10.0
+SLOW_SECONDS = 10.0  # a shared fixture this long leaves its tests out
 SHORTEST_RECORDED = 0.3
 
 
@@ -45,7 +46,8 @@ def _quick(items, known):
     functions, kept = defaultdict(list), set()
     for item in items:
         fixtures = (known.get(f"fixture {name}", 0) for name in item.fixturenames)
-        if max(fixtures, default=0) < SLOW_FIXTURE_SECONDS and not item.get_closest_marker("skip"):
+        is_left_out = item.get_closest_marker("slow") or item.get_closest_marker("skip")
+        if max(fixtures, default=0) < SLOW_SECONDS and not is_left_out:
             functions[item.path, name_of(item.nodeid)].append(item)
     for (_, name), cases in functions.items():
         kept.update(quick_cases(cases, known.get(name, 0)))
@@ -63,7 +65,8 @@ def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):  # so that xdist's workers end together
         files = Counter()
         for item in items:
-            files[item.path] += known.get(name_of(item.nodeid), 0)
+            guess = SLOW_SECONDS if item.get_closest_marker("slow") else 0
+            files[item.path] += known.get(name_of(item.nodeid), guess)
         for path, name in {(item.path, name) for item in items for name in item.fixturenames}:
             files[path] += known.get(f"fixture {name}", 0)
         items.sort(key=lambda item: -round(files[item.path], 3))

@@ -21,6 +21,7 @@ def steps_of(folder, **options):
     return {step.name: step for one in plan.Plan(folder, **options).stages() for step in one.steps}
 
 
+@pytest.mark.slow
 def test_a_bare_checkout_finds_its_hosts_and_patches_fairseq(tmp_path):
     code = (
         "import site, sys; site.sethelper(); sys.path.append(sys.argv[1])\n"
@@ -53,6 +54,7 @@ def test_the_plan_for_a_gpu(tmp_path):
     assert {re.sub(r" \d/\d$", "", name) for name in steps} == {*rehearsed}
 
 
+@pytest.mark.slow
 def test_it_runs_exactly_the_files_that_have_gpu_tests(tmp_path):
     listed = run(
         sys.executable, "-m", "pytest", "--cold", "--collect-only", "-qq", "-m", "gpu", cwd=ROOT
@@ -63,6 +65,7 @@ def test_it_runs_exactly_the_files_that_have_gpu_tests(tmp_path):
     assert {*plan.PARTS} < {file.stem for file in marked}
 
 
+@pytest.mark.slow
 def test_a_rehearsal_of_compiling_timing_and_tuning(tmp_path):
     only = f"--only={plan.FORWARD}(, tuned)?$"
     check = [sys.executable, ROOT / "tools/gpu_check.py", "--rehearse", only]

@@ -65,6 +65,7 @@ model:
     assert number(r"Loss \(base 2\):", evaluated.stdout) == pytest.approx(expected, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_the_plugin_trains_without_the_recipe_package(data, tmp_path):
     code = """
 import sys

@@ -12,6 +12,7 @@ from support.processes import ROOT, run
 @pytest.mark.parametrize(
     "kind", ["pytorch", "fairseq", pytest.param("megatron", marks=pytest.mark.megatron)]
 )
+@pytest.mark.slow
 def test_the_latest_whole_checkpoint_resumes_every_time(kind, tmp_path):
     environment = {"OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""}
     script = ROOT / "tests/support/killed_saves.py"

@@ -9,6 +9,7 @@ from support.processes import ROOT, run
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_converting_and_resharding_hold_less_than_three_of_eight_layers():
     script = ROOT / "benchmarks/checkpoint_memory.py"
     output = run(sys.executable, script, "--layers", 8, "--width", 384).stdout

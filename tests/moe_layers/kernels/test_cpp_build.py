@@ -35,6 +35,7 @@ def quick_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(compiler))
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_build_once(tmp_path, quick_compiler):
     def load(_):
         return run_python(LOAD, env={"MOE_LAYERS_CACHE": tmp_path / "a cache"}).stdout
@@ -47,6 +48,7 @@ def test_processes_that_start_together_build_once(tmp_path, quick_compiler):
     assert "building the C++" in load(0), "a damaged library is built again"
 
 
+@pytest.mark.slow
 def test_a_killed_build_does_not_block_the_next(tmp_path, quick_compiler):
     env = os.environ | {"MOE_LAYERS_CACHE": str(tmp_path)}
     with subprocess.Popen(
@@ -60,6 +62,7 @@ def test_a_killed_build_does_not_block_the_next(tmp_path, quick_compiler):
     assert "ran on cpp" in run_python(TRAIN, "cpp", env=env, timeout=90).stdout
 
 
+@pytest.mark.slow
 def test_without_a_compiler_auto_warns_once_and_cpp_refuses(tmp_path):
     env = {"MOE_LAYERS_CACHE": tmp_path, "PATH": tmp_path, "CXX": None}
     output = run_python(TRAIN, "auto", env=env).stdout
@@ -70,6 +73,7 @@ def test_without_a_compiler_auto_warns_once_and_cpp_refuses(tmp_path):
     assert "backend='cpp' cannot run: no C++ compiler" in refused.stdout
 
 
+@pytest.mark.slow
 def test_a_failing_compiler_is_quoted(tmp_path):
     compiler = tmp_path / "cxx"
     compiler.write_text("#!/bin/sh\necho 'fatal error: cstdint: No such file' >&2\nexit 1\n")
@@ -83,6 +87,7 @@ NARROWER = ["default", *["avx2"] * (torch.backends.cpu.get_cpu_capability() == "
 
 
 @pytest.mark.parametrize("capability", NARROWER)
+@pytest.mark.slow
 def test_narrower_vectors_and_plain_threads_give_the_same_results(tmp_path, capability):
     compiler = tmp_path / "cxx"
     compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec g++ "$@"\n')

@@ -186,6 +186,7 @@ def test_tuning_is_bounded_kept_on_disk_and_blind_to_the_token_count(monkeypatch
 
 
 @pytest.mark.cold
+@pytest.mark.slow
 def test_all_of_the_above_on_the_oldest_triton():
     others = "not oldest and not tuning"
     done = run(*oldest_triton(), "-m", "pytest", "--cold", "-q", __file__, "-k", others, cwd=ROOT)

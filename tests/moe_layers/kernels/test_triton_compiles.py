@@ -20,7 +20,8 @@ EVERY_TILE = ["all"] if os.environ.get("EVERY_TILE") else []  # `make test-kerne
 TARGETS = [(card, "installed") for card in TENSOR_CORES]
 TARGETS += [(card, OLDEST_TRITON) for card in (TENSOR_CORES if EVERY_TILE else [90])]
 
-pytestmark = pytest.mark.cold  # the fork server has imported its own Triton
+# Cold, because the fork server has imported its own Triton.
+pytestmark = [pytest.mark.slow, pytest.mark.cold]
 on_every_card = pytest.mark.parametrize(("architecture", "triton"), TARGETS)
 on_hopper = pytest.mark.parametrize(
     ("architecture", "triton"), [target for target in TARGETS if target[0] == 90]

@@ -16,6 +16,7 @@ CPU = torch.device("cpu")
 SIZES = "--tokens 33 --model-dim 16 --hidden-dim 8 --experts 4 --top-k 2 --rounds 1"
 
 
+@pytest.mark.slow
 def test_the_layer_beside_the_installed_peers(tmp_path):
     words = f"moe-layers bench layer {SIZES} --json {tmp_path / 'figures.json'}"
     assert "TFLOP/s" in run(*words.split(), env={"CUDA_VISIBLE_DEVICES": ""}).stdout

@@ -12,6 +12,7 @@ from support.commands import refusal
 from support.processes import run
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_that_the_tiny_recipes_can_run():
     found = json.loads(run("sh", "-c", "moe-layers doctor --json --build 2>/dev/null").stdout)
     assert (found["ok"], found["exchange"]["ok"]) == (True, True)

@@ -25,6 +25,7 @@ def mismatches(output):
         pytest.param("megatron_gpt_sparse_tiny", marks=pytest.mark.megatron),
     ],
 )
+@pytest.mark.slow
 def test_verify_passes_on_a_shrunken_cluster_recipe(tmp_path, recipe):
     large = [
         "model.layers=48",
@@ -58,6 +59,7 @@ def test_verify_passes_on_a_shrunken_cluster_recipe(tmp_path, recipe):
     ],
     ids=["a wrong scale", "a missing reduction"],
 )  # fmt: skip
+@pytest.mark.slow
 def test_verify_catches_a_planted_fault(tmp_path, recipe, layout, fault, caught):
     command = ["moe-layers", "verify", recipe, *SMALL, layout, "--steps", "1"]
     result = run(*command, env=with_fault(tmp_path, fault), check=False)
@@ -101,6 +103,7 @@ if os.environ.get('RANK') == '1': router.Router.forward = wrong
         ),
     ],
 )
+@pytest.mark.slow
 def test_ties_that_tip_cause_no_alarm_and_no_second_run(tmp_path, recipe, settings):
     command = ["moe-layers", "verify", recipe, *SMALL, *settings.split(), "--steps=2"]
     output = run(*command, env=with_fault(tmp_path, TIES, everywhere=True)).stdout
@@ -109,6 +112,7 @@ def test_ties_that_tip_cause_no_alarm_and_no_second_run(tmp_path, recipe, settin
     assert "OK: " in output
 
 
+@pytest.mark.slow
 def test_one_wrong_choice_among_many_ties_is_caught(tmp_path):
     command = ["moe-layers", "verify", "fairseq_lm_tiny", *SMALL, "parallel.expert=2", "--steps=1"]
     fault = with_fault(tmp_path, TIES + WRONG_CHOICE, everywhere=True)

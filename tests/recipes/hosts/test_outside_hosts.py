@@ -64,6 +64,7 @@ def test_the_documented_host_trains_evaluates_and_generates(tmp_path, documented
     assert "runs/plain/report.html" in command("report", "runs/plain")
 
 
+@pytest.mark.slow
 def test_the_documented_host_resumes_exactly(tmp_path, documented):
     settings = [*PLAIN, *SMALL, "moe.preset=deepseek_v3", "moe.noise.jitter=0.1"]
     command("train", *settings, "out=whole")
@@ -89,6 +90,7 @@ def test_what_a_host_lacks_is_refused_by_name(tmp_path, documented, words, messa
     assert list(tmp_path.iterdir()) == [documented]
 
 
+@pytest.mark.slow
 def test_a_host_for_version_0_1_trains_evaluates_and_generates(tmp_path, monkeypatch):
     modules = {"bigram_host.py": (FIXTURES / "host_0_1.py").read_text()}
     install(tmp_path / "site", monkeypatch, modules, {"bigram": "bigram_host:BigramHost"})

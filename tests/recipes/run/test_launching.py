@@ -71,6 +71,7 @@ def test_a_cluster_recipe_is_printed_on_a_laptop():
 
 
 @pytest.mark.parametrize(("recipe", "number"), [("fairseq_lm_tiny", signal.SIGINT), MEGATRON])
+@pytest.mark.slow
 def test_a_signal_to_the_whole_group_saves_and_stops(tmp_path, recipe, number):
     words = ["train", recipe, *SMALL, "train.steps=9999", f"out={tmp_path}"]
     status, said = stopped_by(number, [sys.executable, "-m", "moe_recipes", *words], tmp_path)
@@ -80,6 +81,7 @@ def test_a_signal_to_the_whole_group_saves_and_stops(tmp_path, recipe, number):
     assert not (tmp_path / "stop").exists()
 
 
+@pytest.mark.slow
 def test_the_sbatch_script_trains_on_two_nodes_and_saves_before_the_time_limit(
     tmp_path, monkeypatch
 ):

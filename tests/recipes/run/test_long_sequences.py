@@ -20,6 +20,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
         pytest.param("megatron_gpt_sparse_tiny", marks=pytest.mark.megatron),
     ],
 )
+@pytest.mark.slow
 def test_a_step_takes_under_4_gib(tmp_path, recipe):
     settings = "data.sequence_length=32768 attention.block=64 train.steps=1 train.micro_batches=1"
     output = run_python(

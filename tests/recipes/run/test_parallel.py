@@ -13,6 +13,7 @@ SMALL = ["model.dim=16", "moe.hidden_dim=8", "train.device=cpu"]
 
 
 @in_both_hosts
+@pytest.mark.slow
 def test_a_run_moves_from_four_ranks_to_one_process(tmp_path, recipe):
     steered = ["train.steps=12", "moe.preset=deepseek_v3", "moe.routing.balancing_rate=0.02"]
 
@@ -36,6 +37,7 @@ def test_a_run_moves_from_four_ranks_to_one_process(tmp_path, recipe):
         ),
     ],
 )
+@pytest.mark.slow
 def test_when_a_rank_dies_all_stop_and_its_error_comes_last(tmp_path, recipe, death, last_line):
     fault = "import moe_layers.layer as layer\n"
     fault += f"if os.environ['RANK'] == '1': layer.exchange = lambda *_: {death}"

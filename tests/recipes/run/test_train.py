@@ -22,6 +22,7 @@ def metrics(out):
 
 
 @pytest.mark.cold
+@pytest.mark.slow
 def test_the_tiny_recipe_learns_real_text(tmp_path, recipe):
     output = run("moe-layers", "train", recipe, "train.device=cpu", cwd=tmp_path).stdout
     lines = metrics(tmp_path / "runs" / recipe)
@@ -33,7 +34,7 @@ def test_the_tiny_recipe_learns_real_text(tmp_path, recipe):
         assert shown in output
 
 
-@pytest.mark.quick
+@pytest.mark.slow
 def test_stopping_and_resuming_changes_nothing(tmp_path, capsys, recipe):
     text = tmp_path / "mon récit.txt"
     text.write_text("Über allen Gipfeln ist Ruh.\n")
@@ -62,6 +63,7 @@ def test_stopping_and_resuming_changes_nothing(tmp_path, capsys, recipe):
     assert metrics(tmp_path / "in parts") == metrics(tmp_path / "whole")
 
 
+@pytest.mark.quick
 def test_a_dense_model_trains(tmp_path, recipe):
     assert main(["train", recipe, *SMALL, "moe=null", f"out={tmp_path}"]) == 0
     assert len(metrics(tmp_path)) == 6
@@ -79,6 +81,7 @@ def test_an_out_that_is_in_use_is_refused(tmp_path, capsys, recipe):
     assert "in use by another run" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_diverged_run_fails_and_is_not_resumed_from(tmp_path, capsys, recipe):
     settings = [*SMALL, "train.lr=1e20", "train.warmup_steps=0", f"out={tmp_path}"]
     assert main(["train", recipe, *settings]) == 1

@@ -36,6 +36,7 @@ def three_steps(recipe, backend, folder):
 @pytest.mark.parametrize(
     "recipe", [pytest.param(one, marks=[pytest.mark.megatron] * ("gpt" in one)) for one in RECIPES]
 )
+@pytest.mark.slow
 def test_the_third_loss_is_that_of_cpp(tmp_path, recipe):
     usual = (ROOT / "tests/support/site/sitecustomize.py").read_text()
     quicker = "from support import interpreter; interpreter.speed_up()"

@@ -71,11 +71,13 @@ def test_every_patch_has_a_probe(one_rank):
 
 
 @pytest.mark.cold
+@pytest.mark.slow
 def test_every_probe_passes_with_the_patches(tiny, tmp_path):
     probe(tiny, tmp_path, *SYMPTOMS)
 
 
 @pytest.mark.parametrize("name", SYMPTOMS)
+@pytest.mark.slow
 def test_a_probe_fails_without_its_patch(tiny, tmp_path, name):
     if name in NOT_NEEDED:
         pytest.skip("this megatron-core does not have the fault")
@@ -86,12 +88,14 @@ def test_a_probe_fails_without_its_patch(tiny, tmp_path, name):
 
 @needs_training
 @pytest.mark.cold
+@pytest.mark.slow
 def test_megatrons_training_loop_runs_with_the_patches(tmp_path):
     assert "after training is done" in start_up(tmp_path).stdout
 
 
 @needs_training
 @pytest.mark.parametrize("name", START_UP_SYMPTOMS)
+@pytest.mark.slow
 def test_megatrons_training_loop_does_not_start_without_its_patch(tmp_path, name):
     result = start_up(tmp_path, name, check=False)
     assert result.returncode != 0
@@ -127,6 +131,7 @@ torch.cuda.synchronize()
 """
 
 
+@pytest.mark.slow
 def test_other_libraries_keep_the_real_torch(tmp_path):
     """With torch's factories replaced, `from_pretrained` gives Mixtral wrong logits."""
     run_python(BYSTANDER, tmp_path, env=NO_GPU, warm=True)

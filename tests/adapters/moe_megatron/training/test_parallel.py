@@ -171,6 +171,7 @@ def test_with_sparse_attention(ranks, one_rank, tiny, tmp_path, layout):
 
 
 @pytest.mark.parametrize("more", ["", "--bf16", SHARDED_OPTIMIZER])
+@pytest.mark.slow
 def test_a_run_moves_between_layouts_and_keeps_its_attention(ranks, one_rank, tiny, tmp_path, more):
     flags = f"{tiny} {SPEC} {MODEL} {SPARSE} {more}"
     (whole,) = one_rank.train(flags, 6)
