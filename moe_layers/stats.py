@@ -19,7 +19,7 @@ class MoEStats:
         self, route: Route, losses: dict[str, Tensor], backend: str, traffic: Traffic
     ) -> None:
         # Detached, so that keeping statistics does not keep the graph.
-        self._route = route._replace(
+        self._route = route.updated(
             scores=route.scores.detach(),
             probs=route.probs.detach(),
             log_partition=None,

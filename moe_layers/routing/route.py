@@ -1,6 +1,6 @@
 """What the router decided. T tokens, E experts, k choices per token."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -25,6 +25,10 @@ class Route(NamedTuple):
     output_weights: Tensor | None = None  # broadcasts to [T, k]: a factor on each expert's output
     fused_load: Tensor | None = None  # [E] the count of `evidence.choices`, from the fused router
 
+    def updated(self, **fields: Any) -> "Route":
+        """A copy with these fields changed. torch 2.11 cannot compile `_replace`."""
+        return Route(**{**self._asdict(), **fields})
+
     def sum_over_real_tokens(self, per_token: Tensor) -> Tensor:
         return without_padding(per_token, self.padding).sum(0)
 
@@ -32,7 +36,7 @@ class Route(NamedTuple):
         if factor is None:
             return self
         weights = self.output_weights
-        return self._replace(output_weights=factor if weights is None else weights * factor)
+        return self.updated(output_weights=factor if weights is None else weights * factor)
 
 
 def without_padding(per_token: Tensor, padding: Tensor | None) -> Tensor:

@@ -54,7 +54,8 @@ class Router(nn.Module):
             if self.balancing is not None:
                 self.balancing.count(route.demand)
             assert route.evidence is not None
-            route = route._replace(evidence=route.evidence._replace(clean_logits=clean))
+            choices, _, noisy = route.evidence
+            route = route.updated(evidence=LossInputs(choices, clean, noisy))
             return self._weigh_and_drop(route, source, replay)
 
     @property
@@ -168,6 +169,6 @@ class Router(nn.Module):
             weights = weights * config.routing.scale
         rate = config.noise.output_masking
         mask = noise.output_mask(weights, rate, source) if rate else None
-        return route._replace(
+        return route.updated(
             experts=experts, scores=weights, overflow=overflow, output_weights=mask
         )
