@@ -94,7 +94,7 @@ class _Race:
         self.expected, self.device, self._save = expected, device, save
         self.contenders: dict[str, Contender] = {}
         self.repeats: dict[str, int] = {}
-        self.report = heading | {
+        self.report: Report = heading | {
             "torch": torch.__version__,
             "hardware": timing.hardware(device),
             "finished": False,
