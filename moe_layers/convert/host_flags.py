@@ -1,6 +1,7 @@
 """Ask a host's adapter for the command-line flags that build a model. The core knows none."""
 
 import runpy
+from collections.abc import Iterator
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,9 +24,16 @@ def host_flags(weights: Weights) -> list[str]:
     Returns:
         Command-line words. There are none without such an adapter.
     """
-    for entry in entry_points(group="moe_layers.hosts", name=weights.host):
-        package = find_spec(entry.module.partition(".")[0])
-        for folder in (package and package.submodule_search_locations) or ():
-            if (file := Path(folder, _HOOK)).is_file():
-                return list(runpy.run_path(str(file))["model_flags"](weights))
+    for folder in _adapter_folders(weights.host):
+        if (file := Path(folder, _HOOK)).is_file():
+            return list(runpy.run_path(str(file))["model_flags"](weights))
     return []
+
+
+def _adapter_folders(host: str) -> Iterator[str | Path]:
+    for entry in entry_points(group="moe_layers.hosts", name=host):
+        package = find_spec(entry.module.partition(".")[0])
+        yield from (package and package.submodule_search_locations) or ()
+    # A checkout that is not installed has no entry points.
+    adapters = Path(__file__).parents[2].glob("adapters/*")
+    yield from (folder for folder in adapters if folder.name == f"moe_{host}")

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -11,8 +12,11 @@ from support.processes import FIXTURES, run_python
 SCRIPT = """
 import json, sys
 sys.modules.update(dict.fromkeys(["fairseq", "megatron", "moe_recipes", "numpy"]))
+if "bare" in sys.argv:
+    import importlib.metadata, torch
+    importlib.metadata.entry_points = lambda **_: importlib.metadata.EntryPoints()
 from moe_layers import convert_checkpoint, upcycle_checkpoint
-fixtures, out = sys.argv[1:]
+fixtures, out = sys.argv[1:3]
 print(json.dumps([
     upcycle_checkpoint(f"{out}/dense.safetensors", f"{out}/model.safetensors", {"num_experts": 4}),
     convert_checkpoint(f"{out}/model.safetensors", f"{out}/megatron"),
@@ -21,12 +25,13 @@ print(json.dumps([
 """
 
 
-def test_the_core_alone_converts_and_gets_each_adapters_flags(tmp_path):
+@pytest.mark.parametrize("checkout", ["installed", "bare"])
+def test_the_core_alone_converts_and_gets_each_adapters_flags(tmp_path, checkout):
     dense = {f"decoder.layers.0.mlp.linear_fc{n}.weight": torch.ones(8, 8) for n in (1, 2)}
     settings = {"num_layers": 1, "add_bias_linear": False}
     facts = {"format": 1, "host": "megatron", "step": 0, "settings": settings}
     save_file(dense, tmp_path / "dense.safetensors", {"moe_layers": json.dumps(facts)})
-    printed = run_python(SCRIPT, FIXTURES, tmp_path).stdout.splitlines()[-1]
+    printed = run_python(SCRIPT, FIXTURES, tmp_path, checkout).stdout.splitlines()[-1]
     merged, megatron, fairseq = map(" ".join, json.loads(printed))
     assert merged == ""
     assert megatron == (
