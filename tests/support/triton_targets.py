@@ -101,9 +101,8 @@ def spills_in_loops(assembly):
             labels[label[1]] = number
         elif (jump := re.search(r"BRA\b.*(\.L_\w+)", line)) and jump[1] in labels:
             looped.update(range(labels[jump[1]], number))
-    if products := [
-        number for number, line in enumerate(lines) if re.search(r"(HG?|UTCH)MMA", line)
-    ]:
+    products = [number for number, line in enumerate(lines) if re.search("(HG?|UTCH)MMA", line)]
+    if products and looped.isdisjoint(products):
         looped.update(range(products[0], products[-1]))
     assert looped, "found no main loop"
     return sum(bool(re.search(r"\b(STL|LDL)\b", lines[number])) for number in looped)

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -46,11 +47,11 @@ def guarded(monkeypatch):
                 value.data.copy_(copy)
 
     def checking(access, mask_at):
-        def checked(builder, pointers, *rest):
-            addresses = pointers.data[rest[mask_at].data.astype(bool)]
+        def checked(builder, pointers, *rest, **options):
+            addresses = pointers.data[np.asarray(rest[mask_at].data, bool)]
             inside = sum((start <= addresses) & (addresses < end) for start, end in insides)
             assert inside.all(), "an access outside every buffer"
-            return access(builder, pointers, *rest)
+            return access(builder, pointers, *rest, **options)
 
         return checked
 

@@ -13,7 +13,8 @@ def swizzle(program: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.
     """The tile's row and column. Programs that run together form a patch, _BAND tiles high, and
     so find both their rows and their weights in the L2 cache.
     """
-    top, within = program // (_BAND * across) * _BAND, program % (_BAND * across)
+    band = program // (_BAND * across)
+    top, within = band * _BAND, program - band * _BAND * across
     height = tl.minimum(down - top, _BAND)
     return top + within % height, within // height
 
