@@ -1,7 +1,6 @@
 """The environment in which a bare checkout works as if it were installed."""
 
 import os
-import shlex
 import sys
 import tomllib
 from pathlib import Path
@@ -17,7 +16,7 @@ def carried_packages(scratch: Path) -> Path:
 
 
 def environment(scratch: Path) -> dict[str, str]:
-    """Write our command, entry points and fairseq's import hook into `scratch`, an empty folder.
+    """Write the hosts' entry points and fairseq's import hook into `scratch`, an empty folder.
 
     Returns:
         The variables of every step.
@@ -34,9 +33,6 @@ def environment(scratch: Path) -> dict[str, str]:
     # A .pth file is one line of Python among comments.
     hook = ROOT / "adapters/moe_fairseq/compat/moe_layers_fairseq.pth"
     (scratch / "site/sitecustomize.py").write_text(hook.read_text())
-    (script := scratch / "bin/moe-layers").parent.mkdir()
-    script.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m moe_recipes "$@"\n')
-    script.chmod(0o755)
     ours = [scratch / "site", ROOT, ROOT / "adapters", ROOT / "recipes", ROOT / "tools"]
     carried, loopback = carried_packages(scratch), "lo0" if sys.platform == "darwin" else "lo"
     return {
@@ -44,7 +40,7 @@ def environment(scratch: Path) -> dict[str, str]:
         "TRITON_CACHE_DIR": str(Path.home() / ".triton/cache"),
         **{name: value for name, value in os.environ.items() if name not in _DROPPED},
         "PYTHONPATH": _joined(*ours, carried, os.environ.get("PYTHONPATH")),
-        "PATH": _joined(script.parent, carried / "bin", os.environ.get("PATH")),
+        "PATH": _joined(carried / "bin", os.environ.get("PATH")),
         "PYTHONUNBUFFERED": "1",
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,

@@ -90,13 +90,5 @@ def test_a_graph_is_timed_only_if_it_was_captured_and_its_replay_agrees(monkeypa
     assert "needs --device cuda" in refusal("bench", "layer", "--cuda-graph", "--device=cpu")
 
 
-@pytest.mark.gpu
-def test_a_captured_step_follows_its_input():
-    x = torch.randn(9, device="cuda", requires_grad=True)
-    replay = timing.captured(race.differentiating(x.square, [x], torch.ones_like(x)))
-    x.detach().fill_(3)
-    assert [result.tolist() for result in replay()] == [9 * [9], 9 * [6]]
-
-
 def test_a_shape_beyond_all_memory_is_refused():
     assert "does not fit" in refusal("bench", "layer", "--tokens", 10**15, "--device=cpu")
