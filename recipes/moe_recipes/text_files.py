@@ -4,17 +4,17 @@ A file may be compressed. It is UTF-8 unless a byte-order mark says UTF-16 or UT
 ending becomes a line feed.
 """
 
-import bz2
 import codecs
 import contextlib
-import gzip
 import io
 import json
-import lzma
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
+
+from xopen import xopen
 
 from moe_layers.options import ConfigError
 
@@ -23,10 +23,10 @@ _BYTE_ORDER_MARK = "\ufeff"
 # A decoding error would not say where it is. This stands in for the bytes: no valid text holds it.
 _UNDECODABLE, _ON_ERROR = "\udcff", "moe_recipes.mark"
 codecs.register_error(_ON_ERROR, lambda error: (_UNDECODABLE, cast(Any, error).end))
-_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, b"\xfd7zXZ": lzma}
+_ONLY_LOOKS_LIKE_BZIP2 = rb"BZh(?!\d1AY&SY)"  # xopen goes by three letters, which text can have
 _ZERO_BYTE = "holds a zero byte: save the file as plain UTF-8 text"
 # Formats that are refused by name.
-_NOT_TEXT = {b"PAR1\x15": "Parquet", b"PK\x03\x04": "ZIP", b"\x28\xb5\x2f\xfd": "Zstandard"}
+_NOT_TEXT = {b"PAR1\x15": "Parquet", b"PK\x03\x04": "ZIP"}
 
 Progress = Callable[[int], Any]  # is told how many more bytes of a file have been read
 
@@ -56,11 +56,11 @@ def _read(
     path: Path, progress: Progress, read: Callable[[io.TextIOWrapper], list[str]]
 ) -> Iterator[list[str]]:
     """Yield what `read` gives, up to the file's end."""
-    with _explaining_errors(), path.open("rb") as raw:
-        module = next(
-            (one for mark, one in _COMPRESSED.items() if re.match(mark, raw.peek())), None
+    # A descriptor has no name, so xopen goes by the content and not by a suffix.
+    with _explaining_errors(), os.fdopen(os.open(path, os.O_RDONLY), "rb") as raw:
+        content = (
+            raw if re.match(_ONLY_LOOKS_LIKE_BZIP2, raw.peek()) else xopen(raw, "rb", threads=0)
         )
-        content = module.open(raw) if module else raw
         start, line, done = content.read(8), 1, 0
         content.seek(0)
         with io.TextIOWrapper(content, _encoding_of(start), _ON_ERROR) as file:

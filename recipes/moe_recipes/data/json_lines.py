@@ -10,7 +10,7 @@ from moe_layers.options import ConfigError, suggest
 
 def is_json_lines(path: Path) -> bool:
     """Return whether the file's name says JSON Lines, compressed or not."""
-    return bool(re.search(r"\.(jsonl|ndjson|json)(\.(gz|bz2|xz))?$", path.name.lower()))
+    return bool(re.search(r"\.(jsonl|ndjson|json)(\.(gz|bz2|xz|zstd?))?$", path.name.lower()))
 
 
 def json_texts(lines: Iterable[str], key: str) -> Iterator[str]:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
+from xopen import xopen
 
 from moe_recipes.data import samples
 from moe_recipes.data.corpus import Corpus
@@ -52,6 +53,18 @@ def test_compressed_json_lines_are_documents(tmp_path, compressor):
     lines = [json.dumps({"body": TEXT}), "", '{"body": " "}', '\ufeff{"body": "a\\r\\nb"}']
     (path := tmp_path / "a.jsonl.gz").write_bytes(compressor.compress("\r\n".join(lines).encode()))
     assert content(f"data.text={path}", "data.text_key=body") == f"{TEXT}\0a\nb"
+
+
+def test_text_may_begin_like_bzip2(tmp_path):
+    (path := tmp_path / "a.txt").write_text(f"BZh9 {TEXT}")
+    assert content(f"data.text={path}") == f"BZh9 {TEXT}"
+
+
+def test_json_lines_in_zstandard_are_documents_too(tmp_path):
+    with xopen(path := tmp_path / "a.jsonl.zst", "wt", threads=0) as file:
+        file.write(json.dumps({"text": TEXT}) + '\n{"text": "The end."}')
+    assert path.stat().st_size < len(TEXT) / 10
+    assert content(f"data.text={path}") == f"{TEXT}\0The end."
 
 
 def test_folders_globs_and_lists_are_read_in_order(tmp_path):
