@@ -121,7 +121,7 @@ class Losses:
 
 @dataclass(frozen=True)
 class Capacity:
-    """Gives each expert `ceil(factor * top_k * tokens / num_experts)` places per call."""
+    """Limits each expert to `ceil(factor * top_k * tokens / num_experts)` slots per call."""
 
     factor: float = option(1.0, help="drop what exceeds this multiple of an even load", above=0)
     _: KW_ONLY
@@ -130,17 +130,17 @@ class Capacity:
     )
     eval_fraction: float = option(
         0.0,
-        help="or, unless 0, an expert's places in evaluation as a share of the tokens",
+        help="or, unless 0, an expert's slots in evaluation as a share of the tokens",
         at_least=0,
         affects="training",
     )
-    minimum: int = option(1, help="the fewest places that an expert has", at_least=1)
+    minimum: int = option(1, help="the fewest slots that an expert has", at_least=1)
     rounding: str = option(
-        "total", help="round the places in all, or for each choice", choices=("total", "per_choice")
+        "total", help="round the slots in all, or for each choice", choices=("total", "per_choice")
     )
     overflow: str = option(
         "position",
-        help="the order in which choices take their places",
+        help="the order in which choices take their slots",
         choices=("position", "choice", "score", "batch_priority", "random"),
     )
     drop: bool = option(True, help="false lifts the limit, as over a preset")
@@ -261,7 +261,7 @@ class MoEConfig:
     def from_preset(
         name: str, model_dim: int, hidden_dim: int, num_experts: int, **options: Any
     ) -> "MoEConfig":
-        """A peer's routing, with `options` over it.
+        """The routing of a known model or library, with `options` over it.
 
         Args:
             name: The preset, such as `mixtral` or `deepseek_v3`.

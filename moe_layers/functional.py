@@ -40,8 +40,8 @@ def experts(
 ) -> Tensor:
     """For each token, the sum over its choices of `score * expert(token)`.
 
-    Every floating-point argument gets a gradient. Results are deterministic, and nothing is read
-    back from the device.
+    Every floating-point argument gets a gradient. Results are deterministic on one back end
+    and device. The `triton` back end reads nothing back from the device.
 
     Args:
         x: [T, D] tokens.
@@ -70,6 +70,8 @@ def experts(
         BackendError: The back end that was named cannot run.
     """
     _check_options(activation, backend, dtype, dropout)
+    if max_rows is not None and (not isinstance(max_rows, int) or max_rows < 0):
+        raise ConfigError(f"max_rows={max_rows!r} is not allowed: use a whole number, or None")
     weights = {"w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
     _check_tensors(x, experts, scores, weights, may_mix=dtype is not None)
     _check_shapes(x, experts, scores, weights, activation)

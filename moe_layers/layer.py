@@ -1,6 +1,6 @@
 """The layer: route, run the chosen experts, combine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -129,68 +129,34 @@ class MoE(nn.Module):
         Returns:
             A `MoEOutput`, whose `hidden` is shaped like `x`.
         """
+        call = self.start(x, padding_mask, experts=experts)
+        return call.finish(run_stages(call.chunks, call.run_experts))
+
+    def start(
+        self, x: Tensor, padding_mask: Tensor | None = None, *, experts: Tensor | None = None
+    ) -> "MoECall":
+        """Do what `forward` does up to the dispatch, for a host that schedules the stages itself.
+
+        Hooks on this module do not run, so its weights must be gathered already.
+
+        Args:
+            x: As for `forward`.
+            padding_mask: As for `forward`.
+            experts: As for `forward`.
+
+        Returns:
+            The call, with its tokens routed and its chunks ready to dispatch.
+        """
         self._check_input(x, padding_mask)
         tokens = x.reshape(-1, self.config.model_dim).contiguous()
         padding = None if padding_mask is None else padding_mask.reshape(-1)
         replay = () if experts is None else (self._checked_choices(experts, x),)
         route = self.router(tokens, padding, *replay)
-        dtype, traffic = compute_dtype(x), Traffic(x.device)
-        if self.shared is None:
-            hidden = self._routed(tokens, route, dtype, traffic)
-        else:
-            common, routed_share = self.shared(tokens, padding, dtype)
-            hidden = self._routed(tokens, route.weighted(routed_share), dtype, traffic) + common
-        losses = router_losses(self.router, route, x.shape[:-1])
-        aux_loss = weighted_sum(losses, self.config.losses)
-        stats = MoEStats(route, losses, self.experts.backend(dtype), traffic)
-        balance, z = losses["balance"], losses["z"] if "z" in losses else aux_loss.new_zeros(())
-        # On a view, a caller's `+=` would drop the hooks that FSDP puts on our output.
-        shaped = Tensor.view if exporting() else torch.ops.aten._unsafe_view.default
-        return MoEOutput(shaped(hidden, x.shape), aux_loss, stats, balance, z, route)
-
-    def _routed(self, x: Tensor, route: Route, dtype: torch.dtype, traffic: Traffic) -> Tensor:
         if self.groups.shares_tokens and not self._tokens_checked:
-            sums = route.sum_over_real_tokens(x.detach().abs().float())
+            sums = route.sum_over_real_tokens(tokens.detach().abs().float())
             check_same_tokens(sums, self.groups.tensor)
             self._tokens_checked = True
-        experts, scores, more = route.experts, route.scores, route.output_weights
-        if self.config.routing.weigh == "output":
-            weights = scores if more is None else scores * more
-            return self._run_experts(x, experts, weights, dtype, traffic)
-        # To the kernels, each choice is then a token of its own with a single choice.
-        inputs = (without_padding(x, route.padding)[:, None] * scores[..., None]).to(dtype)
-        weights = torch.ones_like(scores) if more is None else more.expand_as(scores)
-        outputs = self._run_experts(
-            inputs.flatten(0, 1), experts.reshape(-1, 1), weights.reshape(-1, 1), dtype, traffic
-        )
-        return outputs.view(inputs.shape).sum(1, dtype=dtype)
-
-    def _run_experts(
-        self, x: Tensor, experts: Tensor, scores: Tensor, dtype: torch.dtype, traffic: Traffic
-    ) -> Tensor:
-        groups = self.groups
-        if groups.splits_experts:
-            if exporting():
-                raise ConfigError(
-                    "a layer whose experts are split over ranks cannot be exported: "
-                    "load its checkpoint into one that has no groups"
-                )
-            x = x.to(dtype)  # what travels is in the compute dtype
-        if groups.shares_tokens:
-            x, scores = SumGradients.apply(groups.tensor, x, scores)
-        chunks = self.dispatcher.prepare(x, experts, scores, traffic)
-        shared = SharedGradients() if len(chunks) > 1 else None
-
-        def run_experts(received: Received) -> Tensor:
-            output: Tensor = self.experts(*received, dtype=dtype, shared=shared)
-            return output
-
-        hidden = run_stages(chunks, run_experts)
-        if groups.shares_tokens:
-            with traffic.timing():
-                hidden = SumOutputs.apply(hidden, groups.tensor)
-            traffic.bytes_sent += hidden.nbytes
-        return hidden
+        return MoECall(self, tokens, route, x.shape)
 
     def _check_input(self, x: Tensor, padding_mask: Tensor | None) -> None:
         weight, width = self.experts.w_in, self.config.model_dim
@@ -257,3 +223,81 @@ class MoE(nn.Module):
     def extra_repr(self) -> str:
         shown = ("model_dim", "hidden_dim", "num_experts", "top_k", "activation", "backend")
         return ", ".join(f"{name}={getattr(self.config, name)}" for name in shown)
+
+
+class MoECall:
+    """One call of a `MoE` between its stages. `MoE.start` makes it.
+
+    Take each chunk through its stages, with `run_experts` between its dispatch and its combine,
+    and then call `finish`. Stages of other calls may run in between, in one order on all ranks.
+
+    Attributes:
+        chunks: The dispatcher's `Chunk`s, which cover the tokens in order.
+    """
+
+    def __init__(self, layer: MoE, tokens: Tensor, route: Route, shape: Sequence[int]) -> None:
+        self._layer, self._route, self._shape = layer, route, shape
+        self._dtype, self._traffic = compute_dtype(tokens), Traffic(tokens.device)
+        self._of_shared_expert = None
+        if layer.shared is not None:
+            self._of_shared_expert, routed_share = layer.shared(tokens, route.padding, self._dtype)
+            route = route.weighted(routed_share)
+        x, experts, scores = self._experts_inputs(tokens, route)
+        if layer.groups.splits_experts:
+            if exporting():
+                raise ConfigError(
+                    "a layer whose experts are split over ranks cannot be exported: "
+                    "load its checkpoint into one that has no groups"
+                )
+            x = x.to(self._dtype)  # what travels is in the compute dtype
+        if layer.groups.shares_tokens:
+            x, scores = SumGradients.apply(layer.groups.tensor, x, scores)
+        self.chunks = layer.dispatcher.prepare(x, experts, scores, self._traffic)
+        self._gradients = SharedGradients() if len(self.chunks) > 1 else None
+
+    def _experts_inputs(self, x: Tensor, route: Route) -> tuple[Tensor, Tensor, Tensor]:
+        experts, scores, more = route.experts, route.scores, route.output_weights
+        if self._layer.config.routing.weigh == "output":
+            return x, experts, scores if more is None else scores * more
+        # To the kernels, each choice is then a token of its own with a single choice.
+        inputs = (without_padding(x, route.padding)[:, None] * scores[..., None]).to(self._dtype)
+        weights = torch.ones_like(scores) if more is None else more.expand_as(scores)
+        return inputs.flatten(0, 1), experts.reshape(-1, 1), weights.reshape(-1, 1)
+
+    def run_experts(self, received: Received) -> Tensor:
+        """Run this rank's experts.
+
+        Args:
+            received: What a chunk's `finish_dispatch` returned.
+
+        Returns:
+            [N, model_dim], for that chunk's `start_combine`.
+        """
+        output: Tensor = self._layer.experts(*received, dtype=self._dtype, shared=self._gradients)
+        return output
+
+    def finish(self, combined: Tensor) -> MoEOutput:
+        """Sum over tensor ranks, add the shared expert, and work out the losses.
+
+        Args:
+            combined: The results of the chunks' `finish_combine`, concatenated in order.
+
+        Returns:
+            What `MoE.forward` returns.
+        """
+        layer, route, hidden = self._layer, self._route, combined
+        if layer.groups.shares_tokens:
+            with self._traffic.timing():
+                hidden = SumOutputs.apply(hidden, layer.groups.tensor)
+            self._traffic.bytes_sent += hidden.nbytes
+        if layer.config.routing.weigh == "input":
+            hidden = hidden.view(*route.scores.shape, self._shape[-1]).sum(1, dtype=self._dtype)
+        if self._of_shared_expert is not None:
+            hidden = hidden + self._of_shared_expert
+        losses = router_losses(layer.router, route, self._shape[:-1])
+        aux_loss = weighted_sum(losses, layer.config.losses)
+        stats = MoEStats(route, losses, layer.experts.backend(self._dtype), self._traffic)
+        balance, z = losses["balance"], losses["z"] if "z" in losses else aux_loss.new_zeros(())
+        # On a view, a caller's `+=` would drop the hooks that FSDP puts on our output.
+        shaped = Tensor.view if exporting() else torch.ops.aten._unsafe_view.default
+        return MoEOutput(shaped(hidden, self._shape), aux_loss, stats, balance, z, route)

@@ -15,11 +15,28 @@ MODULES = (
     "moe_layers.convert",
     "moe_recipes.hosts",
 )
-# Public as the type of what a public call returns.
-RETURNED = {"moe_layers": ("moe_layers.stats.MoEStats",)}
+# Names outside a package's `__all__` that public calls return, or that an outside host needs.
+MORE = {
+    "moe_layers": (
+        "moe_layers.layer.MoECall",
+        "moe_layers.stats.MoEStats",
+        "moe_layers.routing.route.Route",
+        "moe_layers.kernels.ops.accumulation.Accumulator",
+        "moe_layers.kernels.ops.accumulation.Buffer",
+    ),
+    "moe_recipes.hosts": (
+        "moe_recipes.recipe.building.from_json",
+        "moe_recipes.recipe.building.to_json",
+        "moe_recipes.recipe.conflicts.require_defaults",
+        "moe_layers.monitoring.step_log.StepLog",
+        "moe_layers.monitoring.stop_file.stop_requested",
+        "moe_layers.monitoring.gradient_dump.save_pieces",
+        "moe_layers.monitoring.route_replay.RouteReplay",
+    ),
+}
 HEADER = """# API reference
 
-Every public Python name, from its docstring. `make reference` writes this page. The plugins are
+The public Python names, from their docstrings. `make reference` writes this page. The plugins are
 described under [fairseq](fairseq.md) and [Megatron](megatron.md), and the command under
 [recipes](recipes.md).
 """
@@ -28,9 +45,9 @@ described under [fairseq](fairseq.md) and [Megatron](megatron.md), and the comma
 def public_names(module_name: str) -> dict[str, Any]:
     module = importlib.import_module(module_name)
     found = {name: getattr(module, name) for name in module.__all__}
-    for path in RETURNED.get(module_name, ()):
+    for path in MORE.get(module_name, ()):
         home, name = path.rsplit(".", 1)
-        found[name] = getattr(importlib.import_module(home), name)
+        found[path] = getattr(importlib.import_module(home), name)
     return {name: one for name, one in found.items() if not inspect.ismodule(one)}
 
 
@@ -90,7 +107,7 @@ def _options(cls: type) -> Iterator[str]:
 
 def _entry(name: str, target: Any) -> Iterator[str]:
     yield f"### {name}"
-    yield f"`{_call(name, target)}`"
+    yield f"`{_call(name.rpartition('.')[2], target)}`"
     yield _markdown(inspect.getdoc(target) or "")
     if isinstance(target, type):
         yield "\n".join(_options(target))

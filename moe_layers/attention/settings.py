@@ -76,6 +76,7 @@ AttentionSettings: Any = dataclasses.make_dataclass(
     kw_only=True,
 )
 OPTIONS = options_of(AttentionSettings)
+# Our own options' flags, which are the same in every host.
 FLAGS = {
     path: "--sparse-attention" + ("" if path == "mode" else f"-{declared.flag}")
     for path, declared in OPTIONS.items()

@@ -41,13 +41,13 @@ def shape_of(box: Box) -> tuple[int, ...]:
 
 @dataclass(frozen=True, eq=False)
 class LazyTensor:
-    """A tensor's shape and dtype, and a way to get any box of its values.
+    """A tensor's shape and dtype, and a way to get any slice of its values.
 
     Attributes:
         shape: that of the whole tensor.
         dtype: its dtype.
-        fetch: given a box that is not empty, returns its values on the CPU. They may be a view of
-            the source, and must not be changed.
+        fetch: given a slice for each dimension, none empty, returns those values on the CPU. They
+            may be a view of the source, and must not be changed.
     """
 
     shape: tuple[int, ...]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from importlib.metadata import EntryPoint, entry_points
 
 from moe_layers.convert.formats.deepspeed import DeepSpeedFormat
@@ -58,14 +59,16 @@ def _instance(format_class: type[Format]) -> Format:
 
 
 @functools.cache
-def _installed(entry: EntryPoint) -> Format:
+def _installed(entry: EntryPoint) -> Format | None:
     try:
         return _instance(entry.load())
     except Exception as error:  # another package's code can raise anything
-        raise ConfigError(
-            f"the format {entry.name} = {entry.value} could not be loaded ({error}): "
-            "repair or uninstall its package"
-        ) from error
+        warnings.warn(  # and no error, which would take all other formats down with it
+            f"moe-layers: the format {entry.name} = {entry.value} could not be loaded ({error}): "
+            "repair or uninstall its package",
+            stacklevel=1,
+        )
+        return None
 
 
 def formats() -> dict[str, Format]:
@@ -74,7 +77,7 @@ def formats() -> dict[str, Format]:
     Returns:
         The formats by name, in the order in which they are asked to recognise a path.
     """
-    installed = [_installed(entry) for entry in entry_points(group=_GROUP)]
+    installed = filter(None, map(_installed, entry_points(group=_GROUP)))
     return {format.name: format for format in (*installed, *_registered.values(), *_BUILT_IN)}
 
 

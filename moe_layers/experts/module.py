@@ -74,7 +74,7 @@ class Experts(ShardedModule):
         if exporting():
             return "torch"
         config, weight = self.config, self.w_in
-        hosted = self.host_accumulator and self.host_accumulator(weight)
+        hosted = None if torch.compiler.is_compiling() else self._hosts_accumulator(weight)
         of_chunks = weight.dtype if config.exchange.chunks > 1 else None
         variant = Variant(
             config.model_dim, config.hidden_dim // self.shard.tensor_size, len(self.shard.experts),
@@ -113,6 +113,9 @@ class Experts(ShardedModule):
             max_rows=max_rows, accumulators=(into_w_in, into_w_out),
         )  # fmt: skip
 
+    def _hosts_accumulator(self, weight: Tensor) -> Accumulator | None:
+        return self.host_accumulator(weight) if self.host_accumulator else None
+
     def _accumulating(
         self, weight: Tensor, shared: SharedGradients | None
     ) -> tuple[Tensor, Accumulator | None]:
@@ -123,7 +126,7 @@ class Experts(ShardedModule):
         if shared is not None and weight in shared:
             return shared[weight]
         scaled = self._scaled(weight)
-        accumulator = self.host_accumulator(scaled) if self.host_accumulator else None
+        accumulator = self._hosts_accumulator(scaled)
         if accumulator is None and shared is None:
             return scaled, None
         accumulator = accumulator or Accumulator(scaled)

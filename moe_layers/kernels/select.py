@@ -110,7 +110,8 @@ def _compare(
 ) -> None:
     checking.set(True)
     # No autograd here: a surrounding activation checkpoint would count what the trial saved.
-    with torch.no_grad(), no_autocast(device):
+    # A caller's `torch.func` transform would hide the storage, and so condemn the back end.
+    with torch.no_grad(), no_autocast(device), torch._C._DisableFuncTorch():
         for found, expected in zip(trial(module), trial(reference), strict=True):
             error = (found.float() - expected.float()).norm()
             scale = expected.float().norm()

@@ -36,7 +36,14 @@ class Piece(NamedTuple):
 
 
 def save_pieces(folder: Path, step: int, rank: int, pieces: list[Piece]) -> None:
-    """Store all that this rank holds of the gradients of `step`, reduced but not yet clipped."""
+    """Store this rank's gradients, reduced but not yet clipped, for `moe-layers verify`.
+
+    Args:
+        folder: the folder of the gradient dump.
+        step: from 1.
+        rank: this rank's number among all.
+        pieces: each gradient, with its place in the whole tensor.
+    """
     plain = [
         (name, [*shape], [(part.start, part.stop) for part in place], values.cpu().clone())
         for name, shape, place, values in pieces

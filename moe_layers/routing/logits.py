@@ -34,16 +34,25 @@ def _has_fp32_output(device: torch.device) -> bool:
     return device.type == "meta"
 
 
+def bf16_pieces(weight: Tensor) -> Tensor:
+    """[3E, D]: three bf16 matrices whose sum is exactly the fp32 `weight`."""
+
+    def leading(values: Tensor) -> Tensor:
+        """By a mask: Inductor would drop a cast to bf16 and back, and with it both other pieces."""
+        return (values.view(torch.int32) & -0x10000).view(torch.float32)
+
+    rest = weight - (high := leading(weight))
+    return torch.cat([high, middle := leading(rest), rest - middle]).bfloat16()
+
+
 def _product(x: Tensor, weight: Tensor, padding: Tensor | None) -> Tensor:
     dtype = at_least_fp32(x.dtype)
     if not _uses_tensor_cores(x, weight):
         logits = x.to(dtype) @ weight.to(dtype).T
     elif weight.dtype == x.dtype:
         logits = torch.mm(x, weight.T, out_dtype=dtype)
-    else:  # under autocast; three bf16 numbers hold an fp32 one exactly
-        high = weight.bfloat16()
-        middle = (weight - high).bfloat16()
-        pieces = torch.cat([high, middle, (weight - high - middle).bfloat16()])
+    else:  # under autocast
+        pieces = bf16_pieces(weight)
         logits = torch.mm(x, pieces.T, out_dtype=dtype).unflatten(1, (3, -1)).sum(1)
     return without_padding(logits, padding)
 

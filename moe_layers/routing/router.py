@@ -20,6 +20,8 @@ from moe_layers.routing.route import LossInputs, Route
 
 
 class Router(nn.Module):
+    """Scores all experts for each token, takes the top k, and applies the capacity."""
+
     def __init__(self, config: MoEConfig, groups: Groups, **factory: Any) -> None:
         super().__init__()
         self.config, self.groups = config, groups

@@ -1,7 +1,8 @@
 """Open recipes and corpora as text, and name the line at which a file is not text.
 
 A file may be compressed. It is UTF-8 unless a byte-order mark says UTF-16 or UTF-32, and every line
-ending becomes a line feed.
+ending becomes a line feed. xopen, `json.detect_encoding` and `TextIOWrapper` do that work. The
+signatures here only name a file that is refused, and keep xopen off text that it would refuse.
 """
 
 import codecs

@@ -113,6 +113,7 @@ def test_the_layer_is_built_on_it(monkeypatch):
         ({"w_out": torch.ones(4, 10, 12)}, ValueError, r"it must be \[experts, 12, hidden_dim\]"),
         ({"activation": "relu"}, ValueError, r"w_in .* it must be \[4, 10, 12\], for relu"),
         ({"b_out": torch.ones(12)}, ValueError, r"b_out has shape \[12\]: it must be \[4, 12\]"),
+        ({"max_rows": 2.5}, ConfigError, "max_rows=2.5 is not allowed"),
         ({"max_rows": 3}, RuntimeError, "more choices than max_rows"),
     ],
 )

@@ -1,13 +1,14 @@
 """What the ranks run to try dispatchers."""
 
+import dataclasses
 import re
 
 import torch
 
 from moe_layers import Exchange, Groups, MoEConfig, sync_gradients
-from moe_layers.parallel.dispatch import Traffic
 from support.oracle import make_layer
 from support.processes import ROOT
+from support.routings import DETERMINISTIC
 
 CONFIG = MoEConfig(12, 8, 4, bias=True, exchange=Exchange(chunks=2))
 
@@ -20,17 +21,27 @@ def all_gather_of_the_docs():
 
 def by_stages(layer, batches):
     """As a host would, with two microbatches in flight together."""
-    routes = [layer.router(x) for x in batches]
-    chunks = [
-        layer.dispatcher.prepare(x, route.experts, route.scores, Traffic(x.device))
-        for x, route in zip(batches, routes, strict=True)
-    ]
-    interleaved = [chunk for pair in zip(*chunks, strict=True) for chunk in pair]
-    for chunk in interleaved:
+    calls = [layer.start(x) for x in batches]
+    chunks = [(call, chunk) for call in calls for chunk in call.chunks]
+    for _, chunk in chunks:
         chunk.start_dispatch()
-    for chunk in interleaved:
-        chunk.start_combine(layer.experts(*chunk.finish_dispatch(), dtype=torch.float32))
-    return torch.stack([torch.cat([chunk.finish_combine() for chunk in own]) for own in chunks])
+    for call, chunk in chunks:
+        chunk.start_combine(call.run_experts(chunk.finish_dispatch()))
+    return [call.finish(torch.cat([one.finish_combine() for one in call.chunks])) for call in calls]
+
+
+def staged_and_whole(name, expert, tensor):
+    groups, found = Groups.create(expert, tensor), []
+    config = dataclasses.replace(DETERMINISTIC[name], exchange=CONFIG.exchange)
+    for run in (by_stages, lambda layer, batches: [*map(layer, batches)]):
+        torch.manual_seed(0)
+        layer = make_layer(config, groups)
+        x = torch.randn(2, 2, 9, 12)[groups.data_rank].requires_grad_()
+        outputs = run(layer, x)
+        sum(out.hidden.square().sum() + out.aux_loss for out in outputs).backward()
+        gradients = {name: weight.grad for name, weight in layer.named_parameters()}
+        found.append({"y": outputs[1].hidden.detach(), "x": x.grad} | gradients)
+    return found
 
 
 def results(way=None):
@@ -41,7 +52,8 @@ def results(way=None):
     layer = make_layer(CONFIG, groups, dispatcher=dispatcher)
     x = torch.randn(2, 2, 9, 12)
     x = (x[groups.data_rank] if way else x).requires_grad_()
-    y = by_stages(layer, x) if way == "by stages" else layer(x).hidden
+    outputs = by_stages(layer, x) if way == "by stages" else map(layer, x)
+    y = torch.stack([out.hidden for out in outputs])
     (y.square().sum() / (1 if way else 2)).backward()
     sync_gradients(layer, groups)
     gradients = {name: weight.grad for name, weight in layer.named_parameters()}

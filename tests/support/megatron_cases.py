@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import io
+import itertools
 import os
 import re
 import shlex
@@ -300,7 +301,19 @@ def with_and_without_fusion(flags):
         for _ in range(2):
             run.backward()
         results.append({name: weight.main_grad.clone() for name, weight in named.items()})
-        assert {weight.grad_added_to_main_grad for weight in matrices} == {fused}
+    return results
+
+
+def with_compiled_microbatches(flags):
+    """The gradients of an eager step, and of one whose every other microbatch runs compiled."""
+    run, results = start(f"{flags} {SPEC}"), []
+    moe = run.moe_layers[0].moe
+    compiled = torch.compile(moe.forward, backend="aot_eager", fullgraph=True)
+    for ways in ([moe.forward], [moe.forward, compiled]):
+        turns, run.step = itertools.cycle(ways), 0
+        moe.forward = lambda *arguments, turns=turns: next(turns)(*arguments)
+        run.backward()
+        results.append({name: one.main_grad.clone() for name, one in moe.named_parameters()})
     return results
 
 

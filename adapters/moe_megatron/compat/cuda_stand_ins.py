@@ -70,7 +70,8 @@ def cuda_device() -> None:
     change(TORCH, accelerator=overlay(torch.accelerator, memory=memory))
     to = _on_cpu(torch.Tensor.to)
     _replace_for_everyone(torch.Tensor, cuda=_itself, pin_memory=_itself, to=to)
-    _replace_for_everyone(torch.cuda, current_device=lambda: "cpu", set_device=_nothing)
+    # A function of its own: torch.compile refuses one that stands under two of torch's names.
+    _replace_for_everyone(torch.cuda, current_device=lambda: "cpu", set_device=lambda device: None)
 
 
 @PATCHES.permanent()

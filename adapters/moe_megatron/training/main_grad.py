@@ -23,7 +23,11 @@ class _MainGrad(Accumulator):
         # Megatron's hook, which starts an overlapped reduction, insists on a gradient. The flag
         # makes it drop this one unread, unless the weight has other gradients to add as well.
         self.weight.grad_added_to_main_grad = True
-        is_read = getattr(self.weight, "zero_out_wgrad", False)
+        # The next microbatch may run compiled, and then its gradient must not be dropped.
+        torch.autograd.Variable._execution_engine.queue_callback(
+            lambda: setattr(self.weight, "grad_added_to_main_grad", False)
+        )
+        is_read = getattr(self.weight, "zero_out_wgrad", False) or torch.is_anomaly_enabled()
         return (torch.zeros_like if is_read else torch.empty_like)(self.weight)
 
 

@@ -10,13 +10,18 @@ from torch import Tensor
 
 
 class Buffer(NamedTuple):
-    """Where a kernel puts a weight's gradient."""
+    """Where a kernel puts a weight's gradient.
 
-    tensor: Tensor  # shaped like the weight, in fp32 or a half dtype
-    add: bool  # or overwrite
+    Attributes:
+        tensor: Contiguous and shaped like the weight, in fp32 or a half dtype.
+        add: Whether to add to it, or to overwrite it.
+    """
+
+    tensor: Tensor
+    add: bool
 
     def put(self, gradient: Tensor) -> Tensor:
-        """For a back end that has the gradient elsewhere."""
+        """Add or copy in a `gradient` that was computed elsewhere, and return the buffer."""
         return self.tensor.add_(gradient) if self.add else self.tensor.copy_(gradient)
 
 

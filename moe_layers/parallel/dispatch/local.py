@@ -9,6 +9,8 @@ from moe_layers.parallel.dispatch.traffic import Traffic
 
 
 class Local:
+    """A `Dispatcher` whose one chunk hands the tokens straight to this rank's experts."""
+
     def prepare(
         self, x: Tensor, experts: Tensor, scores: Tensor, traffic: Traffic
     ) -> Sequence[Chunk]:

@@ -14,7 +14,7 @@ class Received(NamedTuple):
 
     Attributes:
         x: [N, D].
-        experts: [N, k], counted from this rank's first. A number that is not one of its is skipped.
+        experts: [N, k], counted from this rank's first expert. Other ranks' experts are skipped.
         scores: [N, k].
         max_rows: A bound on the choices that are not skipped, if one is known. It saves memory.
     """

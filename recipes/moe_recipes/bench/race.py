@@ -70,7 +70,8 @@ def check_agreement(name: str, found: list[Tensor], expected: list[Tensor]) -> N
 
     Ours must agree in every row of every result. A peer has other parameters, and may route in
     half precision and so send some tokens elsewhere: nine rows in ten of its output and of its
-    input's gradient must agree, and all be finite.
+    input's gradient must agree, and all be finite. Of few rows in half precision, up to three may
+    differ, since so many can by chance.
     """
     exact = expected[0].dtype == torch.float32
     if name.removesuffix(IN_GRAPH) == OURS:
@@ -79,7 +80,9 @@ def check_agreement(name: str, found: list[Tensor], expected: list[Tensor]) -> N
         pairs, share, allowed = zip(found[:2], expected, strict=False), 0.9, 1e-4 if exact else 0.1
     for number, (one, other) in enumerate(pairs):
         errors = _row_errors(one, other, expected[0]).sort().values
-        error = errors[math.ceil(share * len(errors)) - 1] if one.isfinite().all() else math.inf
+        by_chance = 0 if exact or share == 1 else min(3, len(errors) // 4)
+        agreeing = min(math.ceil(share * len(errors)), len(errors) - by_chance)
+        error = errors[agreeing - 1] if one.isfinite().all() else math.inf
         if error > allowed:
             what = f"gradient {number}" if number else "its output"
             raise ConfigError(

@@ -9,7 +9,7 @@ from moe_recipes.recipe.schema import Recipe
 
 
 def attention_flags(recipe: Recipe) -> dict[str, str]:
-    """Return the `--sparse-attention` flags with their values. They are the same in every host."""
+    """Return the `--sparse-attention` flags of `recipe`, which are the same in every host."""
     values = flatten(recipe.attention) if recipe.attention else {}
     return {FLAGS[path]: as_text(value) for path, value in values.items() if value is not None}
 
@@ -20,7 +20,7 @@ def word_for(path: Path) -> str:
 
 
 def words(settings: dict[str, Any]) -> list[str]:
-    """Return flags and values as words. True is a bare switch; False and None are left out."""
+    """Return `settings` as command-line words. True is a switch; False and None are left out."""
     found = []
     for flag, value in settings.items():
         if value is True:

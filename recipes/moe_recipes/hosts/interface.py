@@ -16,49 +16,83 @@ if TYPE_CHECKING:
 
 
 class LanguageModel(NamedTuple):
-    """A trained language model, as `eval`, `generate` and `export` use it."""
+    """A trained language model, as `eval`, `generate` and `export` use it.
 
-    module: Any  # fp32, in evaluation mode: tokens [batch, length] -> [batch, length, vocab_size]
+    Attributes:
+        module: fp32, in evaluation mode: tokens [batch, length] -> [batch, length, vocab_size].
+        vocab_size: the number of logits.
+        max_length: the most tokens that it takes at once.
+        traceable: The context in which `torch.export` can trace the module.
+        symbols: the host's dictionary, if it numbers tokens its own way.
+    """
+
+    module: Any
     vocab_size: int
     max_length: int
-    # The context in which `torch.export` can trace the module.
     traceable: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    symbols: Sequence[str] | None = None  # the host's dictionary, if it numbers tokens its own way
+    symbols: Sequence[str] | None = None
 
 
 class Scored(NamedTuple):
-    """A model's result on the held-out data."""
+    """A model's result on the held-out data.
 
-    loss: float  # cross-entropy in nats, summed over the tokens
+    Attributes:
+        loss: cross-entropy in nats, summed over the tokens.
+        tokens: how many were scored.
+        translations: pairs of hypothesis and reference.
+    """
+
+    loss: float
     tokens: int
-    translations: Sequence[tuple[list[int], list[int]]] = ()  # (hypothesis, reference)
+    translations: Sequence[tuple[list[int], list[int]]] = ()
 
 
 class Translator(NamedTuple):
-    """A trained translation model. Its tokens are indices into the two dictionaries."""
+    """A trained translation model. Its tokens are indices into the two dictionaries.
+
+    Attributes:
+        source_symbols: the source's dictionary.
+        symbols: the target's dictionary.
+        translate: from a source's tokens to a translation's.
+        score: scores the held-out pairs; the host's output goes in the folder that it is given.
+    """
 
     source_symbols: Sequence[str]
     symbols: Sequence[str]
     translate: Callable[[list[int]], list[int]]
-    score: Callable[[Path], Scored]  # on the held-out pairs; the host's output goes in the folder
+    score: Callable[[Path], Scored]
 
 
 class Weight(NamedTuple):
-    """One parameter tensor, and which ranks hold it."""
+    """One parameter tensor, and which ranks hold it.
 
-    size: int  # elements
-    layer: int | None  # from 0; None outside the layers
-    split_by: str | None  # "expert", "tensor", or None if each rank of its stage has all of it
-    last_stage: bool = False  # outside the layers: whether it is on the last pipeline stage
-    tied: bool = False  # whether the last pipeline stage has a copy
+    Attributes:
+        size: its number of elements.
+        layer: from 0; None outside the layers.
+        split_by: "expert", "tensor", or None if each rank of its stage has all of it.
+        last_stage: outside the layers: whether it is on the last pipeline stage.
+        tied: whether the last pipeline stage has a copy.
+    """
+
+    size: int
+    layer: int | None
+    split_by: str | None
+    last_stage: bool = False
+    tied: bool = False
 
 
 class Footprint(NamedTuple):
-    """Bytes for each parameter."""
+    """Bytes for each parameter.
 
-    always: int  # the weight and its gradient
-    optimizer: int  # the optimizer's state, which `train.shard_optimizer` shards
-    reduced: int  # the gradient as it is all-reduced
+    Attributes:
+        always: the weight and its gradient.
+        optimizer: the optimizer's state, which `train.shard_optimizer` shards.
+        reduced: the gradient as it is all-reduced.
+    """
+
+    always: int
+    optimizer: int
+    reduced: int
 
 
 class Host(ABC):
@@ -99,7 +133,7 @@ class Host(ABC):
         """
 
     def vocab_size(self, recipe: Recipe, corpus: Corpus) -> int:
-        """Return the number of rows of the embedding."""
+        """Return the number of rows of the embedding, for this `recipe` and its `corpus`."""
         return rows_for(recipe, corpus)
 
     @abstractmethod
@@ -114,16 +148,22 @@ class Host(ABC):
         """
 
     def write_pairs(self, pairs: Iterable[Pair], prefix: Path, vocab_size: int) -> None:
-        """Like `write_text`, for translation: each pair holds a source's and a target's tokens."""
+        """Store one split of a translation corpus.
+
+        Args:
+            pairs: each holds a source's and a target's tokens.
+            prefix: as for `write_text`.
+            vocab_size: as for `write_text`.
+        """
         raise self._lacks("cannot translate", "write_pairs")
 
     def binarized_files(self, recipe: Recipe) -> list[Path]:
-        """Return the files of `data.binarized`. Raise `ConfigError` if one is missing."""
+        """Return the files of `recipe.data.binarized`. Raise `ConfigError` if one is missing."""
         raise self._lacks("cannot read data.binarized", "binarized_files")
 
     @abstractmethod
     def saved_step(self, recipe: Recipe) -> int:
-        """Return the step of the checkpoint that the run would resume from, or 0."""
+        """Return the step of the checkpoint that the run of `recipe` would resume from, or 0."""
 
     @abstractmethod
     def command(self, recipe: Recipe, device: str, vocab_size: int) -> list[str]:
@@ -142,7 +182,7 @@ class Host(ABC):
     # eval, generate and export
 
     def latest_checkpoint(self, recipe: Recipe) -> Path:
-        """Return the run's newest checkpoint. The default knows `moe_layers.convert`'s formats."""
+        """Return the newest checkpoint of `recipe`. The default knows the registered formats."""
         from moe_layers.convert.finding import find  # it loads torch
 
         return find(recipe.folder).path
@@ -164,7 +204,7 @@ class Host(ABC):
         """Return the `valid` split in the folder `data`, as 1-D arrays of the model's token ids."""
 
     def open_translator(self, checkpoint: Path, data: Path) -> Translator:
-        """Like `open_model`, for a translation model."""
+        """Load a translation model. `checkpoint` and `data` are as for `open_model`."""
         raise self._lacks("cannot translate", "open_translator")
 
     # verify
@@ -177,7 +217,7 @@ class Host(ABC):
         raise self._lacks("cannot run `moe-layers verify`", "gradient_flags")
 
     def depends_on_layout(self, recipe: Recipe) -> dict[str, str]:
-        """Return the keys that by design make results depend on the parallel layout in this host.
+        """Return the keys of `recipe` that make results depend on the parallel layout here.
 
         Each maps to the reason. `verify` sets them to null.
         """
@@ -186,7 +226,12 @@ class Host(ABC):
     # plan
 
     def weights(self, recipe: Recipe, vocab_size: int) -> list[Weight]:
-        """Return the parameters of the host's model for one process, built on the meta device."""
+        """Return the parameters of the host's model for one process, built on the meta device.
+
+        Args:
+            recipe: what to build.
+            vocab_size: the rows of the embedding.
+        """
         raise self._lacks("cannot run `moe-layers plan`", "weights")
 
     def footprint(self, recipe: Recipe) -> Footprint:

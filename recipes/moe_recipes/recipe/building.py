@@ -117,5 +117,5 @@ def to_json(recipe: Recipe) -> str:
 
 
 def from_json(text: str) -> Recipe:
-    """Return the recipe that `to_json` was given."""
+    """Return the recipe for which `to_json` gave `text`."""
     return from_json_values(json.loads(text))

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from moe_layers import MoE, MoEConfig, convert_checkpoint, inspect_checkpoint, save_checkpoint
 from moe_layers.convert import Format, register_format, registry
-from support.commands import refusal
+from support.commands import command, refusal
 from support.oracle import assert_same_bits
 from support.processes import FIXTURES, PATHS, ROOT, run
 
@@ -83,9 +83,10 @@ def test_the_documented_commands_find_it_by_its_entry_point(site, tmp_path):
     assert len(after) > 20
 
 
-def test_a_broken_entry_point_is_named(site):
+def test_a_broken_entry_point_is_named_and_spares_the_other_formats(site):
     install(site, {"lost": "npy_format:Missing"})
-    assert "lost = npy_format:Missing could not be loaded" in refusal("inspect", FIXTURES)
+    with pytest.warns(UserWarning, match="lost = npy_format:Missing could not be loaded"):
+        assert "step" in command("inspect", FIXTURES / "pytorch_format_1")
 
 
 def test_what_is_no_format_is_refused(site):

@@ -67,6 +67,14 @@ def test_the_check_disturbs_neither_random_state_nor_checkpointing():
     assert x.grad.any()
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_first_use_under_a_func_transform_condemns_no_back_end():
+    layer = MoE(MoEConfig(8, 8, 4))
+    found = []
+    torch.func.grad(lambda x: found.append(layer.experts.backend(x.dtype)) or x)(torch.ones(()))
+    assert found == ["cpp"]
+
+
 def test_first_use_under_inference_mode():
     with torch.inference_mode():
         assert backend_of() == "cpp"

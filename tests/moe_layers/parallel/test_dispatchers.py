@@ -23,6 +23,13 @@ def test_it_equals_one_process(two_ranks, way):
         assert_close(found, whole | own | {name: whole[name][rank] for name in ("x", "y")})
 
 
+@pytest.mark.parametrize("sizes", [(2, 1), (1, 2)], ids=["expert 2", "tensor 2"])
+@pytest.mark.parametrize("routing", ["steered", "cosine", "residual"])
+def test_the_stages_are_the_whole_layer_with_every_option(two_ranks, routing, sizes):
+    for staged, whole in two_ranks.staged_and_whole(routing, *sizes):
+        assert_close(staged, whole)
+
+
 def test_what_cannot_dispatch_is_refused():
     config = MoEConfig(8, 8, 4)
     for wrong in ("all_to_all", AllToAll):

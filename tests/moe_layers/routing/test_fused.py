@@ -125,3 +125,10 @@ def test_half_inputs_give_the_logits_of_an_fp32_matmul(tensor_cores, of_x, of_we
     eps = torch.finfo(of_x).eps
     assert relative_error(grad_weight, grad.double().T @ x.double()) < eps
     assert size < 1e-7 or relative_error(grad_x, grad.double() @ weight.double()) < eps
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_pieces_of_an_fp32_weight_stay_exact_under_inductor(device):
+    weight = torch.randn(8, 64, device=device)
+    for split in (logits.bf16_pieces, torch.compile(logits.bf16_pieces, fullgraph=True)):
+        assert torch.equal(split(weight).double().view(3, 8, 64).sum(0), weight.double())

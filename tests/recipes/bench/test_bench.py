@@ -57,6 +57,15 @@ def test_ours_must_agree_in_every_row_of_every_result(result, rows, factor):
         race.check_agreement(race.OURS, found, expected)
 
 
+def test_a_peer_in_bf16_may_route_three_of_16_tokens_elsewhere():
+    found = (expected := torch.randn(16, 64, dtype=torch.bfloat16)).clone()
+    found[:3] = 0
+    race.check_agreement("peer", [found], [expected])
+    found[3] = 0
+    with pytest.raises(ValueError, match="peer is off by"):
+        race.check_agreement("peer", [found], [expected])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_gradient_that_is_zero_raises_no_alarm(dtype):
     report = attention.measure(attention.big_bird(16), (2, 1, 16), dtype, CPU, rounds=1, peers=())

@@ -23,3 +23,7 @@ def test_the_kernels_add_into_main_grad(two_ranks, tiny, flags):
     for fused, plain in two_ranks.with_and_without_fusion(f"{tiny} {MODEL} {flags}"):
         # Unfused, each microbatch's gradient is rounded to bf16 on its way.
         assert_close(fused, plain, torch.finfo(torch.bfloat16).eps if "bf16" in flags else 1e-6)
+
+
+def test_a_compiled_microbatch_after_an_eager_one_is_not_lost(one_rank, tiny):
+    assert_close(*one_rank.with_compiled_microbatches(f"{tiny} {MODEL}")[0])
