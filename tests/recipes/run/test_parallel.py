@@ -40,7 +40,7 @@ def test_a_run_moves_from_four_ranks_to_one_process(tmp_path, recipe):
 @pytest.mark.slow
 def test_when_a_rank_dies_all_stop_and_its_error_comes_last(tmp_path, recipe, death, last_line):
     fault = "import moe_layers.layer as layer\n"
-    fault += f"if os.environ['RANK'] == '1': layer.exchange = lambda *_: {death}"
+    fault += f"if os.environ['RANK'] == '1': layer.run_stages = lambda *_: {death}"
     command = ["moe-layers", "train", recipe, *SMALL, "parallel.expert=2", f"out={tmp_path}/run"]
     result = run(*command, env=with_fault(tmp_path, fault), check=False, timeout=120)
     assert result.returncode == 1
