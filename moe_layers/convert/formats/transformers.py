@@ -290,7 +290,7 @@ def _write(weights: Weights, folder: Path) -> None:
     family, width = _FAMILIES[kind], settings["hidden_size"]
     unstamped = {k: v for k, v in weights.tensors.items() if not k.endswith(stamp.KEY)}
     if any("layout_of_layer" in key for key in unstamped):
-        raise ConfigError("a sparse attention cannot be converted: transformers' model has none")
+        raise ConfigError("--sparse-attention cannot be converted: transformers' model has none")
     pool, tensors = TensorPool(unstamped, "the checkpoint"), {}
     for theirs, ours, shape in _renamed(settings):
         # Megatron pads the vocabulary.
