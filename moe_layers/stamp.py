@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_layers.config import Capacity, MoEConfig
+from moe_layers.config import MoEConfig
 from moe_layers.options import (
     ALLOW_VARIABLE,
     ConfigError,
@@ -25,6 +25,46 @@ FORMAT_VERSION = 1
 # Tools that keep moving averages of weights leave keys with "version" in them alone.
 KEY = "version_stamp"
 _LENGTH = 2048
+# What an option means where a stamp leaves it out. Stored checkpoints rely on these values, so none
+# ever changes. A new option gets the value with which the layer behaves as it did without it.
+FORMAT_1_DEFAULTS: dict[str, Any] = {
+    "top_k": 2,
+    "activation": "swiglu",
+    "bias": False,
+    "dropout": 0.0,
+    "routing.score": "softmax",
+    "routing.renormalize": None,
+    "routing.renormalize_after_drop": False,
+    "routing.scale": 1.0,
+    "routing.weigh": "output",
+    "routing.bias": False,
+    "routing.cosine_dim": 256,
+    "routing.groups": 1,
+    "routing.top_groups": 1,
+    "routing.group_rank_by": None,
+    "routing.balancing_bias": False,
+    "routing.balancing_rate": 0.001,
+    "noise.jitter": 0.0,
+    "noise.logits": 0.0,
+    "noise.first_expert": "best",
+    "noise.second_expert": "best",
+    "noise.output_masking": 0.0,
+    "losses.balance": 0.01,
+    "losses.sequence": 0.0,
+    "losses.global_batch": 0.0,
+    "losses.counting": "all",
+    "losses.load_importance": 0.0,
+    "losses.z": 0.0,
+    "capacity.factor": None,  # no capacity; the six below hold only where a factor is stated
+    "capacity.eval_factor": None,
+    "capacity.eval_fraction": 0.0,
+    "capacity.minimum": 1,
+    "capacity.rounding": "total",
+    "capacity.overflow": "position",
+    "capacity.drop": True,
+    "shared.hidden_dim": 0,
+    "shared.gate": "none",
+}
 
 # Which experts and hidden units the tensors hold; None when they are whole.
 Place = dict[str, list[int]] | None
@@ -40,7 +80,7 @@ def encode(config: MoEConfig, shard: Place = None) -> Tensor:
     """Make a layer's stamp.
 
     Args:
-        config: the layer's. Options that are at their default, or only affect speed, are left out.
+        config: the layer's. Options as in `FORMAT_1_DEFAULTS`, and those of speed, are left out.
         shard: the experts and hidden units that this rank holds; None for all.
 
     Returns:
@@ -51,7 +91,7 @@ def encode(config: MoEConfig, shard: Place = None) -> Tensor:
     stated = {
         path: value
         for path, value in settings.items()
-        if value != defaults[path] or (path == "capacity.factor" and value)
+        if path not in defaults or value != defaults[path]
     }
     return _encoded(stated, shard)
 
@@ -89,10 +129,11 @@ def _encoded(settings: dict[str, Any], shard: Place) -> Tensor:
 
 def _defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """What an option that a stamp does not state had: it may be newer than the checkpoint."""
-    defaults = {path: option.default for path, option in options_of(MoEConfig).items()}
-    if settings.get("capacity.factor"):
-        defaults |= {f"capacity.{path}": value for path, value in flatten(Capacity()).items()}
-    return defaults
+    absent = () if settings.get("capacity.factor") else ("capacity.",)
+    return {
+        path: None if path.startswith(absent) else value
+        for path, value in FORMAT_1_DEFAULTS.items()
+    }
 
 
 def _content(stamp: Tensor, layer: str) -> tuple[int, dict[str, Any], Place]:
@@ -101,8 +142,9 @@ def _content(stamp: Tensor, layer: str) -> tuple[int, dict[str, Any], Place]:
         return int(content["format"]), dict(content["config"]), content.get("shard")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ConfigError(
-            f"the {KEY} of {layer} is damaged: load another checkpoint, "
-            "or delete that key to load the weights unchecked"
+            f"the {KEY} of {layer} is damaged. Scripts such as fairseq's average_checkpoints.py do "
+            "that when the checkpoints' options differ: average them with `moe-layers average`. "
+            "Or load another checkpoint, or delete that key to load the weights unchecked"
         ) from error
 
 
@@ -162,7 +204,7 @@ def config_of(stamp: Tensor, layer: str = "the MoE layer") -> MoEConfig:
         raise ConfigError(f"{layer} holds only one rank's share ({shard}): use save_checkpoint")
     if unknown := settings.keys() - options_of(MoEConfig).keys():
         raise ConfigError(f"{layer} was saved with the option {min(unknown)}: upgrade moe-layers")
-    return unflatten(MoEConfig, settings)
+    return unflatten(MoEConfig, _defaults(settings) | settings)
 
 
 def check(stamp: Tensor, config: MoEConfig, prefix: str = "", shard: Place = None) -> None:
@@ -190,7 +232,7 @@ def check(stamp: Tensor, config: MoEConfig, prefix: str = "", shard: Place = Non
     current, before_all = _settings(config), _defaults(saved) | saved
     refused, noted = {}, []
     for path in sorted({*saved, *current}):
-        before = before_all[path]
+        before = before_all.get(path)
         # A capacity that comes or goes is one change, which goes by the name of its factor.
         follows = path.startswith("capacity.") and path != "capacity.factor"
         one_has_none = not (config.capacity and saved.get("capacity.factor"))
