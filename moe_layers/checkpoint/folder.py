@@ -3,11 +3,11 @@
 import functools
 import json
 import re
-import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_layers.checkpoint.files import safetensors
+from moe_layers.checkpoint.files.checksums import crc32_of
 from moe_layers.checkpoint.files.damage import DamagedError, require_size
 from moe_layers.checkpoint.lazy import LazyTensor, assembled
 from moe_layers.checkpoint.weights import PLAIN_PYTORCH, Weights
@@ -169,9 +169,5 @@ def verify(folder: Path, files: dict[str, Any]) -> None:
         DamagedError: a checksum is wrong.
     """
     for name, facts in files.items():
-        checksum = 0
-        with (folder / name).open("rb") as file:
-            while block := file.read(1 << 24):
-                checksum = zlib.crc32(block, checksum)
-        if checksum != facts["crc32"]:
+        if crc32_of(folder / name) != facts["crc32"]:
             raise DamagedError(f"{folder / name} is corrupt: its checksum is wrong")

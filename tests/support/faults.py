@@ -1,4 +1,4 @@
-"""Plant code in the processes that `moe-layers` starts."""
+"""Plant faults: code in the processes that `moe-layers` starts, and damage in files."""
 
 from support.processes import ROOT
 
@@ -13,3 +13,10 @@ def with_fault(folder, code, everywhere=False):
     ]
     (folder / "sitecustomize.py").write_text("\n".join(lines))
     return {"PYTHONPATH": folder, "TMPDIR": folder}
+
+
+def flip_bit(path, place=None):
+    """Flip one bit of a file: of the byte at `place`, or else of the one in the middle."""
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 if place is None else place] ^= 1
+    path.write_bytes(content)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from moe_layers.checkpoint.files import distcp, torch_save
+from moe_layers.checkpoint.files import checksums, distcp, torch_save
 from moe_layers.checkpoint.files.damage import DamagedError, require_size
 from moe_layers.checkpoint.files.pickles import as_json
 from moe_layers.checkpoint.lazy import LazyTensor, stacked
@@ -154,7 +154,7 @@ def _read(folder: Path) -> Weights:
         with_version("Megatron torch_dist", tensors),
         {name: settings[field] for name, field in _LAYOUT.items() if field in settings},
         optimizer_bytes,
-        functools.partial(torch_save.verify, *contents.archives),
+        functools.partial(checksums.verify, folder),
     )
 
 
