@@ -74,6 +74,16 @@ class MoEStats:
         return self._traffic.bytes_sent
 
     @property
+    def bytes_between_nodes(self) -> int:
+        """The part of `bytes_sent` that left this node. 0 without `exchange.ranks_per_node`."""
+        return self._traffic.bytes_between_nodes
+
+    @property
+    def bytes_within_nodes(self) -> int:
+        """The rest of `bytes_sent`."""
+        return self.bytes_sent - self.bytes_between_nodes
+
+    @property
     def exchange_seconds(self) -> float:
         """The time that this rank's forward pass spent on communication and not on work."""
         return self._traffic.seconds

@@ -9,13 +9,17 @@ import torch
 
 
 class Traffic:
-    """Where a dispatcher reports one call's communication. It adds to `bytes_sent`.
+    """Where a dispatcher reports one call's communication.
 
     On a GPU, time is taken by events, so that the host waits only when `seconds` is read.
+
+    Attributes:
+        bytes_sent: The dispatcher adds all that it sends to other ranks.
+        bytes_between_nodes: It adds here too what of that goes to another node.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.bytes_sent = 0
+        self.bytes_sent = self.bytes_between_nodes = 0
         self._device = device
         self._spans: list[tuple[Any, Any]] = []
 
