@@ -59,6 +59,9 @@ class Routing:
     balancing_rate: float = option(
         0.001, help="how far that bias moves in a step", at_least=0, affects="training"
     )
+    balance_when_frozen: bool = option(
+        False, help="move that bias even while the router is frozen", affects="training"
+    )
 
     def __post_init__(self) -> None:
         validate(self)

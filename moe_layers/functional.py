@@ -11,6 +11,7 @@ from moe_layers.config import ACTIVATIONS, BACKENDS
 from moe_layers.kernels.dropout import draw_keys
 from moe_layers.kernels.exporting import exporting
 from moe_layers.kernels.ops.accumulation import Accumulator
+from moe_layers.kernels.ops.derivatives import refuse_transforms
 from moe_layers.kernels.ops.experts import Operands, feed_forward
 from moe_layers.kernels.ops.experts_check import Variant, choose_backend, require_backend
 from moe_layers.kernels.precision import autocast_dtype, compute_dtype
@@ -75,6 +76,7 @@ def experts(
     weights = {"w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
     _check_tensors(x, experts, scores, weights, may_mix=dtype is not None)
     _check_shapes(x, experts, scores, weights, activation)
+    refuse_transforms((x, scores, w_in, w_out, b_in, b_out))
     dtype, experts = dtype or compute_dtype(x), experts.long()
     if exporting():
         return portable.feed_forward(

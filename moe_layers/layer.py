@@ -1,6 +1,6 @@
 """The layer: route, run the chosen experts, combine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from moe_layers.experts.init import Init, initialize
 from moe_layers.experts.module import Experts, SharedGradients
 from moe_layers.experts.shared import SharedExpert
 from moe_layers.kernels.exporting import exporting
+from moe_layers.kernels.ops.derivatives import refuse_create_graph, refuse_transforms
 from moe_layers.kernels.precision import autocast_dtype, compute_dtype
 from moe_layers.kernels.select import FLOATS, INTEGERS
 from moe_layers.options import ConfigError
@@ -148,6 +149,7 @@ class MoE(nn.Module):
             The call, with its tokens routed and its chunks ready to dispatch.
         """
         self._check_input(x, padding_mask)
+        refuse_transforms(self._sources(x))
         tokens = x.reshape(-1, self.config.model_dim).contiguous()
         padding = None if padding_mask is None else padding_mask.reshape(-1)
         replay = () if experts is None else (self._checked_choices(experts, x),)
@@ -183,6 +185,10 @@ class MoE(nn.Module):
                 f"padding_mask has shape {list(padding_mask.shape)} on {padding_mask.device}: "
                 f"it must be {list(x.shape[:-1])} on {x.device}, like x without its last dimension"
             )
+
+    def _sources(self, x: Tensor) -> Iterator[Tensor]:
+        yield x
+        yield from self.parameters()
 
     def _checked_choices(self, experts: Tensor, x: Tensor) -> Tensor:
         """[tokens, top_k] int64"""
@@ -290,6 +296,9 @@ class MoECall:
             with self._traffic.timing():
                 hidden = SumOutputs.apply(hidden, layer.groups.tensor)
             self._traffic.bytes_sent += hidden.nbytes
+        eager = not torch.compiler.is_compiling()  # a graph refuses second derivatives itself
+        if eager and layer.groups.splits_experts and hidden.requires_grad:
+            hidden.register_hook(refuse_create_graph)
         if layer.config.routing.weigh == "input":
             hidden = hidden.view(*route.scores.shape, self._shape[-1]).sum(1, dtype=self._dtype)
         if self._of_shared_expert is not None:

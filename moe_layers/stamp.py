@@ -44,6 +44,7 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "routing.group_rank_by": None,
     "routing.balancing_bias": False,
     "routing.balancing_rate": 0.001,
+    "routing.balance_when_frozen": False,
     "noise.jitter": 0.0,
     "noise.logits": 0.0,
     "noise.first_expert": "best",

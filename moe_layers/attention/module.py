@@ -13,6 +13,7 @@ from moe_layers.config import BACKENDS
 from moe_layers.kernels import dropout as dropout_keys
 from moe_layers.kernels.exporting import exporting
 from moe_layers.kernels.ops.attention import attend, choose_backend
+from moe_layers.kernels.ops.derivatives import refuse_transforms
 from moe_layers.kernels.plans.snapshot import on_host
 from moe_layers.kernels.precision import compute_dtype
 from moe_layers.options import ConfigError, option, validate
@@ -112,6 +113,7 @@ class SparseAttention(nn.Module):
             [batch, heads, queries, head_dim], with zeros for a query that sees no key.
         """
         check_inputs(q, k, v, key_padding_mask, bias, document_ids, self.max_seq_length)
+        refuse_transforms((q, k, v, bias))
         if exporting():
             raise ConfigError("SparseAttention cannot be exported: ONNX has no operator for it")
         dtype = compute_dtype(q)

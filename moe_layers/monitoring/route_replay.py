@@ -192,7 +192,8 @@ def _drop_and_count(merged: _Decisions, router: Any, _: Any, route: Route) -> Ro
     config, kept = router.config, merged.kept.to(route.experts.device)
     weights, dropped = route.scores, kept != route.experts
     if config.renormalizes and config.routing.renormalize_after_drop:
-        weights = choices.normalized(weights.masked_fill(dropped, 0)) * config.routing.scale
+        logits, routing = route.evidence.noisy_logits, config.routing
+        weights = choices.renormalized_after_drop(logits, kept, routing.score) * routing.scale
     return route._replace(
         experts=kept,
         scores=weights,

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from moe_layers.config import MoEConfig
 from moe_layers.kernels.exporting import exporting
@@ -60,8 +61,10 @@ class Balancing(nn.Module):
             return
         if self.own_load.device != demand.device:  # `assign=True` has moved the weights alone
             self._start_step(demand.device)
-        if self.counting:
+        if self.counting and torch.compiler.is_compiling():
             self.own_load.add_(demand * _is_first_pass(demand))
+        elif self.counting:  # one operation, since selective checkpointing may cache any other
+            self.own_load.add_(demand, alpha=int(torch._C._current_graph_task_id() == -1))
         if not torch.compiler.is_compiling():
             self._calls += 1
             if self._calls == _CALLS_BEFORE_WARNING:
@@ -78,6 +81,12 @@ class Balancing(nn.Module):
         """
         if not self.training or exporting():
             return load
+        if torch.compiler.is_compiling():
+            return self._remembered(load, mean_probs)
+        with _disable_current_modes():  # selective checkpointing would replay the first pass
+            return self._remembered(load, mean_probs)
+
+    def _remembered(self, load: Tensor, mean_probs: Tensor) -> Tensor:
         first, mark = _is_first_pass(load), mean_probs.detach().float()
         self._global_load.add_(summed(load * self.counting, self.groups.data) * first)
         earlier = (self._marks - mark).abs().sum(1).argmin(0, keepdim=True)
@@ -88,9 +97,9 @@ class Balancing(nn.Module):
         self._next.add_(first)
         return seen[0]
 
-    def finish_step(self, load: Tensor) -> None:
+    def finish_step(self, load: Tensor, moves_bias: bool = True) -> None:
         """`load` is the sum of `own_load` over the ranks."""
-        if self.bias is not None:
+        if self.bias is not None and moves_bias:
             towards_the_mean = (load.sum() - len(load) * load).sign().float()
             self.bias += self._config.routing.balancing_rate * towards_the_mean
         for counts in (self.own_load, self._global_load, self._next):

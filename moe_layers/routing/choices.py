@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layers.config import Noise, Routing
@@ -12,26 +13,33 @@ from moe_layers.routing.noise import RandomSource
 class Scores(NamedTuple):
     """Each is [T, E]."""
 
-    ranking: Tensor  # what top-k looks at
+    ranking: Tensor  # what groups and the balancing bias look at
     probs: Tensor  # summing to 1, for the losses
 
 
-def normalized(scores: Tensor) -> Tensor:
-    return scores / scores.sum(-1, keepdim=True).clamp(min=1e-20)
+def _log_scores(logits: Tensor, kind: str) -> Tensor:
+    """Up to a constant per token. Their softmax gives the shares of scores that would underflow."""
+    return F.logsigmoid(logits) if kind == "sigmoid" else logits
 
 
 def score(logits: Tensor, kind: str) -> Scores:
+    probs = _log_scores(logits, kind).softmax(-1)
     if kind == "sigmoid":
-        each = logits.sigmoid()
-        return Scores(each, normalized(each))
-    probs = logits.softmax(-1)
+        return Scores(logits.sigmoid(), probs)
     return Scores(logits if kind == "softmax_after_top_k" else probs, probs)
 
 
-def scores_of(scores: Scores, experts: Tensor, kind: str) -> Tensor:
-    """[T, k]"""
-    chosen = scores.ranking.gather(1, experts)
-    return chosen.softmax(-1) if kind == "softmax_after_top_k" else chosen
+def renormalized(logits: Tensor, experts: Tensor, kind: str) -> Tensor:
+    """[T, k]: the scores of `experts`, scaled to sum to 1."""
+    return _log_scores(logits.gather(1, experts), kind).softmax(-1)
+
+
+def renormalized_after_drop(logits: Tensor, experts: Tensor, kind: str) -> Tensor:
+    """Like `renormalized`, where a choice may be E, which gets 0."""
+    dropped = experts == logits.shape[1]
+    logs = _log_scores(logits.gather(1, experts.masked_fill(dropped, 0)), kind)
+    shares = logs.masked_fill(dropped, torch.finfo(logs.dtype).min).softmax(-1)
+    return shares.masked_fill(dropped, 0)
 
 
 class _LogPartition(torch.autograd.Function):

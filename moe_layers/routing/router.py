@@ -61,6 +61,13 @@ class Router(nn.Module):
             return self._weigh_and_drop(route, source, replay)
 
     @property
+    def moves_bias(self) -> bool:
+        """Whether a step is to move the balancing bias. A frozen router keeps its choices."""
+        routing = self.config.routing
+        trains = any(parameter.requires_grad for parameter in self.parameters())
+        return routing.balancing_bias and (trains or routing.balance_when_frozen)
+
+    @property
     def _balancing_bias(self) -> Tensor | None:
         return None if self.balancing is None else self.balancing.bias
 
@@ -103,12 +110,13 @@ class Router(nn.Module):
     ) -> Route:
         config, kind = self.config, self.config.routing.score
         of_all = choices.score(logits, kind)
-        experts = self._choose(of_all, source)
+        experts = self._choose(logits, of_all, source)
         if replay is not None:
             experts = choices.replayed(replay, self._is_missing(replay), experts)
-        weights = choices.scores_of(of_all, experts, kind)
-        if self._renormalizes_first:
-            weights = choices.normalized(weights)
+        if self._renormalizes_first or kind == "softmax_after_top_k":
+            weights = choices.renormalized(logits, experts, kind)
+        else:
+            weights = of_all.ranking.gather(1, experts)
         counted = experts = self._real(experts, padding)
         if self.is_steered:
             counted = self._real(logits.detach().topk(config.top_k).indices, padding)
@@ -126,9 +134,12 @@ class Router(nn.Module):
         logits: Tensor = self.cosine(x, self.weight, padding)
         return logits if self.bias is None else logits + self.bias
 
-    def _choose(self, of_all: choices.Scores, source: RandomSource | None) -> Tensor:
+    def _choose(
+        self, logits: Tensor, of_all: choices.Scores, source: RandomSource | None
+    ) -> Tensor:
         config, k = self.config, self.config.top_k
-        ranking = of_all.ranking.detach()
+        # The logits keep an order that scores lose where they saturate or underflow.
+        ranking = (of_all.ranking if self.is_steered else logits).detach()
         if self._balancing_bias is not None:
             ranking = ranking + self._balancing_bias
         if config.routing.groups > 1:
@@ -166,7 +177,9 @@ class Router(nn.Module):
                 overflow = missing & (queued < none)
             experts = route.experts.masked_fill(missing, none)
         if config.renormalizes and not self._renormalizes_first:
-            weights = choices.normalized(weights.masked_fill(experts == none, 0))
+            assert route.evidence is not None
+            logits = route.evidence.noisy_logits
+            weights = choices.renormalized_after_drop(logits, experts, config.routing.score)
         if config.routing.scale != 1:
             weights = weights * config.routing.scale
         rate = config.noise.output_masking

@@ -10,12 +10,14 @@ from moe_layers.options import ConfigError
 from moe_layers.parallel.groups import Groups, size_of
 from moe_layers.parallel.shared_tokens import summed
 from moe_layers.routing.balancing import Balancing
+from moe_layers.routing.router import Router
 
 
-def _balancers(model: nn.Module) -> list[Balancing]:
+def _balancers(model: nn.Module) -> dict[Balancing, Router]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: pass the module")
-    return [module for module in model.modules() if isinstance(module, Balancing)]
+    routers = [module for module in model.modules() if isinstance(module, Router)]
+    return {router.balancing: router for router in routers if router.balancing is not None}
 
 
 @torch.no_grad()
@@ -23,7 +25,8 @@ def update_balance(model: nn.Module, groups: Groups | None = None) -> None:
     """End a step: move each balancing bias towards an even load, and start counting anew.
 
     Call it on every rank after each optimizer step. It does nothing unless a layer has
-    `routing.balancing_bias` or `losses.global_batch`.
+    `routing.balancing_bias` or `losses.global_batch`. A frozen router's bias stays where it is,
+    unless `routing.balance_when_frozen` is set.
 
     Args:
         model: any module that holds MoE layers, wrapped or not.
@@ -32,14 +35,14 @@ def update_balance(model: nn.Module, groups: Groups | None = None) -> None:
     balancers = _balancers(model)
     if not balancers:
         return
-    world = (groups or balancers[0].groups).world
+    world = (groups or next(iter(balancers)).groups).world
     if {size_of(one.groups.world) for one in balancers} - {1, size_of(world)}:
         raise ConfigError("the model's layers run on other ranks: pass the groups that they have")
     # Tensor ranks that share tokens count them as often on every expert, which keeps each sign.
     loads = [one.own_load for one in balancers]
     totals = summed(torch.cat(loads), world).split([len(load) for load in loads])
-    for balancer, total in zip(balancers, totals, strict=True):
-        balancer.finish_step(total)
+    for (balancer, router), total in zip(balancers.items(), totals, strict=True):
+        balancer.finish_step(total, router.moves_bias)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from moe_layers.config import BACKENDS
 from moe_layers.kernels import select
+from moe_layers.kernels.ops.derivatives import not_differentiable
 from moe_layers.kernels.plans.schedule import Schedule, Shape, schedule
 from moe_layers.kernels.plans.snapshot import on_host
 from moe_layers.kernels.precision import at_least_fp32, no_autocast
@@ -166,7 +167,9 @@ def _define(backend: str) -> Callable[..., tuple[Tensor, Tensor]]:
 
     def differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
         *tensors, out, lse = ctx.saved_tensors
-        found = backward(*tensors, *ctx.settings, out, lse, grad, ctx.needs_input_grad[3])
+        with torch.no_grad():
+            found = backward(*tensors, *ctx.settings, out, lse, grad, ctx.needs_input_grad[3])
+        found = not_differentiable(found, [grad, *tensors[:4]])
         return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
     forward.register_autograd(differentiate, setup_context=_remember)

@@ -19,6 +19,7 @@ from moe_layers.config import ACTIVATIONS, BACKENDS
 from moe_layers.kernels import select
 from moe_layers.kernels.ops import output_bias
 from moe_layers.kernels.ops.accumulation import Accumulator, Buffer
+from moe_layers.kernels.ops.derivatives import not_differentiable
 from moe_layers.kernels.plans.experts import Plan
 from moe_layers.kernels.precision import at_least_fp32, no_autocast
 
@@ -149,7 +150,9 @@ def _differentiate(ctx: Any, grad: Tensor | None, run: Callable[..., list[Any]])
         return (None,) * len(ctx.needs_input_grad)
     *tensors, pre, choices, offsets, rows = ctx.saved_tensors
     operands, wanted = Operands(*tensors, *ctx.settings), [*ctx.needs_input_grad[:_DIFFERENTIABLE]]
-    found = iter(run(operands, pre, Plan(choices, offsets, rows), grad, wanted))
+    with torch.no_grad():
+        gradients = run(operands, pre, Plan(choices, offsets, rows), grad, wanted)
+    found = iter(not_differentiable(gradients, [grad, *operands.differentiable]))
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 
@@ -214,7 +217,6 @@ class _Accumulating(torch.autograd.Function):
         return output[0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
         def run(*arguments: Any) -> list[Any]:
             buffers = Buffers(*(one and one.next_buffer() for one in ctx.accumulators))

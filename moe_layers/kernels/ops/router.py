@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_layers.kernels import select
+from moe_layers.kernels.ops.derivatives import not_differentiable
 
 _MOST_EXPERTS = 2048  # a token's logits lie in one program's registers
 
@@ -100,7 +101,9 @@ def _differentiate(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     (logits, kept), upstream = ctx.saved_tensors, Upstream(*grads[:3])
     if upstream.scores is None:
         upstream = upstream._replace(scores=logits.new_zeros(kept.shape))
-    return _route_backward(logits, kept, *upstream, *ctx.rule), *[None] * (2 + len(ctx.rule))
+    with torch.no_grad():
+        found = _route_backward(logits, kept, *upstream, *ctx.rule)
+    return *not_differentiable([found], [logits, *upstream]), *[None] * (2 + len(ctx.rule))
 
 
 _route.register_autograd(_differentiate, setup_context=_save)

@@ -9,7 +9,6 @@ import triton.language as tl
 
 _TAKEN = tl.constexpr(float("-inf"))
 _BARRED, _LOWEST = tl.constexpr(-3.2e38), tl.constexpr(-3e38)
-_SMALLEST_SUM = tl.constexpr(1e-20)
 
 
 @triton.jit
@@ -37,17 +36,11 @@ def _softmax(values: tl.tensor, among: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 
 
 @triton.jit
-def _normalized(values: tl.tensor) -> tl.tensor:
-    total = tl.sum(values, 1, keep_dims=True)
-    return values / tl.where(total < _SMALLEST_SUM, _SMALLEST_SUM, total)
-
-
-@triton.jit
-def _normalized_gradient(values: tl.tensor, grad: tl.tensor) -> tl.tensor:
-    total = tl.sum(values, 1, keep_dims=True)
-    divisor = tl.where(total < _SMALLEST_SUM, _SMALLEST_SUM, total)
-    common = tl.sum(grad * values, 1, keep_dims=True) / divisor
-    return (grad - tl.where(total < _SMALLEST_SUM, 0.0, common)) / divisor
+def _log_scores(logits: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
+    """Up to a constant per token. Their softmax gives the shares of scores that would underflow."""
+    if SCORE == "sigmoid":
+        logits = tl.where(logits < 0, logits, 0.0) - tl.log(1 + tl.exp(-tl.abs(logits)))
+    return logits
 
 
 @triton.jit
@@ -128,24 +121,23 @@ def choose(
     shares, logsumexp = _softmax(raw, exists)
     tl.store(log_partition + tokens, logsumexp, mask=live)
     if SCORE == "sigmoid":
-        values = tl.where(exists, tl.sigmoid(raw), 0.0)
-        shares = _normalized(values)
+        values = tl.sigmoid(raw)
+        shares, _total = _softmax(_log_scores(raw, SCORE), exists)
     else:
         values = raw if SCORE == "softmax_after_top_k" else shares
     tl.store(probs + tokens * E + lanes, shares, mask=live & exists)
 
-    ranking = values
+    ranking = raw if unsteered is None else values
     if bias is not None:
         ranking += tl.load(bias + lanes, mask=exists, other=0.0)
     ranking = _rankable(ranking, exists)
     if GROUPS > 1:
         ranking = _within_best_groups(ranking, GROUPS, TOP_GROUPS, RANK_BY)
-    chosen, weights, asked = _top_k(ranking, values, lanes, K)
+    SHARES: tl.constexpr = RENORMALIZE or SCORE == "softmax_after_top_k"
+    chosen, weights, asked = _top_k(ranking, raw if SHARES else values, lanes, K)
     places = tl.arange(0, chosen.shape[1])[None, :]
-    if SCORE == "softmax_after_top_k":
-        weights, _ = _softmax(weights, places < K)
-    elif RENORMALIZE:
-        weights = _normalized(weights)
+    if SHARES:
+        weights, _ = _softmax(_log_scores(weights, SCORE), places < K)
     at, inside = tokens * K + places, live & (places < K)
     tl.store(experts + at, tl.where(real, chosen, E), mask=inside)
     tl.store(kept + at, chosen, mask=inside)
@@ -183,18 +175,18 @@ def choose_backward(
         of_scores, chosen = tl.where(here, found, of_scores), chosen | here
 
     softmax, _ = _softmax(raw, exists)
-    if SCORE == "softmax_after_top_k":
-        weights, _total = _softmax(raw, chosen)
-        grad = _softmax_gradient(softmax, of_probs) + _softmax_gradient(weights, of_scores)
+    logs, shares = _log_scores(raw, SCORE), softmax
+    if SCORE == "sigmoid":
+        shares, _sum = _softmax(logs, exists)
+    if RENORMALIZE or SCORE == "softmax_after_top_k":
+        weights, _total = _softmax(logs, chosen)
+        grad = _softmax_gradient(shares, of_probs) + _softmax_gradient(weights, of_scores)
+    elif SCORE == "sigmoid":
+        grad = _softmax_gradient(shares, of_probs) + of_scores * tl.sigmoid(raw)
     else:
-        values = tl.where(exists, tl.sigmoid(raw), 0.0) if SCORE == "sigmoid" else softmax
-        if RENORMALIZE:
-            picked = tl.where(chosen, values, 0.0)
-            of_scores = tl.where(chosen, _normalized_gradient(picked, of_scores), 0.0)
-        if SCORE == "sigmoid":
-            grad = (of_scores + _normalized_gradient(values, of_probs)) * values * (1 - values)
-        else:
-            grad = _softmax_gradient(softmax, of_scores + of_probs)
+        grad = _softmax_gradient(shares, of_probs + of_scores)
+    if SCORE == "sigmoid":  # so far by the log-scores
+        grad *= tl.sigmoid(-raw)
     if partition_step >= 0:
         grad += softmax * tl.load(grad_partition + tokens * partition_step, mask=live, other=0.0)
     tl.store(grad_logits + tokens * E + lanes, grad, mask=live & exists)
