@@ -1,8 +1,6 @@
 """A model's state as checkpoints store it: with whole tensors, and no trace of any wrapper."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from itertools import product
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +9,6 @@ from torch import Tensor, nn
 
 from moe_layers import stamp
 from moe_layers.options import ConfigError
-from moe_layers.parallel.groups import rank_in
 from moe_layers.parallel.shard import ParameterShard, shards_in, split_parameters
 
 Value = TypeVar("Value")
@@ -127,37 +124,6 @@ def layout_of(model: nn.Module) -> dict[str, int]:
         "expert": max((shard.expert_size for shard in shards), default=1),
         "tensor": max((shard.tensor_size for shard in shards), default=1),
     }
-
-
-def gather(
-    local: Tensor, shard: ParameterShard, allocate: Callable[[Sequence[int]], Tensor]
-) -> Tensor | None:
-    """Put a split tensor together on rank 0, one rank's part at a time. Call it on every rank.
-
-    Args:
-        local: this rank's part of a parameter, or of a tensor shaped like it.
-        shard: the parameter's. Its groups come from `Groups.create`, whose first ranks hold the
-            first replica.
-        allocate: makes the whole tensor, given its shape.
-
-    Returns:
-        The whole tensor on rank 0, and None elsewhere.
-    """
-    world, local = shard.groups.world, local.detach()
-    if rank_in(world):
-        if rank_in(shard.groups.replica) == 0:
-            dist.send(local.contiguous(), group=world, group_dst=0)
-        return None
-    whole = allocate(shard.whole_shape)
-    places = product(range(shard.expert_size), range(shard.tensor_size))
-    for source, (expert_rank, tensor_rank) in enumerate(places):
-        theirs, part = replace(shard, expert_rank=expert_rank, tensor_rank=tensor_rank), local
-        if source:
-            part = torch.empty(theirs.shape, dtype=local.dtype, device=local.device)
-            dist.recv(part, group=world, group_src=source)
-        for here, there in theirs.pieces():
-            whole[there] = part[here]
-    return whole
 
 
 def names_of_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:

@@ -1,13 +1,18 @@
 """What fairseq's distributed tests run on every rank."""
 
 import contextlib
+import errno
+import io
 import json
 import os
+import time
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from fairseq.trainer import Trainer
 
 from moe_fairseq.model.architectures import moe_layers_of
 from moe_fairseq.training.trainer import MoETrainer
@@ -25,17 +30,19 @@ def _configure(data, flags):
     return shared[0]
 
 
-def train(data, flags, out, overflow_at=None, late_rank=None, env=None):
-    """`fairseq-train`'s main, on one process or on each rank. Returns what this rank saw."""
+def train(data, flags, out, overflow_at=None, late_rank=None, env=None, dumps=True):
+    """`fairseq-train`'s main, on one process or on each rank. Returns what this rank saw.
+
+    `dumps` asks for the metrics and the gradients, by flags that only our architectures have.
+    """
     from fairseq import checkpoint_utils
     from fairseq_cli import train as train_cli
 
     os.environ.update(env or {})
     out = Path(out)
-    flags += (
-        f" --save-dir {out} --moe-metrics-file {out}/metrics.jsonl "
-        f"--moe-gradients-dir {out}/gradients"
-    )
+    flags += f" --save-dir {out}"
+    if dumps:
+        flags += f" --moe-metrics-file {out}/metrics.jsonl --moe-gradients-dir {out}/gradients"
     seen, clip, validate = {"norms": [], "valid": []}, MoETrainer.clip_grad_norm, train_cli.validate
 
     def clipping(trainer, limit):
@@ -62,15 +69,86 @@ def train(data, flags, out, overflow_at=None, late_rank=None, env=None):
     seen["weights"] = {
         name: p.detach() for name, p in seen.pop("model").named_parameters() if p.requires_grad
     }
-    return seen | {"metrics": [*map(json.loads, (out / "metrics.jsonl").read_text().splitlines())]}
+    lines = (out / "metrics.jsonl").read_text().splitlines() if dumps else []
+    return seen | {"metrics": [*map(json.loads, lines)]}
 
 
-def refusal(data, flags, out):
+def refusal(data, flags, out, **options):
     try:
-        train(data, flags, out)
+        train(data, flags, out, **options)
     except ValueError as error:
         return str(error)
     return "nothing was refused"
+
+
+def bases_of_own_trainer(data, flags):
+    class OwnTrainer(Trainer):
+        pass
+
+    model, criterion, _ = fairseq_runs.build(data, flags)
+    trainer = OwnTrainer(_configure(data, flags), None, model, criterion)
+    return [kind.__name__ for kind in type(trainer).__mro__]
+
+
+def save_slowly(data, flags, out, timeout):
+    """Rank 0's write outlasts the `timeout` of the groups that a training step uses."""
+    plain_save, plain_write = fairseq_runs.train_cli.validate_and_save, torch.save
+
+    def write(*arguments):
+        time.sleep(timeout + 1)
+        plain_write(*arguments)
+
+    def save(cfg, trainer, *arguments):
+        groups = [trainer.groups.world, trainer.groups.data, trainer.groups.expert]
+        dist.barrier()
+        for group in groups:
+            group.set_timeout(timedelta(seconds=timeout))
+        try:
+            with mock.patch.object(torch, "save", write):
+                result = plain_save(cfg, trainer, *arguments)
+            dist.all_reduce(torch.zeros(1))  # as the next step would
+        finally:
+            for group in groups:
+                group.set_timeout(timedelta(seconds=120))
+        return result
+
+    with mock.patch.object(fairseq_runs.train_cli, "validate_and_save", save):
+        train(data, flags, out)
+
+
+class _FillingFile(io.FileIO):
+    def write(self, data):
+        if self.tell() > 2000:
+            _no_space()
+        return super().write(data)
+
+
+def _no_space(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def full_disk(moment):
+    """A context in which the system call of one stage of a save finds no space."""
+
+    def opening(path, mode="r", *arguments, plain=Path.open, **options):
+        if path.name.endswith(".pt.unfinished") and mode == "wb":
+            return _FillingFile(path, mode)
+        return plain(path, mode, *arguments, **options)
+
+    return {
+        "gather": mock.patch.object(os, "posix_fallocate", _no_space),
+        "write": mock.patch.object(Path, "open", opening),
+        "copy": mock.patch.object(os, "sendfile", _no_space),
+    }[moment]
+
+
+def fill_the_disk(data, flags, out, moment):
+    try:
+        with full_disk(moment):
+            train(data, flags, out)
+    except (OSError, ValueError) as error:
+        return str(error)
+    return "it was saved"
 
 
 def measure(command):

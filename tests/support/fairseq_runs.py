@@ -4,13 +4,17 @@ import copy
 import json
 import random
 from pathlib import Path
+from unittest import mock
 
 import moe_fairseq  # isort: skip  (it patches fairseq)
 from fairseq import checkpoint_utils, options, tasks
 from fairseq.data import Dictionary, indexed_dataset
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.dataclass import utils as config_utils
 from fairseq_cli import train as train_cli
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from support import own_fairseq_model  # noqa: F401
 
 USER_DIR = Path(moe_fairseq.__file__).parent
 COMMON = (
@@ -32,6 +36,8 @@ TRANSLATION = (
     f"{DENSE_TRANSLATION} --arch moe_transformer --criterion moe_label_smoothed_cross_entropy "
     "--label-smoothing 0.1 --moe-freq 2 --moe-expert-count 4"
 )
+OWN = DENSE_LM.replace(COMMON, COMMON.partition(" --decoder-layers")[0]).replace(" --dropout 0", "")
+OWN += " --arch own --criterion moe_cross_entropy"
 
 
 def _parse_once(parser, *text, parse=OverridesParser.parse_rule, known={}):  # noqa: B006
@@ -42,6 +48,18 @@ def _parse_once(parser, *text, parse=OverridesParser.parse_rule, known={}):  # n
 
 
 OverridesParser.parse_rule = _parse_once
+
+
+def _compose_changes(name, overrides, *, compose=config_utils.compose, known={}, **options):  # noqa: B006
+    """Composing takes longer than most runs here. So Hydra applies what differs from the first."""
+    # An override without a dot chooses a whole group, such as the model.
+    keys = tuple(key if "." in (key := one.partition("=")[0]) else one for one in overrides)
+    if keys not in known:
+        known[keys] = {*overrides}, compose(name, overrides=overrides, **options)
+    first, composed = known[keys]
+    changes = OverridesParser.create().parse_overrides([x for x in overrides if x not in first])
+    ConfigLoaderImpl._apply_overrides_to_config(changes, composed := copy.deepcopy(composed))
+    return composed
 
 
 def sentences(count, seed):
@@ -65,9 +83,10 @@ def write_data(folder, count=90):
     return folder
 
 
-def configure(data, flags):
+def configure(data, flags, compose=_compose_changes):
     args = options.parse_args_and_arch(options.get_training_parser(), [str(data), *flags.split()])
-    return convert_namespace_to_omegaconf(args)
+    with mock.patch.object(config_utils, "compose", compose):
+        return config_utils.convert_namespace_to_omegaconf(args)
 
 
 def build(data, flags):

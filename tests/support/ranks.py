@@ -25,10 +25,10 @@ def _reuse_groups():
     """Every case asks for new groups, and each gloo group keeps a thread that polls for ever."""
     create, made = dist.new_group, {}
 
-    def new_group(ranks=None, *arguments, **options):
-        key = tuple(sorted(ranks or range(dist.get_world_size())))
-        if key not in made:
-            made[key] = create(list(key))
+    def new_group(ranks=None, timeout=None, *arguments, **options):
+        members = sorted(ranks or range(dist.get_world_size()))
+        if (key := (*members, timeout)) not in made:
+            made[key] = create(members, timeout)
         return made[key]
 
     dist.new_group = dist.distributed_c10d.new_group = new_group

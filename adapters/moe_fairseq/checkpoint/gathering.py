@@ -8,22 +8,22 @@ files, and a loading rank maps the file and copies out its own shard.
 import copy
 import math
 import os
-import pickle
 import tempfile
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from fairseq import checkpoint_utils, utils
 from torch import Tensor
 
+from moe_fairseq.checkpoint.failures import explaining_full_disk
+from moe_fairseq.checkpoint.flat_state import unflatten
 from moe_fairseq.config.flags import PARALLEL_SIZES
 from moe_layers.checkpoint import model_state
-from moe_layers.checkpoint.files import torch_save
-from moe_layers.convert.finding import explaining_damage
-from moe_layers.convert.formats.fairseq import FairseqFormat
+from moe_layers.parallel.groups import rank_in
 from moe_layers.parallel.shard import ParameterShard, shard_of
 
 
@@ -40,8 +40,7 @@ def _expert_tensors(
     shards = model_state.split_keys(model)
     for weights in _copies_of_weights(state):
         yield from ((weights, name, shards[name]) for name in shards if name in weights)
-    parameters = chain(model.parameters(), trainer.get_criterion().parameters())
-    trained = [shard_of(parameter) for parameter in parameters if parameter.requires_grad]
+    trained = [shard_of(parameter) for parameter in trainer.trained_parameters()]
     moments = (state.get("last_optimizer_state") or {}).get("state", {})
     for index, shard in enumerate(trained):
         for key, value in moments.get(index, {}).items():
@@ -60,45 +59,65 @@ def gather(state: dict[str, Any], trainer: Any, scratch: Path) -> dict[str, Any]
     Returns:
         The full state on rank 0, and an empty dict on the others.
     """
-
-    def allocate(shape: Sequence[int]) -> Tensor:
-        """In fp32, to which fairseq would otherwise convert it in memory."""
-        scratch.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=scratch) as file:
-            size = math.prod(shape)
-            # So that a full disk is an error now, and not a crash later.
-            os.posix_fallocate(file.fileno(), 0, 4 * size)
-            return torch.from_file(file.name, True, size, dtype=torch.float32).view(*shape)
-
+    ranks, is_writer = trainer.checkpoint_ranks, trainer.is_data_parallel_master
     # The containers are the optimizer's own, so they are copied.
     state = utils.apply_to_sample(lambda tensor: tensor, state)
-    for container, key, shard in _expert_tensors(state, trainer):
-        container[key] = model_state.gather(container[key], shard, allocate)
-    if not trainer.is_data_parallel_master:
+    places = list(_expert_tensors(state, trainer))
+
+    def allocate() -> list[Tensor]:
+        with explaining_full_disk(str(scratch)):
+            return [_on_disk(shard.whole_shape, scratch) for *_, shard in places if is_writer]
+
+    wholes = ranks.run(allocate)  # all of them first, while a failure leaves no rank sending
+    # Groups that a user made may hold the ranks in any order, so each rank says what it has.
+    senders = ranks.exchange([_part_to_send(shard) for *_, shard in places])
+    for index, (container, key, shard) in enumerate(places):
+        local = container[key].detach().to(trainer.device)
+        if is_writer:
+            container[key] = wholes[index]
+            _receive(wholes[index], local, shard, [one[index] for one in senders], ranks.group)
+        elif _part_to_send(shard):
+            dist.send(local.contiguous(), group=ranks.group, group_dst=0)
+    if not is_writer:
         return {}
     stamps = model_state.whole_stamps(trainer.get_model().state_dict())
     for weights in _copies_of_weights(state):
         weights.update(stamps)
     # Whoever builds the model from the file builds it whole.
     flags = state["cfg"]["model"] = copy.copy(state["cfg"]["model"])
-    (flags if isinstance(flags, dict) else vars(flags)).update(dict.fromkeys(PARALLEL_SIZES, 1))
+    fields = flags if isinstance(flags, dict) else vars(flags)
+    fields.update({name: 1 for name in PARALLEL_SIZES if name in fields})
     return state
 
 
-def refuse_damaged(path: Path) -> None:
-    """Name a damaged checkpoint and the remedy, where torch would speak of a zip archive.
+def _on_disk(shape: Sequence[int], folder: Path) -> Tensor:
+    """In fp32, to which fairseq would otherwise convert it in memory."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        size = math.prod(shape)
+        # So that a full disk is an error now, and not a crash later.
+        os.posix_fallocate(file.fileno(), 0, 4 * size)
+        return torch.from_file(file.name, True, size, dtype=torch.float32).view(*shape)
 
-    Args:
-        path: The checkpoint. One that is not a local file is left to fairseq.
-    """
-    if path.is_file() and not _is_older_than_zip(path):
-        with explaining_damage(FairseqFormat(), path):
-            torch_save.read(path)
+
+def _part_to_send(shard: ParameterShard) -> tuple[int, int] | None:
+    """This rank's expert and tensor ranks, if it is the first of its replicas."""
+    return None if rank_in(shard.groups.replica) else (shard.expert_rank, shard.tensor_rank)
 
 
-def _is_older_than_zip(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(1) == pickle.PROTO
+def _receive(
+    whole: Tensor, local: Tensor, shard: ParameterShard, parts: list[Any], group: Any
+) -> None:
+    """Fill `whole` on rank 0, one rank at a time. `parts` has each rank's `_part_to_send`."""
+    for source, place in enumerate(parts):
+        if place is None:
+            continue
+        theirs, part = replace(shard, expert_rank=place[0], tensor_rank=place[1]), local
+        if source:
+            part = local.new_empty(theirs.shape)
+            dist.recv(part, group=group, group_src=source)
+        for here, there in theirs.pieces():
+            whole[there] = part[here]
 
 
 def load_shard(path: str, trainer: Any) -> dict[str, Any]:
@@ -112,6 +131,7 @@ def load_shard(path: str, trainer: Any) -> dict[str, Any]:
         A state as from `Trainer.state_dict()`, on the CPU.
     """
     state = checkpoint_utils.torch.load(path, map_location="cpu", mmap=True)
+    unflatten(state.get("last_optimizer_state"), trainer.whole_shapes())
     for container, key, shard in _expert_tensors(state, trainer):
         if container[key].shape == shard.whole_shape:  # the stamp explains any other shape
             container[key] = shard.take(container[key])

@@ -1,6 +1,7 @@
 """Patches that our models need where fairseq has no extension point. Stock models see none."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -13,22 +14,42 @@ from torch import Tensor, inf, nn
 
 from moe_layers.compat.registry import patches_of
 
+from .workarounds import model_and_criterion
+
 PATCHES = patches_of("fairseq")
 
 
 @PATCHES.permanent(essential=True)
-def trainer_class(choose: Callable[[nn.Module], type]) -> None:
+def trainer_class(choose: Callable[[type, nn.Module, nn.Module | None], type]) -> None:
     """fairseq-train binds the name `Trainer` before it loads a plugin, so `__new__` must choose.
 
     Args:
-        choose: Gives the class of trainer for a model.
+        choose: Gives the class to build, from the one that was called, the model and the criterion.
     """
 
     def new(cls: type, *arguments: Any, **options: Any) -> Any:
-        model = options.get("model", arguments[2] if len(arguments) > 2 else None)
-        return object.__new__(choose(model) if cls is Trainer and model is not None else cls)
+        model, criterion = model_and_criterion(arguments, options)
+        return object.__new__(cls if model is None else choose(cls, model, criterion))
 
     Trainer.__new__ = new
+
+
+@PATCHES.permanent(essential=True)
+def awaited_save(ours: type, run: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """While rank 0 writes, the others would go on to a collective, and time out there.
+
+    Args:
+        ours: The class of the trainers whose saves are changed.
+        run: Takes the trainer and the whole save, copies and deletions included, on every rank.
+    """
+    save = checkpoint_utils.save_checkpoint
+
+    @functools.wraps(save)
+    def save_checkpoint(cfg: Any, trainer: Any, *arguments: Any, **options: Any) -> Any:
+        whole_save = functools.partial(save, cfg, trainer, *arguments, **options)
+        return run(trainer, whole_save) if isinstance(trainer, ours) else whole_save()
+
+    checkpoint_utils.save_checkpoint = save_checkpoint
 
 
 @PATCHES.scoped(essential=True)
@@ -61,15 +82,13 @@ def expert_gradients(optimizer: Any, reduce_experts: Callable[[nn.Module], None]
 
 
 @PATCHES.scoped(essential=True)
-def sharded_load(load: Callable[[str], dict[str, Any]]) -> Iterator[None]:
-    """The trainer would give every rank the optimizer state of all experts.
+def sharded_load(load: Callable[..., dict[str, Any]]) -> Iterator[None]:
+    """The trainer would give every rank the optimizer state of all experts, in the form it has.
 
     Args:
-        load: Reads this rank's shard of the checkpoint at a path, within the context.
+        load: Stands in for `load_checkpoint_to_cpu` within the context, and reads this rank's part.
     """
-    with mock.patch.object(
-        checkpoint_utils, "load_checkpoint_to_cpu", lambda path, **_: load(path)
-    ):
+    with mock.patch.object(checkpoint_utils, "load_checkpoint_to_cpu", load):
         yield
 
 

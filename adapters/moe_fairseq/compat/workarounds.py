@@ -187,6 +187,33 @@ def overflow_on_cpu(module: Any) -> Iterator[None]:
     module.torch = overlay(torch, tensor=tensor)
 
 
+def model_and_criterion(arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
+    """The two modules among a trainer's `arguments` and `options`; None for one that is missing."""
+    torch = sys.modules["torch"]
+    named = (options.get("model"), options.get("criterion"))
+    # By type, since a subclass may order its arguments as it likes.
+    modules = [one for one in (*arguments, *named) if isinstance(one, torch.nn.Module)]
+    model, criterion, *_ = *modules, None, None
+    return model, criterion
+
+
+@PATCHES.on_import("fairseq.trainer")
+def plugin_on_demand(module: Any) -> Iterator[None]:
+    """A `--user-dir` may use our layers and never import the plugin, which has their trainer."""
+    yield
+
+    def new(cls: Any, *arguments: Any, **options: Any) -> Any:
+        model, _ = model_and_criterion(arguments, options)
+        if model is not None and "moe_fairseq" not in sys.modules:
+            kinds = {kind for part in model.modules() for kind in type(part).__mro__}
+            if any(kind.__module__.startswith("moe_layers.") for kind in kinds):
+                importlib.import_module("moe_fairseq")  # which replaces this function
+                return module.Trainer.__new__(cls, *arguments, **options)
+        return object.__new__(cls)
+
+    module.Trainer.__new__ = new
+
+
 @PATCHES.on_import("fairseq.models.distributed_fairseq_model")
 def pytorch_ddp_on_cpu(module: Any) -> Iterator[None]:
     """It names a GPU to `DistributedDataParallel` even for a model on the CPU."""

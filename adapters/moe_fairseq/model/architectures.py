@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from moe_fairseq.config import flags
+from moe_fairseq.config.registering import unless_taken
 from moe_fairseq.model import reports
 from moe_fairseq.model.attention import make_sparse
 from moe_fairseq.model.layers import MoEDecoderLayer, MoEEncoderLayer
@@ -153,7 +154,7 @@ class MoELanguageModelConfig(flags.MoEFlags, TransformerLanguageModelConfig):
     """The flags of `transformer_lm`, and ours."""
 
 
-@models.register_model("moe_transformer_lm", dataclass=MoELanguageModelConfig)
+@unless_taken(models.register_model("moe_transformer_lm", dataclass=MoELanguageModelConfig))
 class MoELanguageModel(MoEModel, TransformerLanguageModel):
     """`--arch moe_transformer_lm`: fairseq's `transformer_lm` with our layers."""
 
@@ -163,7 +164,7 @@ class MoELanguageModel(MoEModel, TransformerLanguageModel):
         return _convert(super().build_model(args, task), args)
 
 
-@models.register_model("moe_transformer")
+@unless_taken(models.register_model("moe_transformer"))
 class MoETransformerModel(MoEModel, TransformerModel):
     """`--arch moe_transformer`: fairseq's encoder-decoder `transformer` with our layers."""
 

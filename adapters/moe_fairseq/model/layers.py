@@ -41,6 +41,7 @@ def _replace_feed_forward(layer: Any, moe: MoE) -> None:
     layer.activation_fn, layer.fc2 = nn.Identity(), nn.Identity()
     layer.activation_dropout_module.p = 0.0
     layer.register_forward_hook(_publish_report)
+    reports.set_has_publisher(moe)
 
 
 def _run(layer: Any, stock_forward: Callable[[], Any], padding: Tensor | None) -> tuple[Any, ...]:
@@ -67,7 +68,7 @@ class MoEEncoderLayer(TransformerEncoderLayerBase):
     def __init__(self, cfg: Any, moe: MoE, return_fc: bool = False) -> None:
         super().__init__(cfg, return_fc)
         _replace_feed_forward(self, moe)
-        for name in SHADOWS:
+        for name in self._parameters.keys() & SHADOWS:  # fairseq's main branch has none
             delattr(self, name)
 
     # The stock method fills the shadows from fc1 and fc2.

@@ -43,6 +43,7 @@ class RouterReport(NamedTuple):
 
 
 Reports = list[tuple[MoE, RouterReport]]
+_HAS_PUBLISHER = "_has_report_publisher"
 _listeners: ContextVar[tuple[Reports, ...]] = ContextVar("moe_reports", default=())
 
 
@@ -61,3 +62,18 @@ def publish(layer: MoE, report: RouterReport) -> None:
     """Add one call's `report` on `layer` to every list that is being collected."""
     for reports in _listeners.get():
         reports.append((layer, report))
+
+
+def is_collecting() -> bool:
+    """Whether any list is being collected."""
+    return bool(_listeners.get())
+
+
+def set_has_publisher(layer: MoE) -> None:
+    """Note that a hook publishes `layer`'s reports. A copy of the model keeps hook and note."""
+    vars(layer)[_HAS_PUBLISHER] = True
+
+
+def has_publisher(layer: MoE) -> bool:
+    """Whether `set_has_publisher` was called for `layer`."""
+    return _HAS_PUBLISHER in vars(layer)

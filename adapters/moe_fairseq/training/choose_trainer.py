@@ -1,20 +1,34 @@
-"""Gives our models our trainers. Stock models keep the stock one."""
+"""Gives every model that holds our layers our trainers. Stock models keep the stock one."""
 
 from fairseq.trainer import Trainer
 from torch import nn
 
 from moe_fairseq.compat import hooks
-from moe_fairseq.model.architectures import MoEModel
+from moe_fairseq.model.architectures import MoEModel, moe_layers_of
 from moe_fairseq.training.split_trainer import SplitExpertsTrainer
 from moe_fairseq.training.trainer import MoETrainer
-from moe_layers.parallel.shard import split_parameters
+from moe_layers import MoE, SparseAttention
 
 
-def trainer_for(model: nn.Module) -> type:
-    """The class that `Trainer(cfg, task, model, criterion)` builds for `model`."""
-    if not any(isinstance(module, MoEModel) for module in model.modules()):
-        return Trainer
-    return SplitExpertsTrainer if split_parameters(model) else MoETrainer
+def trainer_for(asked: type, model: nn.Module, criterion: nn.Module | None) -> type:
+    """The class that is built by `asked(cfg, task, model, criterion)`.
+
+    Args:
+        asked: fairseq's `Trainer`, or a subclass. A user's gains our trainer as a base where it
+            could not do without: with split experts.
+        model: The model to train.
+        criterion: Its criterion.
+    """
+    if issubclass(asked, MoETrainer):
+        return asked
+    layers = moe_layers_of(nn.ModuleList([model, criterion] if criterion else [model]))
+    if any(layer.groups.splits_experts for layer in layers):
+        if asked is Trainer:
+            return SplitExpertsTrainer
+        return type(asked.__name__, (asked, SplitExpertsTrainer), {})
+    has_ours = any(isinstance(one, MoEModel | MoE | SparseAttention) for one in model.modules())
+    return MoETrainer if has_ours and asked is Trainer else asked
 
 
 hooks.trainer_class(trainer_for)
+hooks.awaited_save(MoETrainer, MoETrainer.run_save)

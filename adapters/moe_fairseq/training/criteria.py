@@ -11,9 +11,12 @@ from fairseq.dataclass import ChoiceEnum, FairseqDataclass
 from torch import Tensor
 
 from moe_fairseq.config.flags import OPTIONS
-from moe_fairseq.model import reports
+from moe_fairseq.config.registering import unless_taken
+from moe_fairseq.model import own_layers
 from moe_fairseq.model.architectures import moe_layers_of
+from moe_fairseq.model.reports import RouterReport
 from moe_fairseq.training import logs
+from moe_layers import MoE
 
 
 @dataclass
@@ -57,31 +60,38 @@ class WithGateLoss:
         """The inner criterion's loss on `sample`, plus the routers' losses.
 
         Args:
-            model: A model with our layers.
+            model: Any model that holds `MoE` layers.
             sample: A batch from the task.
             reduce: Whether the loss is a sum. If not, each element gets an equal share of ours.
 
         Returns:
             The loss, the sample size, and the log for `reduce_metrics`.
         """
-        with reports.collecting() as collected:
+        layers = moe_layers_of(model)
+        with own_layers.collecting(layers) as collected:
             inner, sample_size, log = super().forward(model, sample, reduce)  # type: ignore[misc]
         zero = inner.new_zeros((), dtype=torch.float32)
         share = 1 / max(len(collected), 1) if self.averages_layers else 1
         gate = sum((report.balance_loss for _, report in collected), zero) * share * sample_size
-        others = sum((report.other_losses for _, report in collected), zero) * share * sample_size
-        layers, weight = moe_layers_of(model), self.gate_loss_weight
-        if weight is None:
-            weight = layers[0].config.losses.balance if layers else 0.0
-        extra = weight * gate + others
+        extra = (
+            sum((self._weighted_losses(*call) for call in collected), zero) * share * sample_size
+        )
         summed = inner.detach().sum()
+        log.setdefault("sample_size", sample_size)
         log |= {
             "inner_loss": summed,
             "loss": summed + extra.detach(),
             "moe_gate_loss": gate.detach(),
         }
         log |= logs.summarize(collected, layers)
-        return inner + extra / inner.numel(), sample_size, log
+        total, weight = inner + extra / inner.numel(), share * sample_size / inner.numel()
+        own_layers.backpropagate_when_recomputed(total, collected, self._weighted_losses, weight)
+        return total, sample_size, log
+
+    def _weighted_losses(self, layer: MoE, report: RouterReport) -> Tensor:
+        given = self.gate_loss_weight
+        weight = layer.config.losses.balance if given is None else given
+        return weight * report.balance_loss + report.other_losses
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
@@ -99,7 +109,7 @@ class MoECrossEntropyConfig(GateLossConfig, cross_entropy.CrossEntropyCriterionC
     """The flags of `moe_cross_entropy`."""
 
 
-@register_criterion("moe_cross_entropy", dataclass=MoECrossEntropyConfig)
+@unless_taken(register_criterion("moe_cross_entropy", dataclass=MoECrossEntropyConfig))
 class MoECrossEntropyCriterion(WithGateLoss, cross_entropy.CrossEntropyCriterion):
     """`cross_entropy` plus the routers' losses."""
 
@@ -109,7 +119,9 @@ class MoELabelSmoothedConfig(GateLossConfig, smoothed.LabelSmoothedCrossEntropyC
     """The flags of `moe_label_smoothed_cross_entropy`."""
 
 
-@register_criterion("moe_label_smoothed_cross_entropy", dataclass=MoELabelSmoothedConfig)
+@unless_taken(
+    register_criterion("moe_label_smoothed_cross_entropy", dataclass=MoELabelSmoothedConfig)
+)
 class MoELabelSmoothedCrossEntropyCriterion(
     WithGateLoss, smoothed.LabelSmoothedCrossEntropyCriterion
 ):
@@ -121,6 +133,6 @@ class MoEAdaptiveLossConfig(GateLossConfig, adaptive_loss.AdaptiveLossConfig):
     """The flags of `moe_adaptive_loss`."""
 
 
-@register_criterion("moe_adaptive_loss", dataclass=MoEAdaptiveLossConfig)
+@unless_taken(register_criterion("moe_adaptive_loss", dataclass=MoEAdaptiveLossConfig))
 class MoEAdaptiveLoss(WithGateLoss, adaptive_loss.AdaptiveLoss):
     """`adaptive_loss` plus the routers' losses."""

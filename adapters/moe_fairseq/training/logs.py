@@ -64,7 +64,7 @@ def summarize(reports: Reports, layers: list[MoE]) -> dict[str, Any]:
         for key, value in _routing(report).items():
             sums[key] += value.detach()
     log: dict[str, Any] = sums | {"moe_layer_calls": len(reports), "moe_loads": loads}
-    if layers[0].groups.splits_experts:
+    if any(layer.groups.splits_experts for layer in layers):
         stats = [report.stats for _, report in reports]
         log["exchange_ms"] = 1e3 * sum(one.exchange_seconds for one in stats)
         log["exchange_mb"] = 1e-6 * sum(one.bytes_sent for one in stats)

@@ -1,6 +1,7 @@
 """fairseq's trainer under expert or tensor parallelism."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,48 +9,16 @@ import torch
 import torch.distributed as dist
 from fairseq import models
 from fairseq.file_io import PathManager
-from torch import Tensor
 
 from moe_fairseq.checkpoint import gathering
 from moe_fairseq.compat import hooks
-from moe_fairseq.config import flags
-from moe_fairseq.model.architectures import moe_layers_of
+from moe_fairseq.training import refusals
 from moe_fairseq.training.trainer import MoETrainer
-from moe_layers import Groups
-from moe_layers.options import ConfigError
-from moe_layers.parallel.groups import rank_in, size_of
-from moe_layers.parallel.shard import split_parameters
+from moe_layers.parallel.groups import size_of
+from moe_layers.parallel.shard import shard_of, split_parameters
 from moe_layers.training.gradients import sync_replicas, total_norm
 
 logger = logging.getLogger(__name__)
-
-_BACKENDS = ("pytorch_ddp", "c10d", "legacy_ddp", "no_c10d")
-# Their state has a number per weight, and no weight's update looks at another's.
-_OPTIMIZERS = ("adam", "adamax", "adagrad", "adadelta", "nag", "sgd")
-
-
-def _refuse_what_would_be_wrong(cfg: Any) -> None:
-    distributed, optimizer = cfg.distributed_training, cfg.optimizer._name
-    out_of_step = "ranks would run different layers, and wait for each other for ever"
-    reasons = {
-        f"--ddp-backend {distributed.ddp_backend}": (
-            distributed.ddp_backend not in _BACKENDS,
-            "it would mix different experts: use pytorch_ddp or legacy_ddp",
-        ),
-        f"--optimizer {optimizer}": (
-            optimizer not in _OPTIMIZERS,
-            f"its update would depend on the parallel layout: use one of {', '.join(_OPTIMIZERS)}",
-        ),
-        "--use-bmuf": (cfg.optimization.use_bmuf, "it would mix different experts"),
-        "--zero-sharding": (distributed.zero_sharding != "none", "it would mix different experts"),
-        "--amp": (cfg.common.amp, "only some ranks would see an overflow: use --fp16 or --bf16"),
-        "--encoder-layerdrop": (flags.read(cfg.model, "encoder_layerdrop"), out_of_step),
-        "--decoder-layerdrop": (flags.read(cfg.model, "decoder_layerdrop"), out_of_step),
-        "--eval-bleu": (flags.read(cfg.task, "eval_bleu"), f"{out_of_step}: use fairseq-generate"),
-    }
-    for flag, (refused, reason) in reasons.items():
-        if refused:
-            raise ConfigError(f"{flag} cannot be used when experts are split over ranks: {reason}")
 
 
 class SplitExpertsTrainer(MoETrainer):
@@ -58,8 +27,8 @@ class SplitExpertsTrainer(MoETrainer):
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
-        _refuse_what_would_be_wrong(cfg)
-        self.groups: Groups = moe_layers_of(model)[0].groups
+        refusals.check_split_training(cfg, model, criterion)
+        self.groups = refusals.groups_of(model)
         self._in_step = False
         self._whole: dict[str, Any] = {}
         for parameter in split_parameters(model):
@@ -90,7 +59,7 @@ class SplitExpertsTrainer(MoETrainer):
     @property
     def is_data_parallel_master(self) -> bool:
         """True on rank 0 alone, which writes the checkpoints."""
-        return rank_in(self.groups.world) == 0
+        return dist.get_rank() == 0
 
     @property
     def use_distributed_wrapper(self) -> bool:
@@ -112,12 +81,23 @@ class SplitExpertsTrainer(MoETrainer):
 
     def _clip(self, clip_norm: float) -> Any:
         """An overflow on any rank makes this norm infinite on all, and so all skip the step."""
-
-        def add_experts(dense_norm: Tensor) -> Tensor:
-            split = {p: self.groups for p in self.optimizer.params if hasattr(p, "expert")}
-            return total_norm(dense_norm.float().square(), split)
-
-        return self.optimizer.clip_grad_norm(clip_norm, aggregate_norm_fn=add_experts)
+        # In half precision the optimizer has fp32 copies of the parameters, in the same order.
+        pairs = list(zip(self.optimizer.params, self.trained_parameters(), strict=True))
+        split = {own: one.groups for own, p in pairs if (one := shard_of(p)) and one.is_split}
+        if any(own.grad is not None for own, _ in pairs if own not in split):
+            return self.optimizer.clip_grad_norm(
+                clip_norm, lambda dense_norm: total_norm(dense_norm.float().square(), split)
+            )
+        # fairseq takes the norm for 0 if only its "experts" have gradients, and asks no further.
+        for own in split:
+            del vars(own)["expert"]
+        try:
+            return self.optimizer.clip_grad_norm(
+                clip_norm, lambda local: total_norm(torch.zeros_like(local), split)
+            )
+        finally:
+            for own in split:
+                vars(own)["expert"] = True
 
     def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
         """As `MoETrainer`'s, but out of memory is fatal: the other ranks would wait for ever."""
@@ -150,19 +130,18 @@ class SplitExpertsTrainer(MoETrainer):
             raise RuntimeError("the experts are split: every rank must call consolidate_optimizer")
         return self._whole
 
-    def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> None:
+    def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> Any:
         """Write the gathered state and `extra_state` to `filename`. A crashed rank writes none."""
         if self._in_step:
             logger.warning("%s is not written: this rank holds only some of the experts", filename)
-            return
-        super().save_checkpoint(filename, extra_state)
-        self._whole = {}
+            return None
+        try:
+            return super().save_checkpoint(filename, extra_state)
+        finally:
+            self._whole = {}  # which frees the scratch files, before fairseq copies the checkpoint
 
-    def load_checkpoint(self, *arguments: Any, **options: Any) -> Any:
-        """As `MoETrainer`'s, with each rank reading only its own experts."""
-
-        def load(path: str) -> dict[str, Any]:
-            return gathering.load_shard(PathManager.get_local_path(path), self)
-
-        with hooks.sharded_load(load):
-            return super().load_checkpoint(*arguments, **options)
+    def _read_checkpoint(self, read: Callable[..., Any], path: str, **options: Any) -> Any:
+        """Each rank reads only its own experts."""
+        return self.checkpoint_ranks.run(
+            lambda: gathering.load_shard(PathManager.get_local_path(path), self)
+        )

@@ -1,20 +1,27 @@
-"""fairseq's trainer for our architectures. See `split_trainer.py` for split experts."""
+"""fairseq's trainer for models with our layers. See `split_trainer.py` for split experts."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+from fairseq import checkpoint_utils
 from fairseq.trainer import Trainer
 from torch import nn
 
-from moe_fairseq.checkpoint.gathering import refuse_damaged
+from moe_fairseq.checkpoint.failures import explaining_full_disk, refuse_damaged
+from moe_fairseq.checkpoint.flat_state import unflatten
+from moe_fairseq.checkpoint.waiting import CheckpointRanks
 from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
 from moe_fairseq.model.architectures import moe_layers_of
-from moe_fairseq.training import logs
+from moe_fairseq.training import logs, refusals
 from moe_fairseq.training.criteria import WithGateLoss
+from moe_layers import Groups
 from moe_layers.checkpoint.model_state import layout_of
 from moe_layers.convert.formats.fairseq import LAYOUT_KEY
 from moe_layers.monitoring.gradient_dump import Piece, save_pieces
@@ -22,7 +29,7 @@ from moe_layers.monitoring.route_replay import RouteReplay
 from moe_layers.monitoring.step_log import StepLog, open_tensorboard
 from moe_layers.monitoring.stop_file import stop_requested
 from moe_layers.options import ConfigError
-from moe_layers.parallel.shard import split_parameters
+from moe_layers.parallel.shard import shard_of, split_parameters
 from moe_layers.training.balance import not_counting, update_balance
 
 logger = logging.getLogger(__name__)
@@ -56,15 +63,6 @@ def gradient_pieces(model: nn.Module, scale: float) -> list[Piece]:
     return pieces
 
 
-def _refuse_layerdrop(cfg: Any) -> None:
-    for name in ("encoder_layerdrop", "decoder_layerdrop"):
-        if flags.read(cfg.model, name) and cfg.distributed_training.distributed_world_size > 1:
-            raise ConfigError(
-                f"{flags.flag(name)} cannot be used with --moe-losses-global-batch: "
-                "ranks would run different layers, and wait for each other for ever"
-            )
-
-
 def _path(name: str | None) -> Path | None:
     return Path(name) if name else None
 
@@ -81,24 +79,15 @@ class MoETrainer(Trainer):
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
-        layers = moe_layers_of(model)
-        if layers and not isinstance(criterion, WithGateLoss):
-            raise ConfigError(
-                f"--criterion {cfg.criterion._name} would leave out the balance loss: use "
-                "moe_cross_entropy, moe_label_smoothed_cross_entropy or moe_adaptive_loss, or mix "
-                "moe_fairseq.WithGateLoss into your own"
-            )
-        if any(layer.config.losses.global_batch for layer in layers):
-            _refuse_layerdrop(cfg)
-        if layers:
-            if cfg.distributed_training.ddp_backend == "fully_sharded":
-                raise ConfigError(
-                    "--ddp-backend fully_sharded cannot be used with MoE layers: "
-                    "use pytorch_ddp or legacy_ddp, and save memory with --moe-expert-parallel-size"
-                )
+        if moe_layers_of(model):
+            refusals.check_training(cfg, model, criterion)
             # The optimizer's state must be per tensor, to be resharded for any parallel layout.
             cfg.common.fp16_no_flatten_grads = True
         super().__init__(cfg, task, model, criterion, quantizer)
+        ranks = cfg.distributed_training.distributed_world_size if dist.is_initialized() else 1
+        self.checkpoint_ranks = CheckpointRanks(ranks)
+        # A user's layers may have no groups, and their balancing biases must still move alike.
+        self._all_ranks = Groups(world=dist.group.WORLD if ranks > 1 else None)
         self._step_log = _step_log(cfg) if cfg.distributed_training.distributed_rank == 0 else None
         self._stop_file = _path(flags.read(cfg.model, "moe_stop_file"))
         dump = _path(flags.read(cfg.model, "moe_gradients_dir"))
@@ -122,16 +111,45 @@ class MoETrainer(Trainer):
 
     def _fp32_weights(self) -> list[Any]:
         weights = getattr(self.optimizer, "fp32_params", None)
-        return weights if isinstance(weights, list) else []
+        # `composite` has no state of its own to keep them in.
+        return (
+            weights
+            if isinstance(weights, list) and hasattr(self.optimizer.optimizer, "state")
+            else []
+        )
 
-    def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> None:
-        """Write the state and `extra_state` to `filename`.
+    def trained_parameters(self) -> list[nn.Parameter]:
+        """The model's and the criterion's, in the optimizer's order."""
+        parameters = chain(self.get_model().parameters(), self.get_criterion().parameters())
+        return [parameter for parameter in parameters if parameter.requires_grad]
+
+    def whole_shapes(self) -> list[tuple[int, ...]]:
+        """The shapes that `trained_parameters` have in a checkpoint."""
+        return [
+            shard.whole_shape if (shard := shard_of(parameter)) else tuple(parameter.shape)
+            for parameter in self.trained_parameters()
+        ]
+
+    def run_save(self, save: Callable[[], Any]) -> Any:
+        """Call fairseq's `save` on every rank, and return its result once rank 0 has finished."""
+        explaining = explaining_full_disk(self.cfg.checkpoint.save_dir)
+        return self.checkpoint_ranks.run(explaining(save))
+
+    def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> Any:
+        """Write the state and `extra_state` to `filename`, and return what fairseq's trainer does.
 
         The position in the data counts all ranks' batches, so that their number may change.
         """
         if place := extra_state.get("train_iterator"):
             place["iterations_in_epoch"] *= self.data_parallel_world_size
-        super().save_checkpoint(filename, extra_state | {LAYOUT_KEY: layout_of(self.get_model())})
+        layout = {LAYOUT_KEY: layout_of(self.get_model())}
+        return super().save_checkpoint(filename, extra_state | layout)
+
+    def _read_checkpoint(self, read: Callable[..., Any], path: str, **options: Any) -> Any:
+        state = read(path, **options)
+        if self.cfg.common.fp16_no_flatten_grads:
+            unflatten(state.get("last_optimizer_state"), self.whole_shapes())
+        return state
 
     def load_checkpoint(self, filename: str, *arguments: Any, **options: Any) -> Any:
         """Resume from `filename`, with fairseq's other arguments.
@@ -139,9 +157,12 @@ class MoETrainer(Trainer):
         Returns:
             The checkpoint's extra state, or None if there is no such file.
         """
-        refuse_damaged(Path(filename))
+        is_first = self.cfg.distributed_training.distributed_rank == 0
+        self.checkpoint_ranks.run(lambda: refuse_damaged(Path(filename)) if is_first else None)
+        read = functools.partial(self._read_checkpoint, checkpoint_utils.load_checkpoint_to_cpu)
         try:
-            extra_state = super().load_checkpoint(filename, *arguments, **options)
+            with hooks.sharded_load(read):
+                extra_state = super().load_checkpoint(filename, *arguments, **options)
         except Exception as error:
             # fairseq buries the reason under "ensure that the architectures match".
             if isinstance(error.__context__, ConfigError):
@@ -152,6 +173,8 @@ class MoETrainer(Trainer):
                 weight.data.copy_(
                     self.optimizer.optimizer.state[weight].pop(_FP32_WEIGHT, weight.data)
                 )
+        # Without this key the stock trainer wrote it, which counts one rank's batches.
+        if extra_state and LAYOUT_KEY in extra_state:
             place = extra_state["train_iterator"]
             place["iterations_in_epoch"], again = divmod(
                 place["iterations_in_epoch"], self.data_parallel_world_size
@@ -186,7 +209,7 @@ class MoETrainer(Trainer):
             step = _not_counting_dummies(self.task.train_step, model)
             with hooks.dummy_batches(self.task, step):
                 logged = super().train_step(sorted(samples, key=bool), raise_oom)
-        update_balance(model)
+        update_balance(model, self._all_ranks)
         if stop_requested(self._stop_file) and self.get_num_updates():
             self.cfg.optimization.max_update = self.get_num_updates()  # the loop reads it next
         return logged
@@ -225,7 +248,8 @@ class MoETrainer(Trainer):
             "lr": self._step_lr,
             "tokens": int(totals["ntokens"]),
         }
-        if layers := moe_layers_of(self.get_model()):
+        layers = moe_layers_of(self.get_model())
+        if layers and isinstance(self.get_criterion(), WithGateLoss):
             experts = layers[0].experts
             combined = 1 if self.get_criterion().averages_layers else len(layers)
             record |= {
@@ -235,6 +259,6 @@ class MoETrainer(Trainer):
                     for layer, load in zip(layers, totals["moe_loads"].long().tolist(), strict=True)
                 ],
                 "dropped": float(totals["moe_dropped"] / max(totals["moe_layer_calls"], 1)),
-                "backend": experts.backend(experts.w_in.dtype),
+                "backend": experts.backend(layers[0].router.weight.dtype),
             }
         return record

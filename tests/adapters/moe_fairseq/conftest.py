@@ -14,3 +14,10 @@ def data(tmp_path_factory):
 def two_ranks():
     with Ranks(2, "support.fairseq_cases") as ranks:
         yield ranks
+
+
+@pytest.fixture(scope="module")
+def ranks(two_ranks):
+    """By their number. Each set starts when it is first used."""
+    with Ranks(4, "support.fairseq_cases") as four:
+        yield {2: two_ranks, 4: four}

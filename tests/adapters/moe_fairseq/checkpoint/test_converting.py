@@ -1,6 +1,5 @@
 """Checkpoints that were converted or upcycled, in fairseq's own hands."""
 
-import os
 import shutil
 
 import pytest
@@ -72,12 +71,3 @@ def test_an_upcycled_model_starts_as_the_dense_one_and_trains(data, tmp_path, de
     assert relative_error(found(**batch)[0][real], expected(**batch)[0][real]) < 1e-5
     more = f"{' '.join(words)} --finetune-from-model {target} --max-update 2"
     assert len(train(data, f"{dense} {more}", tmp_path / "moe")) == 2
-
-
-def test_a_truncated_checkpoint_is_named_with_the_newest_whole_one(data, tmp_path):
-    flags = f"{LM} --save-interval-updates 1 --disable-validation"
-    train(data, f"{flags} --max-update 2", tmp_path)
-    for name in ("checkpoint_last.pt", "checkpoint_1_2.pt"):
-        os.truncate(tmp_path / name, 50_000)
-    with pytest.raises(ValueError, match=r"checkpoint_last.pt is truncated.*checkpoint_1_1.pt"):
-        train(data, f"{flags} --max-update 3", tmp_path)

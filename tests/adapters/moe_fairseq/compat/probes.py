@@ -15,6 +15,16 @@ def mutable_defaults():
     import fairseq  # noqa: F401
 
 
+def plugin_on_demand():
+    from fairseq.trainer import Trainer
+
+    from moe_layers import MoE, MoEConfig
+
+    assert "moe_fairseq" not in sys.modules
+    trainer = Trainer.__new__(Trainer, None, None, MoE(MoEConfig(4, 4, 4)), None)
+    assert type(trainer) is not Trainer, "the stock trainer"
+
+
 def checkpoint_classes():
     from fairseq import checkpoint_utils
     from fairseq.data import Dictionary
@@ -83,6 +93,17 @@ def trainer_class():
     except ValueError:
         return
     raise AssertionError("it trained without the balance loss")
+
+
+def awaited_save():
+    """On one rank, what is left of it is the explanation of a full disk."""
+    from support.fairseq_cases import full_disk
+
+    try:
+        with full_disk("write"):
+            _train("--disable-validation")
+    except OSError as error:
+        assert "the disk is full" in str(error)
 
 
 def bf16_without_tpu():

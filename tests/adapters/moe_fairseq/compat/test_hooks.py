@@ -6,7 +6,6 @@ import torch
 from moe_fairseq.compat import hooks
 from moe_fairseq.training.trainer import MoETrainer
 from support.fairseq_runs import LM, build, train
-from support.ranks import Ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:moe-layers. the patch")
 
@@ -31,16 +30,15 @@ def test_without_dummy_batches_a_dummy_is_counted(data, tmp_path, monkeypatch):
     assert tokens("without") > alone
 
 
-def test_without_expert_gradients_replicas_drift_apart(data, tmp_path):
+def test_without_expert_gradients_replicas_drift_apart(ranks, data, tmp_path):
     def replicas_agree(skipped):
         flags = f"{LM} --moe-expert-parallel-size 2 --max-update 1 --no-save"
-        found = ranks.train(data, flags, tmp_path / f"run{skipped}", env=skipping(skipped))
+        found = ranks[4].train(data, flags, tmp_path / f"run{skipped}", env=skipping(skipped))
         key = "decoder.layers.0.moe_layer.experts.w_in"
         return torch.equal(found[0]["weights"][key], found[2]["weights"][key])
 
-    with Ranks(4, "support.fairseq_cases") as ranks:
-        assert replicas_agree("")
-        assert not replicas_agree("expert_gradients")
+    assert replicas_agree("")
+    assert not replicas_agree("expert_gradients")
 
 
 def test_without_sharded_load_the_optimizer_gets_all_experts(two_ranks, data, tmp_path):

@@ -14,6 +14,7 @@ from support.processes import run, run_python
 PROBES = Path(__file__).with_name("probes.py")
 SYMPTOMS = {
     "mutable_defaults": "mutable default",
+    "plugin_on_demand": "the stock trainer",  # before any probe that imports the plugin
     "checkpoint_classes": "Weights only load failed",
     "atomic_checkpoints": "written in place",
     "broadcast_objects": "Weights only load failed",
@@ -25,6 +26,7 @@ SYMPTOMS = {
     "overflow_on_cpu": "CUDA",
     "pytorch_ddp_on_cpu": "device_ids",
     "prefetch_at_exit": "terminate called",
+    "awaited_save": "unexpected pos",
     "trainer_class": "it trained without the balance loss",
 }
 IN_TEST_HOOKS = {

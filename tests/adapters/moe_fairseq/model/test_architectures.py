@@ -5,9 +5,12 @@ import math
 
 import pytest
 import torch
+from fairseq.dataclass.utils import compose
+from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 
 from moe_fairseq.model.architectures import moe_layers_of
 from moe_layers import Capacity, MoEConfig
+from moe_layers.convert.formats.fairseq import SHADOWS
 from support.fairseq_runs import DENSE_LM, DENSE_TRANSLATION, LM, TRANSLATION, build, configure
 from support.oracle import assert_close
 from support.peer_fixtures import assert_equals_peer, cases_of
@@ -147,14 +150,36 @@ def test_the_encoders_fast_path_does_not_skip_the_experts(data):
     assert "encoder.layers.1.fc1_weight" not in model.state_dict()
 
 
+def test_an_encoder_layer_without_the_fast_paths_weights_trains(data, monkeypatch):
+    """As on fairseq's main branch, which also calls itself 0.12.2."""
+
+    def build_without(layer, *arguments, plain=TransformerEncoderLayerBase.__init__, **options):
+        plain(layer, *arguments, **options)
+        for name in SHADOWS:
+            delattr(layer, name)
+
+    monkeypatch.setattr(TransformerEncoderLayerBase, "__init__", build_without)
+    found, _ = gradients(*build(data, TRANSLATION))
+    assert found["encoder.layers.1.moe_layer.experts.w_in"].any()
+
+
+def test_the_tests_quick_way_to_a_config_gives_fairseqs(data):
+    configure(data, f"{LM} --update-freq 1,2,3 --moe-top-k 3 --bf16")
+    flags = f"{LM} --update-freq 2 --moe-losses-z 0.1 --adam-betas (0.8,0.9)"
+    assert configure(data, flags) == configure(data, flags, compose)
+
+
 @on_both_models
 @pytest.mark.parametrize("recompute", ["--checkpoint-activations", "--offload-activations"])
 def test_activation_checkpointing_changes_no_gradient_and_no_log(data, flags, recompute):
     def results(more):
         torch.manual_seed(0)
-        return gradients(
-            *build(data, f"{flags} --moe-gate-loss-wt 5 --activation-dropout 0.1 {more}")
-        )
+        more += " --moe-gate-loss-wt 5 --activation-dropout 0.1 --moe-routing-balancing-bias true"
+        model, criterion, batch = build(data, f"{flags} {more}")
+        found, log = gradients(model, criterion, batch)
+        counts = [layer.router.balancing.own_load for layer in moe_layers_of(model)]
+        assert torch.equal(torch.stack(counts), log["moe_loads"]), "the bias counts each call once"
+        return found, log
 
     (expected, expected_log), (found, log) = results(""), results(recompute)
     # The key's bias has no gradient but rounding noise.

@@ -12,19 +12,12 @@ from support.fairseq_runs import LM, TRANSLATION, build, load
 from support.layouts import LAYOUTS, on_every_layout, share
 from support.oracle import assert_same_bits
 from support.processes import run
-from support.ranks import Ranks
 
 # 23 batches, so with 4 in a step the sixth step is uneven. SGD would show a wrong scale.
 SGD = (
     "--optimizer sgd --momentum 0.9 --lr 0.05 --clip-norm 0.5 --moe-losses-z 0.01 "
     "--activation-fn gelu"
 )
-
-
-@pytest.fixture(scope="module")
-def ranks(two_ranks):
-    with Ranks(4, "support.fairseq_cases") as four:
-        yield {2: two_ranks, 4: four}
 
 
 @pytest.fixture(scope="module")
@@ -192,6 +185,9 @@ def test_a_run_moves_between_layouts(ranks, alone, data, tmp_path):
         "--zero-sharding os",
         "--amp",
         "--optimizer adafactor",
+        "--optimizer lamb",
+        "--optimizer composite",
+        "--fp16-adam-stats",
         "--decoder-layerdrop 0.1",
         "--moe-normalize-expert-grad sqrt_world_size",
         "--moe-expert-parallel-size 3",

@@ -1,0 +1,170 @@
+"""What fairseq would train wrongly with MoE layers, refused before the first step."""
+
+import logging
+from typing import Any
+
+import torch.distributed as dist
+from fairseq.modules import LayerDropModuleList
+from torch import nn
+
+from moe_fairseq.config import flags
+from moe_fairseq.model.architectures import MoEModel, moe_layers_of
+from moe_fairseq.training.criteria import WithGateLoss
+from moe_layers import Groups
+from moe_layers.options import ConfigError
+from moe_layers.parallel.groups import size_of
+from moe_layers.parallel.shard import split_parameters
+
+logger = logging.getLogger(__name__)
+
+_TORCH_DDP = ("pytorch_ddp", "c10d")
+_BACKENDS = (*_TORCH_DDP, "legacy_ddp", "no_c10d")
+# Their state has a number per weight, and no weight's update looks at another's.
+_OPTIMIZERS = ("adam", "adamax", "adagrad", "adadelta", "nag", "sgd")
+_OUT_OF_STEP = "ranks would run different layers, and wait for each other for ever"
+
+
+def check_training(cfg: Any, model: nn.Module, criterion: nn.Module) -> None:
+    """Check a run on any parallel layout.
+
+    Args:
+        cfg: fairseq's whole config.
+        model: One that has MoE layers.
+        criterion: The run's.
+
+    Raises:
+        ConfigError: It names the flag and the remedy.
+    """
+    _check_criterion(cfg.criterion._name, model, criterion)
+    if cfg.distributed_training.ddp_backend == "fully_sharded":
+        raise ConfigError(
+            "--ddp-backend fully_sharded cannot be used with MoE layers: "
+            "use pytorch_ddp or legacy_ddp, and save memory with --moe-expert-parallel-size"
+        )
+    ranks = cfg.distributed_training.distributed_world_size
+    layers = [layer for layer in moe_layers_of(model) if layer.config.losses.global_batch]
+    if layers and ranks > 1:
+        if flag := _layerdrop(cfg, model):
+            raise ConfigError(
+                f"{flag} cannot be used with --moe-losses-global-batch: {_OUT_OF_STEP}"
+            )
+        if any(layer.groups.world is None for layer in layers):
+            raise ConfigError(
+                "a layer with losses.global_batch has no groups, so it would count only its own "
+                "rank's tokens: build it as MoE(config, Groups.create())"
+            )
+
+
+def _check_criterion(name: str, model: nn.Module, criterion: nn.Module) -> None:
+    if isinstance(criterion, WithGateLoss):
+        return
+    message = (
+        f"--criterion {name} would leave out the balance loss: use moe_cross_entropy, "
+        "moe_label_smoothed_cross_entropy or moe_adaptive_loss, or mix "
+        "moe_fairseq.WithGateLoss into your own"
+    )
+    if any(isinstance(module, MoEModel) for module in model.modules()):
+        raise ConfigError(message)
+    # A user's own model has `aux_loss` in hand, and may have its own way to train on it.
+    is_stock = type(criterion).__module__.startswith("fairseq.")
+    if is_stock and any(layer.config.losses.balance for layer in moe_layers_of(model)):
+        logger.warning("moe-layers: unless the model itself passes `aux_loss` on, %s", message)
+
+
+def _layerdrop(cfg: Any, model: nn.Module) -> str | None:
+    """What asks for LayerDrop, if anything does."""
+    for name in ("encoder_layerdrop", "decoder_layerdrop"):
+        if flags.read(cfg.model, name):
+            return flags.flag(name)
+    for name, module in model.named_modules():
+        if isinstance(module, LayerDropModuleList) and module.p and moe_layers_of(module):
+            return f"LayerDrop in {name}"
+    return None
+
+
+def check_split_training(cfg: Any, model: nn.Module, criterion: nn.Module) -> None:
+    """Check a run whose experts are split over ranks. The arguments are `check_training`'s."""
+    backend, optimizer = cfg.distributed_training.ddp_backend, cfg.optimizer._name
+    split, layerdrop = split_parameters(model), _layerdrop(cfg, model)
+    mixes = "it would mix different experts"
+    reasons = [
+        (
+            backend not in _BACKENDS,
+            f"--ddp-backend {backend}",
+            f"{mixes}: use pytorch_ddp or legacy_ddp",
+        ),
+        (
+            backend in _TORCH_DDP
+            and all(p in split for p in model.parameters() if p.requires_grad),
+            f"--ddp-backend {backend}",
+            "only experts are trained, which leaves it nothing to reduce: use legacy_ddp",
+        ),
+        (
+            optimizer not in _OPTIMIZERS,
+            f"--optimizer {optimizer}",
+            f"its update would depend on the parallel layout: use one of {', '.join(_OPTIMIZERS)}",
+        ),
+        (
+            flags.read(cfg.optimizer, "fp16_adam_stats"),
+            "--fp16-adam-stats",
+            "each rank scales its moments alone, and a checkpoint has room for one scale: leave "
+            "it out, and add --reset-optimizer once if the checkpoint was saved with it",
+        ),
+        (cfg.optimization.use_bmuf, "--use-bmuf", mixes),
+        (cfg.distributed_training.zero_sharding != "none", "--zero-sharding", mixes),
+        (cfg.common.amp, "--amp", "only some ranks would see an overflow: use --fp16 or --bf16"),
+        (layerdrop, layerdrop, _OUT_OF_STEP),
+        (flags.read(cfg.task, "eval_bleu"), "--eval-bleu", f"{_OUT_OF_STEP}: use fairseq-generate"),
+        (
+            split_parameters(criterion),
+            "an MoE layer in the criterion",
+            "only the model's experts are gathered for a checkpoint: move it into the model",
+        ),
+    ]
+    for refused, flag, reason in reasons:
+        if refused:
+            raise ConfigError(f"{flag} cannot be used when experts are split over ranks: {reason}")
+
+
+def groups_of(model: nn.Module) -> Groups:
+    """Find the groups that say how a run's batches are shared out.
+
+    Args:
+        model: One with split experts. Its layers may split them over different numbers of ranks.
+
+    Returns:
+        Those of its first split layer.
+
+    Raises:
+        ConfigError: A layer's groups do not account for all ranks, or the layers disagree on which
+            ranks share a batch.
+    """
+    found = [layer.groups for layer in moe_layers_of(model) if layer.groups.splits_experts]
+    for groups in found:
+        tensor = size_of(groups.tensor)
+        spans = {
+            size_of(groups.world),
+            groups.data_size * tensor,
+            size_of(groups.expert) * tensor * size_of(groups.replica),
+        }
+        if spans != {dist.get_world_size()}:
+            raise ConfigError(
+                f"an MoE layer's groups do not span the {dist.get_world_size()} ranks: `world`, "
+                "`data` x `tensor` and `expert` x `tensor` x `replica` each must. "
+                "Groups.create(expert, tensor) makes such groups"
+            )
+        if groups.expert_and_tensor or groups.sequence or groups.host_averages_experts:
+            raise ConfigError(
+                "Groups' expert_and_tensor, sequence and host_averages_experts cannot be used "
+                "with fairseq: leave them out"
+            )
+    if len({_tensor_ranks(groups) for groups in found}) > 1:
+        raise ConfigError(
+            "the model's MoE layers have different tensor groups, and a tensor group's ranks must "
+            "share a batch: give all layers whose experts are split the same one"
+        )
+    return found[0]
+
+
+def _tensor_ranks(groups: Groups) -> frozenset[int]:
+    return frozenset(dist.get_process_group_ranks(groups.tensor) if groups.shares_tokens else ())
