@@ -35,6 +35,7 @@ class Rule:
     # What a change means for trained weights: "model" alters the function that they compute,
     # "training" only how they are trained, and "speed" nothing beyond rounding.
     affects: str = "model"
+    at_most: float | None = None
 
 
 def option(default: Any = MISSING, *, help: str, **rule: Any) -> Any:
@@ -95,6 +96,7 @@ class Option:
             tuple: "a list of whole numbers",
         }
         limits = {"of at least": rule.at_least, "above": rule.above, "below": rule.below}
+        limits["at most"] = rule.at_most
         bounds = [f"{words} {limit}" for words, limit in limits.items() if limit is not None]
         return f"{nouns[self.kind]} {' and '.join(bounds)}".strip()
 
@@ -111,6 +113,7 @@ class Option:
             and (rule.at_least is None or number >= rule.at_least)
             and (rule.above is None or number > rule.above)
             and (rule.below is None or number < rule.below)
+            and (rule.at_most is None or number <= rule.at_most)
         )
 
 

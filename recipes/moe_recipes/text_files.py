@@ -11,7 +11,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,12 +27,30 @@ codecs.register_error(_ON_ERROR, lambda error: (_UNDECODABLE, cast(Any, error).e
 _ONLY_LOOKS_LIKE_BZIP2 = rb"BZh(?!\d1AY&SY)"  # xopen goes by three letters, which text can have
 _ZERO_BYTE = "holds a zero byte: save the file as plain UTF-8 text"
 # Formats that are refused by name.
-_NOT_TEXT = {b"PAR1\x15": "Parquet", b"PK\x03\x04": "ZIP"}
+_NOT_TEXT = {
+    rb"PAR1\x15": "a Parquet file: export its text as JSON Lines",
+    rb"ARROW1\0|\xff{4}": "an Arrow file: export its text as JSON Lines",
+    rb"\x89HDF|SQLite format 3\0": "a database: export its text as JSON Lines",
+    rb"PK\x03\x04": "a ZIP file (an archive, .xlsx or .docx): unpack it, or save it as text",
+    rb"(?s).{257}ustar(\0|  \0)": "a tar archive: unpack it, and give its folder",
+    rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18": "a 7z, RAR or LZ4 archive: unpack it",
+    rb"\xd0\xcf\x11\xe0": "an .xls or .doc file: save it as text",
+    rb"%PDF-\d\.\d\s+(%|\d+ \d+ obj)": "a PDF file: extract its text, or leave it out",
+    rb"\x89PNG": "a PNG image, not text: leave it out",
+    rb"\xff\xd8\xff": "a JPEG image, not text: leave it out",
+    rb"(?s)GIF8[79]a.{0,7}[\0-\x08]": "a GIF image, not text: leave it out",
+    rb"(?s)RIFF....(WAVE|WEBP|AVI )|\0...ftyp|ID3[\2-\4]|(fLaC|OggS)\0": (
+        "a sound, image or video file, not text: leave it out"
+    ),
+    rb"MMIDIDX\0": "the index of binarised data: give it as data.binarized",
+    rb"\x93NUMPY|\x80[\2-\5]": "a NumPy or pickle file, not text: leave it out",
+}
+_SIGNATURE_BYTES = 265
 
 Progress = Callable[[int], Any]  # is told how many more bytes of a file have been read
 
 
-def text_blocks(path: Path, progress: Progress = int) -> Iterator[str]:
+def text_blocks(path: Path, progress: Progress = int) -> Generator[str, None, None]:
     """Yield the file's text a block at a time, however long its lines are."""
     for number, (block,) in enumerate(_read(path, progress, lambda file: [file.read(_BLOCK)])):
         yield block if number else block.lstrip(_BYTE_ORDER_MARK)
@@ -62,7 +80,7 @@ def _read(
         content = (
             raw if re.match(_ONLY_LOOKS_LIKE_BZIP2, raw.peek()) else xopen(raw, "rb", threads=0)
         )
-        start, line, done = content.read(8), 1, 0
+        start, line, done = content.read(_SIGNATURE_BYTES), 1, 0
         content.seek(0)
         with io.TextIOWrapper(content, _encoding_of(start), _ON_ERROR) as file:
             while text := "".join(parts := read(file)):
@@ -73,8 +91,8 @@ def _read(
 
 
 def _encoding_of(start: bytes) -> str:
-    for name in (name for mark, name in _NOT_TEXT.items() if start.startswith(mark)):
-        raise ConfigError(f"it is a {name} file: unpack it to text or JSON Lines")
+    for kind in (kind for mark, kind in _NOT_TEXT.items() if re.match(mark, start)):
+        raise ConfigError(f"it is {kind}")
     encoding = json.detect_encoding(start)  # the standard library's reader of byte-order marks
     if encoding.endswith(("-le", "-be")):  # no mark: a guess from zero bytes, as token files have
         raise ConfigError(f"line 1 {_ZERO_BYTE}")

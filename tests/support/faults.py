@@ -1,5 +1,8 @@
 """Plant faults: code in the processes that `moe-layers` starts, and damage in files."""
 
+import zipfile
+
+from moe_layers.checkpoint.files import distcp
 from support.processes import ROOT
 
 
@@ -20,3 +23,15 @@ def flip_bit(path, place=None):
     content = bytearray(path.read_bytes())
     content[len(content) // 2 if place is None else place] ^= 1
     path.write_bytes(content)
+
+
+def flip_bit_of_a_tensor(checkpoint):
+    """In the largest one of a `torch.save` file, or of a distributed checkpoint's folder."""
+    if checkpoint.is_dir():
+        path, start, length = max(distcp.read(checkpoint).archives, key=lambda one: one.length)
+    else:
+        with zipfile.ZipFile(path := checkpoint) as members:
+            storages = [one for one in members.infolist() if "/data/" in one.filename]
+        largest = max(storages, key=lambda one: one.file_size)
+        start, length = largest.header_offset, largest.file_size
+    flip_bit(path, start + length // 2)

@@ -1,6 +1,7 @@
 """Turns a recipe into a `fairseq-train` command. It loads fairseq only where it must."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from moe_recipes.hosts import (
     word_for,
     words,
 )
+from moe_recipes.hosts.matrices import matrices_of
 from moe_recipes.installing import install_command
 from moe_recipes.recipe.conflicts import require_values
 from moe_recipes.recipe.paths import expand_home
@@ -37,8 +39,32 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
+# fairseq hands every flag to Hydra and OmegaConf, and escapes nothing but a quote.
+_NOT_PLAIN_TEXT = {
+    r"\$\{": "would take ${...} for a reference to another setting. If your shell is to fill it "
+    "in, give it on the command line, in double quotes; else write it otherwise",
+    r"\\('|\Z)": "cannot read a backslash before a quote or at the end: leave it out",
+    r"\A\?\?\?\Z": "would take ??? for a missing value: write it otherwise",
+}
+
+
+def _require_plain(key: str, text: str) -> None:
+    for pattern, fault in _NOT_PLAIN_TEXT.items():
+        if re.search(pattern, text):
+            raise ConfigError(f"{key}={text} is not allowed: fairseq's OmegaConf {fault}")
+
+
+def _plain_path(key: str, path: Path) -> Path:
+    _require_plain(key, str(path))
+    if ":" in str(path):
+        raise ConfigError(
+            f"{key}={path} is not allowed: fairseq splits a path at ':', so rename it"
+        )
+    return path
+
+
 def _files_in(data: Path) -> Path:
-    return Path(describe(data).binarized or data)
+    return _plain_path("the data's folder", Path(describe(data).binarized or data))
 
 
 class FairseqHost(Host):
@@ -47,6 +73,7 @@ class FairseqHost(Host):
     needs = ("fairseq", "bitarray", "hydra", "omegaconf", "regex", "sacrebleu")
     distributions = ("fairseq",)
     checkpoint_format = "fairseq"
+    keeps_scores = False  # it ends in torch's scaled_dot_product_attention
 
     def install_command(self) -> str:
         return install_command("fairseq", ["fairseq==0.12.2"])  # its own pins cannot be resolved
@@ -120,12 +147,15 @@ class FairseqHost(Host):
     def open_translator(self, checkpoint: Path, data: Path) -> Translator:
         from moe_fairseq.recipe import translating
 
-        return translating.open_translator(checkpoint, _files_in(data))
+        return translating.open_translator(_plain_path("out", checkpoint), _files_in(data))
 
     def weights(self, recipe: Recipe, vocab_size: int) -> list[Weight]:
         from moe_fairseq.recipe.sizes import weights_of
 
         return weights_of(self.command(recipe, "cpu", vocab_size)[1:], vocab_size)
+
+    def approximate_weights(self, recipe: Recipe, vocab_size: int) -> list[Weight]:
+        return matrices_of(recipe, vocab_size, tied=recipe.translates, learns_positions=False)
 
     def footprint(self, recipe: Recipe) -> Footprint:
         # In half precision the optimizer has an fp32 weight and gradient beside Adam's moments.
@@ -139,11 +169,12 @@ class FairseqHost(Host):
     def check(self, recipe: Recipe) -> None:
         parallel = recipe.parallel
         require_values(recipe, _SUPPORTED)
-        for key, path in (("out", recipe.out), ("data.binarized", recipe.data.binarized)):
-            if path and ":" in path:
-                raise ConfigError(
-                    f"{key}={path} is not allowed: fairseq splits a path at ':', so rename it"
-                )
+        _plain_path("out", recipe.folder)
+        if recipe.data.binarized:
+            _plain_path("data.binarized", expand_home(recipe.data.binarized))
+        _require_plain("train.init_from", recipe.train.init_from or "")
+        for word in recipe.host_args:
+            _require_plain("host_args", word.partition("=")[2] if word.startswith("--") else word)
         if recipe.data.binarized and recipe.data.valid:
             raise ConfigError("data.valid is not allowed: data.binarized holds fairseq's own")
         if parallel.pipeline > 1:

@@ -1,5 +1,6 @@
 """Tokens in Megatron's indexed datasets."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,14 +14,17 @@ _LONGEST = 1 << 30  # a sequence's length is an int32
 
 
 def write_text(runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
-    """`Host.write_text`: write `prefix.bin` and `prefix.idx`, as one document."""
+    """`Host.write_text`: write `prefix.bin` and `prefix.idx`. An empty run ends a document."""
     dtype = np.uint16 if vocab_size <= 1 << 16 else np.int32
     builder, total = IndexedDatasetBuilder(f"{prefix}.bin", dtype), 0
-    for run in runs:
+    nothing = np.empty(0, dtype)
+    for run in itertools.chain(runs, [nothing]):
         builder.data_file.write(run.astype(dtype).tobytes())
         total += len(run)
-    lengths = [min(_LONGEST, total - start) for start in range(0, total, _LONGEST)]
-    builder.add_document(np.empty(0, dtype), lengths)
+        if total and not len(run):
+            lengths = [min(_LONGEST, total - start) for start in range(0, total, _LONGEST)]
+            builder.add_document(nothing, lengths)
+            total = 0
     builder.finalize(f"{prefix}.idx")
 
 

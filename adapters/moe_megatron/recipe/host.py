@@ -17,6 +17,7 @@ from moe_recipes.hosts import (
     rows_for,
     words,
 )
+from moe_recipes.hosts.matrices import matrices_of
 from moe_recipes.installing import install_command
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.conflicts import require_divisor, require_values
@@ -55,6 +56,8 @@ class MegatronHost(Host):
     distributions = ("megatron-core",)
     checkpoint_format = "megatron"
     splits_sequences = True
+    keeps_documents = True
+    data_caches = ("train/cache",)  # the order of documents and samples
 
     def install_command(self) -> str:
         return install_command("megatron")
@@ -118,6 +121,9 @@ class MegatronHost(Host):
         from moe_megatron.recipe.sizes import weights_of
 
         return weights_of(self.command(recipe, "cpu", vocab_size)[len(_SCRIPT) :])
+
+    def approximate_weights(self, recipe: Recipe, vocab_size: int) -> list[Weight]:
+        return matrices_of(recipe, vocab_size, tied=True, learns_positions=True)
 
     def footprint(self, recipe: Recipe) -> Footprint:
         # Gradients are fp32. In half precision the optimizer has an fp32 weight too.

@@ -18,6 +18,7 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
     layers = math.lcm(parallel.pipeline, every, 2)
     small: dict[str, Any] = {
         **dict.fromkeys([*schema.PATH_LISTS, "data.binarized", "data.tokenizer"]),
+        **dict.fromkeys(["data.format", "data.source_key", "data.target_key"]),
         "model.vocab_size": None,
         "model.layers": layers,
         "model.encoder_layers": 2 if recipe.translates else 0,

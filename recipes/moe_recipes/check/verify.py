@@ -14,6 +14,7 @@ from moe_recipes.recipe.building import with_values
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run.cluster import Node
 from moe_recipes.run.launch import choose_device, run_with_progress
+from moe_recipes.run.memory import require_room
 from moe_recipes.run.preparing import prepare
 from moe_recipes.run.train import checked_host
 
@@ -49,8 +50,10 @@ def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
         print("shrunk to:", *as_overrides(changes))
     settings = {"train.steps": steps, "train.stop_after": None, "train.lr": _LEARNING_RATE}
     recipe = with_values(recipe, settings | {"train.warmup_steps": 0, "parallel.nodes": 1})
-    Corpus(recipe).check_beginning()
+    (corpus := Corpus(recipe)).check_beginning()
     device = choose_device(recipe)
+    for one in (recipe, with_values(recipe, {"parallel": None})):
+        require_room(one, host, host.vocab_size(recipe, corpus), device)
     from moe_layers.monitoring import route_replay  # it loads torch
 
     folder = Path(tempfile.mkdtemp(prefix="moe-layers-verify-"))

@@ -6,10 +6,15 @@ from typing import Any
 from moe_layers.options import Option, as_text
 from moe_recipes.hosts import host_names
 from moe_recipes.recipe.loading import bundled
-from moe_recipes.recipe.schema import KEYS, PATH_LISTS, SPECIAL_KEYS, default_of
+from moe_recipes.recipe.schema import KEYS, LARGEST_TOTALS, PATH_LISTS, SPECIAL_KEYS, default_of
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", tuple: "array"}
-_BOUNDS = {"at_least": "minimum", "above": "exclusiveMinimum", "below": "exclusiveMaximum"}
+_BOUNDS = {
+    "at_least": "minimum",
+    "at_most": "maximum",
+    "above": "exclusiveMinimum",
+    "below": "exclusiveMaximum",
+}
 _TEXT_OR_LIST = {"type": ["string", "array", "null"], "items": {"type": ["string", "number"]}}
 
 
@@ -80,4 +85,6 @@ def markdown() -> str:
         mark = " ·" * (declared.rule.affects == "speed")
         values = "a path, or a list of them" if key in PATH_LISTS else declared.allowed
         lines.append(f"| `{key}`{mark} | {default} | {values} | {declared.rule.help} |")
+    lines += ["", "Together, the keys may ask for at most:", ""]
+    lines += [f"- {most:,} {what}" for what, most in LARGEST_TOTALS.items()]
     return "\n".join(lines) + "\n"

@@ -14,7 +14,10 @@ import numpy as np
 from moe_layers.options import ConfigError, value_at
 from moe_recipes import text_files
 from moe_recipes.data import samples
-from moe_recipes.data.json_lines import is_json_lines, json_texts
+from moe_recipes.data.documents import DocumentEnds
+from moe_recipes.data.documents import Tokens as Tokens
+from moe_recipes.data.prepared import VERSION
+from moe_recipes.data.readers import formats
 from moe_recipes.data.tokenizers import Tokenizer, open_tokenizer
 from moe_recipes.recipe.paths import find_files
 from moe_recipes.recipe.schema import PATH_LISTS, Recipe
@@ -26,8 +29,9 @@ _HELD_OUT_KEYS = {
     "data.target": "data.valid_target",
 }
 _BEGINNING_CHARACTERS = 1 << 18
+_MOST_REPEATED_TOKENS = 1 << 25
+_MOST_NAMES = 8
 
-Tokens = np.ndarray[Any, Any]
 Pair = tuple[Sequence[int], Sequence[int]]
 
 
@@ -44,12 +48,18 @@ def regroup(runs: Iterable[Tokens], size: int) -> Iterator[Tokens]:
         yield np.concatenate(waiting)
 
 
+def _listed(files: list[Path], noun: str) -> str:
+    names = ", ".join(map(str, files[:_MOST_NAMES])) + ", ..." * (len(files) > _MOST_NAMES)
+    return f"{len(files)} {noun}{'s' * (len(files) > 1)}: {names}"
+
+
 class Corpus:
     """A recipe's text files, tokenized as they are read. Exhaust `train()` before `valid()`.
 
     Args:
         recipe: names the files and the tokenizer. Making a corpus only finds the files.
         is_read: False for a plan or a dry run, whose files need not be on this machine.
+        version: the `prepared.VERSION` with which the run began.
 
     Attributes:
         files: the files that each key, such as "data.text", names.
@@ -57,10 +67,11 @@ class Corpus:
         repeated: whether the text was so short that it was repeated.
     """
 
-    def __init__(self, recipe: Recipe, is_read: bool = True) -> None:
-        self._recipe, self.is_read = recipe, is_read
+    def __init__(self, recipe: Recipe, is_read: bool = True, version: int = VERSION) -> None:
+        self._recipe, self.is_read, self.version = recipe, is_read, version
+        self._not_data: list[Path] = []
         self.files = {
-            key: find_files(key, names, recipe.folder)
+            key: find_files(key, names, recipe.folder, self._not_data if version > 1 else None)
             for key in PATH_LISTS
             if (names := value_at(recipe, key)) and is_read and not recipe.data.binarized
         }
@@ -69,6 +80,8 @@ class Corpus:
         self.repeated = False
         self._held_out: list[Any] = []
         self._digest = hashlib.sha256()
+        self._formats: dict[Path, str] = {}
+        self._ends: DocumentEnds | None = None
         for key, held_out in _HELD_OUT_KEYS.items():
             if key in self.files and held_out in self.files:
                 self._exclude_held_out_files(key, held_out)
@@ -102,9 +115,39 @@ class Corpus:
         train = self._recipe.train
         return self._recipe.data.sequence_length * train.micro_batch * train.micro_batches
 
+    def format_of(self, key: str, path: Path) -> str:
+        """Return the format in which `path`, one of the files of `key`, is read."""
+        stated = self._recipe.data.format
+        if self.version == 1:
+            return stated or formats.format_in_0_1(path)
+        if path not in self._formats:
+            with self._naming(key, path):
+                self._formats[path] = formats.format_of(path, stated)
+        return self._formats[path]
+
+    def sources(self) -> Iterator[str]:
+        """Yield lines that say which files are read, in which format, and which are not."""
+        for key, paths in self.files.items():
+            by_format = collections.defaultdict(list)
+            for path in paths:
+                by_format[self.format_of(key, path)].append(path)
+            for format, files in by_format.items():
+                field = getattr(self._recipe.data, formats.field_key(self._recipe.data, key))
+                part = "" if format == "text" else f"{field!r} of "
+                yield f"{key} reads {part}{_listed(files, f'{formats.NAMES[format]} file')}"
+        if self._not_data:
+            names = _listed([*dict.fromkeys(self._not_data)], "file")
+            yield f"left out, as hidden or a README or the like, {names}"
+
     def check_beginning(self) -> None:
         """Refuse a corpus that is wrong from its first lines on, before anything is loaded."""
-        for key in self.files:
+        for keys in (("data.source", "data.target"), ("data.valid_source", "data.valid_target")):
+            if keys[0] in self.files and self.version > 1:
+                self._refuse_copying(*keys)
+        for key, paths in self.files.items():
+            for path in paths:
+                if self.format_of(key, path) != "text":
+                    next(self._lines(key, path), None)
             lengths = map(len, itertools.chain.from_iterable(self._documents(key)))
             seen = 0
             while seen < _BEGINNING_CHARACTERS and (length := next(lengths, None)) is not None:
@@ -113,22 +156,50 @@ class Corpus:
                 names = value_at(self._recipe, key)
                 raise ConfigError(f"{key}={names}: it is empty: give a file with text in it")
 
-    def train(self) -> Iterator[Any]:
-        """Yield the training split: 1-D arrays of tokens, or (source, target) pairs."""
+    def _refuse_copying(self, source: str, target: str) -> None:
+        data = self._recipe.data
+        for path, other in zip(self.files[source], self.files[target], strict=False):
+            if path.resolve() != other.resolve():
+                continue
+            if self.format_of(source, path) != "text":
+                if (data.source_key or data.text_key) != (data.target_key or data.text_key):
+                    continue
+            elif data.format or "\t" not in formats.beginning_of(path).partition("\n")[0]:
+                continue
+            raise ConfigError(
+                f"{source} and {target} are both {path}, so the model would learn to copy: name "
+                "its columns with data.source_key and data.target_key (numbers from 1, if it has "
+                "no header), and set data.format if its name does not tell it"
+            )
+
+    def train(self, by_document: bool = False) -> Iterator[Any]:
+        """Yield the training split: 1-D arrays of tokens, or (source, target) pairs.
+
+        Args:
+            by_document: whether, in both splits of a text, an empty array follows each document
+                but the last. Whole documents are then held out, where their sizes allow it.
+        """
         if self._recipe.translates:
             pairs = self._pairs("data.source", "data.target")
             return self._checksummed(
                 pairs if "data.valid_source" in self.files else self._hold_out_last_pairs(pairs)
             )
-        return self._checksummed(self._hold_out_end(self._tokens("data.text")))
+        self._ends = DocumentEnds() if by_document and self.version > 1 else None
+        return self._marked(self._hold_out_end(self._tokens("data.text")))
 
     def valid(self) -> Iterator[Any]:
         """Yield the held-out split, in the same form as `train`."""
         if "data.valid_source" in self.files:
             return self._checksummed(self._pairs("data.valid_source", "data.valid_target"))
-        return self._checksummed(
-            self._tokens("data.valid") if "data.valid" in self.files else self._held_out
-        )
+        if "data.valid" not in self.files:
+            return self._marked(self._held_out)
+        if self._ends is not None:
+            self._ends = DocumentEnds()
+        return self._marked(self._tokens("data.valid"))
+
+    def _marked(self, items: Iterable[Any]) -> Iterator[Any]:
+        items = self._checksummed(items)
+        return items if self._ends is None else self._ends.marked(items)
 
     def _checksummed(self, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
@@ -147,17 +218,17 @@ class Corpus:
             yield from text_files.text_blocks(path, self.progress)
 
     def _lines(self, key: str, path: Path) -> Iterator[str]:
+        format = self.format_of(key, path)
         with self._naming(key, path):
             lines = text_files.text_lines(path, self.progress)
-            as_json = is_json_lines(path)
-            yield from json_texts(lines, self._recipe.data.text_key) if as_json else lines
+            yield from formats.texts_of(lines, format, self._recipe.data, key)
 
     def _documents(self, key: str) -> Iterator[Iterable[str]]:
-        """A text file is one document, and so is a line of JSON. Blank ones are left out."""
+        """A text file is one document, and so is any other's record. Blank ones are left out."""
         if key not in self.files:
             yield [samples.text()]
         for path in self.files.get(key, ()):
-            if is_json_lines(path):
+            if self.format_of(key, path) != "text":
                 yield from ([text] for text in self._lines(key, path) if text.strip())
                 continue
             blocks, begun = self._blocks(key, path), []
@@ -167,13 +238,16 @@ class Corpus:
                     yield itertools.chain(begun, blocks)
 
     def _tokens(self, key: str) -> Iterator[Tokens]:
-        tokenizer, found = self.tokenizer, False
+        tokenizer, found = self.tokenizer, 0
         dtype = np.min_scalar_type(tokenizer.size - 1)
         for document in self._documents(key):
             if found:
+                found += len(tokenizer.between_documents)
+                if self._ends is not None:
+                    self._ends.add(found)
                 yield np.array(tokenizer.between_documents, dtype)
             for run in filter(len, tokenizer.encode_stream(document)):
-                found = True
+                found += len(run)
                 yield np.array(run, dtype)
         if not found:
             raise ConfigError(f"{key} gives no tokens: use another text, or another tokenizer")
@@ -188,14 +262,29 @@ class Corpus:
             while held - len(waiting[0]) >= max(enough, MOST_HELD_OUT_TOKENS):
                 held -= len(waiting[0])
                 yield waiting.popleft()
-        copies = -(-enough // total)  # so that a step finds a whole batch
+        copies = self._copies(total, enough)
         end, self.repeated = np.tile(np.concatenate(waiting), copies), copies > 1
+        if self._ends and self.repeated:
+            self._ends.repeat(total, copies)
         if "data.valid" in self.files:
             yield end
         else:
             count = min(int(total * copies * HELD_OUT_SHARE) + 1, MOST_HELD_OUT_TOKENS)
+            if self._ends:
+                count = self._ends.whole_documents(total * copies, count, MOST_HELD_OUT_TOKENS)
             self._held_out = [end[-count:]]
             yield end[:-count]
+
+    def _copies(self, total: int, enough: int) -> int:
+        """A short text is repeated, so that a step finds a whole batch."""
+        if self._ends:  # a host that keeps documents begins a new epoch within a step
+            enough = 2 * (self._recipe.data.sequence_length + 1)
+        if total < enough and enough > _MOST_REPEATED_TOKENS and self.version > 1:
+            raise ConfigError(
+                f"data.text has {total:,} tokens, and one step takes {self.batch_tokens:,}: give "
+                "more text, or lower train.micro_batch, train.micro_batches or data.sequence_length"
+            )
+        return -(-enough // total)
 
     def _sentences(self, *keys: str) -> Iterator[tuple[str, str]]:
         sources, targets = (self.files[key] for key in keys)

@@ -110,12 +110,20 @@ class Host(ABC):
         checkpoint_format: the name of its checkpoints' format in `moe_layers.convert`. With it,
             commands find the host of a checkpoint that lies outside any run.
         splits_sequences: whether tensor parallelism splits the dense layers and the sequence too.
+        keeps_scores: whether its own attention keeps every score for backward.
+        keeps_documents: whether `write_text` is told where documents end. Its training must then
+            go on into the next epoch within a step, because a short corpus is not repeated.
+        data_caches: folders that it derives inside the prepared data. They have no checksums, so
+            each start removes them.
     """
 
     needs: tuple[str, ...] = ()
     distributions: tuple[str, ...] = ()
     checkpoint_format: str | None = None
     splits_sequences = False
+    keeps_scores = True
+    keeps_documents = False
+    data_caches: tuple[str, ...] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -141,7 +149,8 @@ class Host(ABC):
         """Store one split of the corpus in the host's own format.
 
         Args:
-            runs: consecutive parts of one stream of tokens, each a 1-D integer array.
+            runs: consecutive parts of one stream of tokens, each a 1-D integer array. With
+                `keeps_documents`, an empty one ends a document.
             prefix: `FOLDER/train` or `FOLDER/valid`. Write plain files into that folder, which
                 then becomes `recipe.prepared`.
             vocab_size: what `vocab_size` returned.
@@ -233,6 +242,10 @@ class Host(ABC):
             vocab_size: the rows of the embedding.
         """
         raise self._lacks("cannot run `moe-layers plan`", "weights")
+
+    def approximate_weights(self, recipe: Recipe, vocab_size: int) -> list[Weight]:
+        """Like `weights`, for the check of memory before each run. Override it to be quicker."""
+        return self.weights(recipe, vocab_size)
 
     def footprint(self, recipe: Recipe) -> Footprint:
         """Return the bytes that each parameter costs at the recipe's precision."""

@@ -17,7 +17,7 @@ from moe_recipes.data.corpus import Tokens, regroup
 from moe_recipes.data.prepared import describe
 from moe_recipes.data.vocabulary import Vocabulary
 from moe_recipes.hosts import LanguageModel, Scored, find_host
-from moe_recipes.infer.loading import DEVICE, open_latest
+from moe_recipes.infer.loading import DEVICE, check_run, open_latest
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run.preparing import require_same_data
@@ -69,6 +69,7 @@ def evaluate(recipe: Recipe, as_json: bool) -> int:
     The result is also stored in `OUT/eval.json`, which is what `as_json` prints.
     """
     host = find_host(recipe.host)
+    check_run(host, recipe)
     checkpoint = host.latest_checkpoint(recipe)
     require_same_data(host, recipe)
     step, more = host.saved_step(recipe), {}

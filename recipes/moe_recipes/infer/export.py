@@ -10,6 +10,8 @@ from moe_layers.options import ConfigError
 from moe_recipes.hosts import LanguageModel
 from moe_recipes.infer.checkpoints import locate
 from moe_recipes.quiet import quiet
+from moe_recipes.run.memory import require_room_for_weights
+from moe_recipes.run.resume import verify_checkpoint
 
 TOLERANCE = 1e-4
 _ATTEMPTS = 3
@@ -35,6 +37,10 @@ def export(source: str, target: Path, data: Path | None = None, overwrite: bool 
         raise ConfigError(f"{target} exists: name another file, or add --overwrite")
     if missing := [name for name in ("onnxscript", "onnxruntime") if not find_spec(name)]:
         raise ModuleNotFoundError(name=missing[0])
+    if saved.recipe:
+        require_room_for_weights(saved.recipe, saved.host, "cpu")
+    if saved.host.checkpoint_format:
+        verify_checkpoint(saved.checkpoint)
     with quiet():
         model = saved.host.open_model(saved.checkpoint, data or saved.data, saved.recipe)
     _refuse_sparse_attention(model)

@@ -9,7 +9,7 @@ import torch
 from moe_layers.options import ConfigError
 from moe_recipes.data.vocabulary import Vocabulary
 from moe_recipes.hosts import Host, LanguageModel, find_host
-from moe_recipes.infer.loading import DEVICE, open_latest
+from moe_recipes.infer.loading import DEVICE, check_run, open_latest
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run.preparing import require_same_data
@@ -58,6 +58,7 @@ def _explaining_moved_data(host: Host, recipe: Recipe) -> Iterator[None]:
 def generate(recipe: Recipe, prompt: str, sampling: Sampling) -> int:
     """Print `prompt` with its continuation, or its translation. Return 0."""
     host = find_host(recipe.host)
+    check_run(host, recipe)
     with quiet():
         if recipe.translates:
             with _explaining_moved_data(host, recipe):

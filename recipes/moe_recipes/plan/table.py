@@ -9,7 +9,7 @@ from typing import Any
 from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Corpus
 from moe_recipes.hosts import Host, Weight
-from moe_recipes.plan.costs import Estimate
+from moe_recipes.hosts.costs import Estimate, in_units
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.building import with_values
 from moe_recipes.recipe.conflicts import check_together
@@ -77,11 +77,6 @@ def make_plan(recipe: Recipe, devices: int) -> dict[str, Any]:
     return {"parameters": total, "active_parameters": active, "devices": devices, "layouts": rows}
 
 
-def _in_units(size: float) -> str:
-    power = min(max((int(size).bit_length() - 1) // 10, 0), 4)
-    return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}" if size else "0"
-
-
 def plan(recipe: Recipe, devices: int | None, as_json: bool) -> int:
     """Print `make_plan` for `devices`, by default the recipe's number of ranks. Return 0."""
     found = make_plan(recipe, devices or recipe.parallel.ranks)
@@ -98,7 +93,7 @@ def plan(recipe: Recipe, devices: int | None, as_json: bool) -> int:
         ("", *_SIZES, "MEMORY", "state", "activations", "SENT", *columns[4:])
     ]
     for row in found["layouts"]:
-        costs = (_in_units(row["estimated_bytes"][name]) for name in columns)
+        costs = (in_units(row["estimated_bytes"][name]) for name in columns)
         table.append(("*" * row["in_recipe"], *(str(row[name]) for name in _SIZES), *costs))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     print(

@@ -9,7 +9,7 @@ from typing import Any
 from moe_layers import presets
 from moe_layers.attention.patterns import MODES
 from moe_layers.options import ConfigError, Option, suggest, unflatten
-from moe_recipes.recipe.conflicts import check_together
+from moe_recipes.recipe.conflicts import check_together, check_totals
 from moe_recipes.recipe.schema import (
     KEYS,
     PATH_LISTS,
@@ -63,6 +63,7 @@ def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:
         settings = unflatten(Settings, _with_preset(checked, values))
         members = {one.name: getattr(settings, one.name) for one in dataclasses.fields(settings)}
         recipe = Recipe(**members, host_args=host_args)
+        check_totals(recipe)
         check_together(recipe)
     except ConfigError as error:
         text = str(error).replace("MoEConfig.", "moe.").replace("Capacity.", "moe.capacity.")

@@ -7,9 +7,8 @@ from typing import Any
 
 from moe_layers.options import ConfigError, as_text, value_at
 from moe_layers.parallel.sizes import check_layout
+from moe_recipes.recipe import schema
 from moe_recipes.recipe.schema import Recipe, default_of, values_of
-
-_MOST_LAYERS = 10_000
 
 
 def require_values(recipe: Recipe, allowed: dict[str, tuple[Any, ...]]) -> None:
@@ -49,6 +48,24 @@ def require_divisor(name: str, size: int, divided: str, value: int) -> None:
         )
 
 
+def check_totals(recipe: Recipe) -> None:
+    """Raise a `ConfigError` if the keys together exceed one of `LARGEST_TOTALS`."""
+    parallel, train = recipe.parallel, recipe.train
+    tokens = train.micro_batch * train.micro_batches * recipe.data.sequence_length
+    for what, total, keys, remedy in (
+        (schema.RANKS, parallel.ranks, "parallel.*", "use fewer"),
+        (schema.RANKS_OF_A_NODE, parallel.ranks // parallel.nodes, "parallel.*", "add nodes"),
+        (
+            schema.TOKENS_OF_A_STEP, tokens,
+            "train.micro_batch, train.micro_batches and data.sequence_length", "lower one",
+        ),
+    ):  # fmt: skip
+        if total > (most := schema.LARGEST_TOTALS[what]):
+            raise ConfigError(
+                f"{keys} ask for {total:,} {what}, and the limit is {most:,}: {remedy}"
+            )
+
+
 def check_together(recipe: Recipe) -> None:
     """Raise a `ConfigError` if two keys of the recipe contradict each other."""
     _check_model(recipe)
@@ -58,9 +75,6 @@ def check_together(recipe: Recipe) -> None:
 
 def _check_model(recipe: Recipe) -> None:
     model = recipe.model
-    for name in ("layers", "encoder_layers"):
-        if getattr(model, name) > _MOST_LAYERS:
-            raise ConfigError(f"model.{name} is too large: use at most {_MOST_LAYERS}")
     if not model.head_dim:
         require_divisor("model.heads", model.heads, "model.dim", model.dim)
     if model.kv_heads:
@@ -131,6 +145,10 @@ def _check_data(recipe: Recipe) -> None:
     for pair in ({"source", "target"}, {"valid_source", "valid_target"}):
         for name in pair - given if pair & given else ():
             raise ConfigError(f"data.{name} is missing: translation needs both languages")
+    for name in sorted(given & {"source_key", "target_key"}) if "source" not in given else ():
+        raise ConfigError(f"data.{name} names a column of no file: set data.source and data.target")
+    if "format" in given and "binarized" in given:
+        raise ConfigError("data.format does not apply to data.binarized: set it to null")
     if "valid" in given and recipe.data.valid == recipe.data.binarized:
         raise ConfigError("data.valid is data.binarized, so it would be trained on: set it to null")
     for name in sorted(given & {"text", *of_pairs}) if "binarized" in given else ():

@@ -11,6 +11,7 @@ from moe_layers.attention.settings import OPTIONS as ATTENTION_OPTIONS
 from moe_layers.attention.settings import AttentionSettings
 from moe_layers.config import EXPERTS_PER_LAYER, experts_of_layers
 from moe_layers.options import (
+    Option,
     flatten,
     option,
     options_of,
@@ -44,11 +45,23 @@ class Data:
     valid_source: str | None = _files("translation: lines to hold out (default: the last ones)")
     valid_target: str | None = _files("translation: those lines in the other language")
     binarized: str | None = _files("the host's own data: fairseq's folder, or Megatron's prefix")
-    text_key: str = option("text", help="the field that is read from JSON Lines", affects="speed")
+    text_key: str = option(
+        "text",
+        help="the field of JSON Lines, or the column of a table (without a header, its number)",
+        affects="speed",
+    )
     tokenizer: str | None = _files(
         "a SentencePiece model, a tokenizer.json, or a Hugging Face name (default: bytes)"
     )
     sequence_length: int = option(64, help="tokens per sequence", at_least=2)
+    format: str | None = option(
+        None,
+        help="of all files (default: by each one's name)",
+        choices=("text", "jsonl", "csv", "tsv"),
+        affects="speed",
+    )
+    source_key: str | None = _files("translation: the source's field or column (default: text_key)")
+    target_key: str | None = _files("translation: the target's field or column (default: text_key)")
 
 
 @dataclass(frozen=True)
@@ -158,6 +171,15 @@ class Train:
         None, help="a checkpoint of the same host and model whose weights start the run"
     )
     save_every: int = option(1000, help="steps between checkpoints", at_least=1, affects="speed")
+    grace_seconds: int = option(
+        600,
+        help="a Slurm job saves and stops this long before its time limit",
+        at_least=1,
+        affects="speed",
+    )
+    check_memory: bool = option(
+        True, help="refuse a run whose estimate exceeds the machine's memory", affects="speed"
+    )
 
     @property
     def last_step(self) -> int:
@@ -259,8 +281,40 @@ SPECIAL_KEYS = {
     "extends": "a recipe whose keys this one starts from: a path from this file, or a bundled name",
     "host_args": "more words for the host's command: a list, or one string",
 }
+# The largest value of each key that is a whole number. They lie well above any real model, and
+# keep a slip of the finger from costing minutes or gigabytes.
+_LARGEST = {
+    1024: "parallel.tensor parallel.expert_tensor parallel.pipeline moe.exchange.chunks",
+    4096: "model.heads model.kv_heads moe.top_k",
+    10_000: "model.layers model.encoder_layers model.dense_layers model.moe_every attention.layers",
+    16_384: "model.head_dim",
+    65_535: "train.grace_seconds",  # Slurm's own limit
+    2**16: """
+        moe.num_experts model.experts_per_layer moe.routing.groups moe.routing.top_groups
+        moe.routing.group_rank_by parallel.expert parallel.nodes train.micro_batch
+        """,
+    2**17: "model.dim moe.routing.cosine_dim",
+    2**18: "parallel.data train.micro_batches",
+    2**20: "model.ffn_dim moe.hidden_dim moe.shared.hidden_dim",
+    2**22: "model.vocab_size",
+    10**12: "train.steps train.stop_after train.warmup_steps train.save_every model.rope_base",
+}
+_LARGEST_OF_THE_REST = 2**25  # they count a sequence's tokens or blocks
+RANKS, RANKS_OF_A_NODE, TOKENS_OF_A_STEP = "ranks", "ranks on one node", "tokens in one step"
+LARGEST_TOTALS = {RANKS: 2**18, RANKS_OF_A_NODE: 1024, TOKENS_OF_A_STEP: 2**34}
+
+
+def _limited(key: str, declared: Option) -> Option:
+    if declared.kind not in (int, tuple) or key.endswith("seed"):
+        return declared
+    most = next((n for n, keys in _LARGEST.items() if key in keys.split()), _LARGEST_OF_THE_REST)
+    return dataclasses.replace(declared, rule=dataclasses.replace(declared.rule, at_most=most))
+
+
 # A layer's width is `model.dim`.
-KEYS = {path: option for path, option in options_of(Settings).items() if path != "moe.model_dim"}
+KEYS = {
+    key: _limited(key, one) for key, one in options_of(Settings).items() if key != "moe.model_dim"
+}
 KEYS["moe.preset"] = presets.PRESET  # it leaves only its values in a `Recipe`
 # A list of paths is kept as one text, with a path on each line.
 PATH_LISTS = tuple(

@@ -2,7 +2,14 @@
 
 import re
 from collections import defaultdict
+from pathlib import Path
 
+from moe_recipes.recipe.schema import Recipe
+
+_ERROR_LINES = 30
+_OUT_OF_MEMORY = re.compile(
+    r"can't allocate memory|Cannot allocate memory|MemoryError|bad_alloc|CUDA.* out of memory"
+)
 _OF_RANK = re.compile(r"\[default(?P<rank>\d+)\]:(?P<mark>\[rank\d+\]: ?)?(?P<text>.*)")
 _LOST_A_PEER = re.compile(
     r"Connection (reset|closed)|Broken pipe|remote process exited|gloo/transport"
@@ -46,3 +53,26 @@ def first_failure(log: list[str]) -> tuple[str | None, list[str]]:
     # What follows a message is noise from shutting down, which torch marks with "[W".
     message = [line for line in own[errors[-1] :] if line.strip() and "[W" not in line]
     return f"rank {rank}", own[: errors[-1]] + message
+
+
+def report(log: list[str], status: int, recipe: Recipe, path: Path, if_out_of_memory: str) -> str:
+    """Return the message for a failed job. Its cause comes last.
+
+    Args:
+        log: the lines that the job printed.
+        status: its exit status; negative for a signal.
+        recipe: the run.
+        path: where the log is.
+        if_out_of_memory: the estimate and the remedy, for an allocator's error.
+    """
+    who, lines = first_failure(log)
+    errors = [line for line in lines if _EXCEPTION.match(line) or line.lstrip().startswith("what(")]
+    if errors and _OUT_OF_MEMORY.search(errors[-1]):
+        return f"error: {who or recipe.host} ran out of memory (see {path}). {if_out_of_memory}"
+    if status < 0:
+        killed = recipe.host if recipe.parallel.ranks == 1 else "torchrun"
+        lines = [*lines, f"{killed} was killed by signal {-status}"]
+    head = f"error: {who or recipe.host} failed. From {path}:"
+    if lines and lines[-1].endswith("killed by signal 9") and if_out_of_memory:
+        head = f"Linux kills a process when memory runs out. {if_out_of_memory}\n{head}"
+    return "\n".join([head, *lines[-_ERROR_LINES:]])

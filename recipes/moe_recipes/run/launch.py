@@ -18,11 +18,16 @@ from moe_layers.monitoring.metrics import read_lines, read_metrics
 from moe_layers.options import ConfigError
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run.cluster import Node, on_every_rank
-from moe_recipes.run.failures import first_failure
+from moe_recipes.run.failures import report
 from moe_recipes.run.progress import progress_bar
 
-_ERROR_LINES = 30
 _SET_PARENT_DEATH_SIGNAL = 1
+# The setting survives the exec. A rank whose parent is 1 has lost torchrun already.
+_TIE_TO_PARENT = (
+    "import ctypes, os, sys; "
+    f"ctypes.CDLL(None).prctl({_SET_PARENT_DEATH_SIGNAL}, {int(signal.SIGKILL)}); "
+    "os.getppid() == 1 or os.execvp(sys.argv[1], sys.argv[1:])"
+)
 _STOPPING = "moe-layers: saving after this step. A second signal stops without saving"
 
 
@@ -65,7 +70,14 @@ def _end_with_parent() -> Callable[[], Any] | None:
     """Even if we are killed outright, the host must not go on writing to an `out` left unlocked."""
     if sys.platform != "linux":
         return None
-    return functools.partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM))
+    return functools.partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
+
+
+def _ending_with_torchrun(command: list[str], recipe: Recipe) -> list[str]:
+    """torchrun gives each rank a session of its own, in which it would outlive a SIGKILL."""
+    if sys.platform != "linux" or recipe.parallel.ranks == 1:
+        return command
+    return [sys.executable, "-I", "-S", "-c", _TIE_TO_PARENT, *command]
 
 
 @contextlib.contextmanager
@@ -98,7 +110,9 @@ def _running(
         yield process
 
 
-def run_with_progress(command: list[str], recipe: Recipe, done: int, node: Node) -> int:
+def run_with_progress(
+    command: list[str], recipe: Recipe, done: int, node: Node, if_out_of_memory: str = ""
+) -> int:
     """Run this node's ranks to their end. A signal makes them save and stop.
 
     Args:
@@ -106,12 +120,13 @@ def run_with_progress(command: list[str], recipe: Recipe, done: int, node: Node)
         recipe: gives the ranks and the run's folder.
         done: the steps that are saved already.
         node: this machine's place in the job.
+        if_out_of_memory: what to say in place of an allocator's traceback.
 
     Returns:
         0, or 1 if the host failed, or 128 plus the number of the signal that stopped it.
     """
-    command = on_every_rank(command, recipe, node)
-    print(shlex.join(command), flush=True)
+    print(shlex.join(on_every_rank(command, recipe, node)), flush=True)
+    command = on_every_rank(_ending_with_torchrun(command, recipe), recipe, node)
     recipe.folder.mkdir(parents=True, exist_ok=True)
     log = recipe.folder / (f"host.node{node.rank}.log" if node.rank else "host.log")
     log.touch()
@@ -140,9 +155,10 @@ def run_with_progress(command: list[str], recipe: Recipe, done: int, node: Node)
                 bar.set_postfix_str(f"loss {records[-1]['loss']:.3f}", refresh=False)
                 bar.update(records[-1]["step"] - bar.n)
     if status:
-        who, lines = first_failure(read_lines(log, log_start)[0])
-        print(f"error: {who or recipe.host} failed. From {log}:", file=sys.stderr)
-        print("\n".join(lines[-_ERROR_LINES:]), file=sys.stderr)
+        print(
+            report(read_lines(log, log_start)[0], status, recipe, log, if_out_of_memory),
+            file=sys.stderr,
+        )
         return 1
     if recipe.stop_file.exists() and not node.rank and bar.n < recipe.train.last_step:
         print(f"saved and stopped at step {bar.n}: the same command resumes", file=sys.stderr)

@@ -13,14 +13,13 @@ from typing import Any
 from moe_layers.kernels.cache import cache_folder
 from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Corpus
-from moe_recipes.data.json_lines import is_json_lines
-from moe_recipes.data.prepared import MARKER, Prepared, describe
+from moe_recipes.data.prepared import MARKER, Prepared, damage_in, describe, with_checksums
 from moe_recipes.hosts import Host
 from moe_recipes.recipe.paths import expand_home
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run.progress import progress_bar
+from moe_recipes.run.resume import SETTINGS_FILE
 
-_VERSION = 1  # of how text becomes tokens
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 20
 
 
@@ -56,14 +55,15 @@ def _digest(*facts: Any) -> str:
 def _key(host: Host, corpus: Corpus, recipe: Recipe) -> str:
     data, files = recipe.data, corpus.files
     contents = {
-        key: list(zip(map(is_json_lines, paths), _checksums(paths, False), strict=True))
+        key: ([corpus.format_of(key, path) for path in paths], _checksums(paths, False))
         for key, paths in files.items()
     }
+    fields = (data.text_key, data.source_key, data.target_key)
     tokenizer = [hashlib.sha256(content).digest() for content in corpus.tokenizer.files.values()]
     sizes = (data.sequence_length, corpus.batch_tokens, host.vocab_size(recipe, corpus))
     sample = None if {"data.text", "data.source"} & files.keys() else sys.version
     return _digest(
-        _VERSION, recipe.host, recipe.translates, contents, sample, data.text_key, tokenizer, sizes
+        corpus.version, recipe.host, recipe.translates, contents, sample, fields, tokenizer, sizes
     )
 
 
@@ -72,12 +72,21 @@ def _pointer(key: str) -> Path:
     return cache_folder() / "prepared" / key
 
 
+def _whole(folder: Path, key: str) -> Prepared | None:
+    """What `folder` says about itself, if it holds this data and every byte is as it was."""
+    if (made := describe(folder)).key != key or not made.checksums:
+        return None
+    if damage := damage_in(folder, made):
+        print(f"data: {damage}, so the data is prepared again", file=sys.stderr)
+    return None if damage else made
+
+
 def _reuse(key: str, draft: Path) -> Prepared | None:
     try:
-        other = Path(_pointer(key).read_text())
-        if (found := describe(other)).key != key:
+        other = Path(_pointer(key).read_text(errors="replace"))
+        if other.parent == draft.absolute().parent or not (found := _whole(other, key)):
             return None
-        for file in (file for file in other.iterdir() if file.is_file() and file.name != MARKER):
+        for file in (other / name for name in found.checksums or ()):
             try:
                 (draft / file.name).hardlink_to(file)
             except OSError:
@@ -101,17 +110,23 @@ def _write(host: Host, corpus: Corpus, recipe: Recipe, key: str, draft: Path) ->
     files = [file for paths in corpus.files.values() for file in paths]
     with _reading("preparing the corpus", files) as bar:
         corpus.progress = bar.update
-        write(corpus.train(), draft / "train", vocab_size)
+        write(corpus.train(host.keeps_documents), draft / "train", vocab_size)
         write(corpus.valid(), draft / "valid", vocab_size)
     _save_tokenizer(corpus, draft)
     notes = tuple(f"{count} {what}" for what, count in corpus.notes.items())
-    return Prepared(
-        key, corpus.fingerprint, corpus.repeated and not recipe.data.valid, left_out=notes
-    )
+    repeated = corpus.repeated and not recipe.data.valid
+    made = Prepared(key, corpus.fingerprint, repeated, left_out=notes, version=corpus.version)
+    return with_checksums(made, draft)
 
 
 def _binarized_fingerprint(host: Host, recipe: Recipe) -> str:
     return _digest(_checksums(host.binarized_files(recipe), True))[:16]
+
+
+def require_whole_data(recipe: Recipe) -> None:
+    """Refuse a run whose held-out data, dictionary or tokenizer is damaged."""
+    if damage := damage_in(recipe.prepared, describe(recipe.prepared), skipping=("train",)):
+        raise ConfigError(f"{damage}: run `moe-layers prepare` with the run's recipe")
 
 
 def require_same_data(host: Host, recipe: Recipe) -> None:
@@ -137,13 +152,27 @@ def _link_binarized(host: Host, corpus: Corpus, recipe: Recipe, draft: Path) -> 
     _save_tokenizer(corpus, draft)
     paths = (recipe.data.binarized, recipe.data.valid)
     binarized, valid = (path and str(expand_home(path).absolute()) for path in paths)
-    return Prepared("", fingerprint, False, binarized, valid)
+    made = Prepared("", fingerprint, False, binarized, valid, version=corpus.version)
+    return with_checksums(made, draft)
+
+
+def _refuse_foreign(host: Host, recipe: Recipe, draft: Path | None = None) -> None:
+    """Data that has lost its marker is ours if it lies in a run, and all its names are ours."""
+    folder = recipe.prepared
+    if (folder / MARKER).exists() or not folder.exists():
+        return
+    names = {file.name for file in folder.iterdir()}
+    if (recipe.folder / SETTINGS_FILE).exists():
+        names -= {file.name for file in (draft or folder).iterdir()}
+        names -= {Path(cache).parts[0] for cache in host.data_caches}
+    if names:
+        raise ConfigError(f"{folder} holds files that are not ours: use another `out`")
 
 
 def prepare(
     host: Host, corpus: Corpus, recipe: Recipe, approve: Callable[[str], Any] = str
 ) -> Prepared:
-    """Fill `recipe.prepared`, unless it holds this data already. It is replaced all at once.
+    """Fill `recipe.prepared`, unless it holds this data, undamaged. It is replaced all at once.
 
     Args:
         host: writes the tokens in its own format.
@@ -155,11 +184,14 @@ def prepare(
         The description that is stored with the data.
     """
     folder, draft = recipe.prepared, recipe.folder / ".data-draft"
-    if not (folder / MARKER).exists() and folder.exists() and any(folder.iterdir()):
-        raise ConfigError(f"{folder} holds files that are not ours: use another `out`")
+    _refuse_foreign(host, recipe)
+    for line in corpus.sources():
+        print(f"data: {line}", file=sys.stderr)
     key = "" if recipe.data.binarized else _key(host, corpus, recipe)
-    if key and (made := describe(folder)).key == key:
+    if key and (made := _whole(folder, key)):
         approve(made.fingerprint)
+        for cache in host.data_caches:
+            shutil.rmtree(folder / cache, ignore_errors=True)
         return made
     shutil.rmtree(draft, ignore_errors=True)
     try:
@@ -169,6 +201,7 @@ def prepare(
         else:
             made = _link_binarized(host, corpus, recipe, draft)
         approve(made.fingerprint)
+        _refuse_foreign(host, recipe, draft)
         (draft / MARKER).write_text(json.dumps(made._asdict()))
         if folder.exists():
             folder.rename(draft / ".replaced")

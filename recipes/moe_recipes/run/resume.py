@@ -1,4 +1,4 @@
-"""`OUT/run.json`: a run's settings, so that it cannot be resumed as something else."""
+"""What a resume must find: the settings in `OUT/run.json`, and a whole checkpoint."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from moe_layers.monitoring.metrics import replace_text
 from moe_layers.options import ConfigError, allowed_changes
+from moe_recipes.data.prepared import VERSION, describe
 from moe_recipes.recipe import schema
 from moe_recipes.recipe.building import from_json_values
 from moe_recipes.recipe.paths import expand_home
@@ -13,6 +14,7 @@ from moe_recipes.recipe.schema import KEYS, Recipe
 
 SETTINGS_FILE = "run.json"
 _DATA = "data.text"  # holds the checksum of the tokens, wherever they came from
+_DATA_VERSION = "data_version"
 
 
 def _settings(recipe: Recipe, fingerprint: str | None) -> dict[str, Any]:
@@ -24,11 +26,33 @@ def _settings(recipe: Recipe, fingerprint: str | None) -> dict[str, Any]:
     return as_stored
 
 
-def save_settings(recipe: Recipe, fingerprint: str) -> None:
-    """Store the keys that a resume must keep, and the `fingerprint` of the data."""
-    replace_text(
-        recipe.folder / SETTINGS_FILE, json.dumps(_settings(recipe, fingerprint), indent=2) + "\n"
-    )
+def save_settings(recipe: Recipe, fingerprint: str, version: int = VERSION) -> None:
+    """Store the keys that a resume must keep, and the `fingerprint` and `version` of the data."""
+    settings = _settings(recipe, fingerprint) | {_DATA_VERSION: version}
+    replace_text(recipe.folder / SETTINGS_FILE, json.dumps(settings, indent=2) + "\n")
+
+
+def data_version(recipe: Recipe) -> int:
+    """Return the `prepared.VERSION` with which the run began; the newest, until it has saved."""
+    if not any(recipe.checkpoints.glob("*")):
+        return VERSION
+    if (path := recipe.folder / SETTINGS_FILE).exists():
+        return int(_read(path).get(_DATA_VERSION, 1))
+    return made.version if (made := describe(recipe.prepared)).fingerprint else VERSION
+
+
+def verify_checkpoint(checkpoint: str | Path) -> None:
+    """Compare every byte of a checkpoint with its checksum. An error names the newest whole one.
+
+    Args:
+        checkpoint: one in a registered format, or a folder of them, which stands for its latest.
+    """
+    from moe_layers.convert import finding  # it loads torch
+
+    format, path = finding.latest_in(Path(checkpoint)) or finding.find(checkpoint)
+    with finding.explaining_damage(format, path, checksums=True):
+        if verify := format.read(path, None).verify:
+            verify()
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -45,7 +69,7 @@ def recipe_of_run(out: str) -> Recipe:
     path = expand_home(out) / SETTINGS_FILE
     if not path.is_file():
         raise ConfigError(f"{out} holds no {SETTINGS_FILE}: give the `out` of a `moe-layers train`")
-    values = {key: value for key, value in _read(path).items() if key != _DATA}
+    values = {key: value for key, value in _read(path).items() if key not in (_DATA, _DATA_VERSION)}
     return from_json_values(values | {"out": out})
 
 

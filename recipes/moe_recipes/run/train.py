@@ -14,12 +14,12 @@ from filelock import FileLock, Timeout
 from moe_layers.monitoring.metrics import keep_steps_up_to, read_ends
 from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Corpus
-from moe_recipes.data.prepared import describe
+from moe_recipes.data.prepared import VERSION, describe
 from moe_recipes.hosts import Host, find_host, word_for
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.paths import expand_home
 from moe_recipes.recipe.schema import Recipe
-from moe_recipes.run import resume
+from moe_recipes.run import memory, resume
 from moe_recipes.run.cluster import Node, on_every_rank, sbatch_script
 from moe_recipes.run.launch import choose_device, count_gpus, run_with_progress
 from moe_recipes.run.preparing import prepare
@@ -35,7 +35,7 @@ def checked_host(recipe: Recipe) -> Host:
 
 def _checked(recipe: Recipe) -> tuple[Host, Corpus]:
     """Make every check that needs neither torch nor the whole corpus."""
-    host, corpus = checked_host(recipe), Corpus(recipe)
+    host, corpus = checked_host(recipe), Corpus(recipe, version=resume.data_version(recipe))
     if recipe.data.binarized:
         host.binarized_files(recipe)
     start = recipe.train.init_from
@@ -55,7 +55,20 @@ def _prepare(host: Host, corpus: Corpus, recipe: Recipe) -> None:
             made = prepare(host, corpus, recipe, functools.partial(resume.refuse_changes, recipe))
     finally:
         signal.signal(signal.SIGTERM, before)
-    resume.save_settings(recipe, made.fingerprint)
+    resume.save_settings(recipe, made.fingerprint, corpus.version)
+    if corpus.version < VERSION and corpus.files:
+        print("data: this run began in moe-layers 0.1, and reads as that did", file=sys.stderr)
+
+
+def _verify_start(host: Host, recipe: Recipe) -> None:
+    """On several nodes the host's ranks share this reading, as they load."""
+    if host.checkpoint_format and recipe.parallel.nodes == 1:
+        from moe_layers.convert.finding import latest_in  # it loads torch
+
+        if latest_in(recipe.checkpoints):
+            resume.verify_checkpoint(recipe.checkpoints)
+        elif recipe.train.init_from:
+            resume.verify_checkpoint(expand_home(recipe.train.init_from))
 
 
 def prepare_only(recipe: Recipe) -> int:
@@ -105,6 +118,9 @@ def train(recipe: Recipe, node: Node) -> int:
     leads = node.rank == 0
     with _locked(recipe) if leads else contextlib.nullcontext():
         device = choose_device(recipe)
+        vocab_size = host.vocab_size(recipe, corpus)
+        if_out_of_memory = memory.require_room(recipe, host, vocab_size, device)
+        _verify_start(host, recipe)
         if leads:
             recipe.stop_file.unlink(missing_ok=True)
             _prepare(host, corpus, recipe)
@@ -116,9 +132,9 @@ def train(recipe: Recipe, node: Node) -> int:
         else:
             if leads:
                 keep_steps_up_to(recipe.metrics, done)
-            command = host.command(recipe, device, host.vocab_size(recipe, corpus))
+            command = host.command(recipe, device, vocab_size)
             try:
-                if status := run_with_progress(command, recipe, done, node):
+                if status := run_with_progress(command, recipe, done, node, if_out_of_memory):
                     return status
             finally:
                 if leads:

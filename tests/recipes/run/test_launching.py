@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from moe_layers.monitoring.metrics import read_metrics
@@ -19,7 +20,7 @@ HOSTILE = 'it\'s $(touch x) `touch y`; "a" *\n#SBATCH é'
 MEGATRON = pytest.param("megatron_gpt_tiny", signal.SIGTERM, marks=pytest.mark.megatron)
 # One machine plays both nodes.
 SRUN = """#!/bin/bash
-shift
+while [[ $1 == --* ]]; do shift; done
 trap '' TERM
 SLURM_NODEID=1 "$@" &
 SLURM_NODEID=0 "$@" && wait $!
@@ -46,6 +47,13 @@ def stopped_by(number, words, out, kill=os.killpg, **options):
             if job.poll() is None:
                 os.killpg(job.pid, signal.SIGKILL)
     return job.returncode, said
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def saved_step(out):
@@ -92,9 +100,12 @@ def test_the_sbatch_script_trains_on_two_nodes_and_saves_before_the_time_limit(
         (tmp_path / "bin" / name).chmod(0o755)
     out = tmp_path / HOSTILE
     layout = ["parallel.expert=2", "parallel.nodes=2", "train.device=cpu", "train.steps=9999"]
+    layout.append("train.grace_seconds=1800")
     command("train", "fairseq_lm_tiny", *SMALL, *layout, "--slurm", f"out={HOSTILE}")
     script = (out / "train.sbatch").read_text()
-    assert "#SBATCH --nodes=2" in script.partition("\n\n")[0]
+    options = script.partition("\n\n")[0].split()
+    assert {"--nodes=2", "--mem=0", "--signal=B:TERM@1800"} <= {*options}
+    assert re.search("^srun .*--cpu-bind=none ", script, re.M)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     variables = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "MASTER_PORT": str(port)}
@@ -105,6 +116,44 @@ def test_the_sbatch_script_trains_on_two_nodes_and_saves_before_the_time_limit(
     assert saved_step(out) == steps_of(out)[-1] < 9999
     assert (out / "host.node1.log").exists()
     assert {file.name for file in tmp_path.iterdir()} == {"bin", HOSTILE}
+
+
+@pytest.mark.parametrize("victim", ["torchrun", "moe-layers"])
+def test_no_rank_outlives_a_sigkill(tmp_path, victim):
+    """The ranks ignore SIGTERM, as one does that is stuck in a collective."""
+    rank = "import os, signal, time; signal.signal(15, signal.SIG_IGN); "
+    rank += "open(f'pid{os.getpid()}', 'w'); time.sleep(300)"
+    code = f"""
+import sys
+from moe_recipes.recipe.loading import load
+from moe_recipes.run.cluster import Node
+from moe_recipes.run.launch import run_with_progress
+recipe = load("fairseq_lm_tiny", ["parallel.expert=2", "out=."])
+recipe.metrics.touch()
+sys.exit(run_with_progress([sys.executable, "-c", {rank!r}], recipe, 0, Node()))
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=tmp_path, stderr=subprocess.PIPE
+    ) as job:
+        started = []
+        try:
+            deadline = time.monotonic() + 100
+            while len([*tmp_path.glob("pid*")]) < 2 and time.monotonic() < deadline:
+                time.sleep(0.1)
+            started = [psutil.Process(int(file.name[3:])) for file in tmp_path.glob("pid*")]
+            assert len(started) == 2
+            started.append(torchrun := started[0].parent())
+            (torchrun if victim == "torchrun" else job).kill()
+            deadline = time.monotonic() + 5
+            while any(map(is_alive, started)) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            assert not any(map(is_alive, started))
+            said = job.communicate(timeout=30)[1].decode()
+        finally:
+            for process in (*filter(is_alive, started), job):
+                process.kill()
+    if victim == "torchrun":
+        assert (job.returncode, said.splitlines()[-1]) == (1, "torchrun was killed by signal 9")
 
 
 def test_an_sbatch_script_replaces_no_other_file(tmp_path):

@@ -10,11 +10,13 @@ from moe_recipes.cli import main
 from moe_recipes.hosts import find_host
 from moe_recipes.recipe.loading import load
 from support.commands import SMALL
+from support.faults import flip_bit_of_a_tensor
 from support.processes import run
 
 pytestmark = pytest.mark.parametrize(
     "recipe", ["fairseq_lm_tiny", pytest.param("megatron_gpt_tiny", marks=pytest.mark.megatron)]
 )
+LAST = {"fairseq_lm_tiny": "checkpoint_last.pt", "megatron_gpt_tiny": "iter_0000006"}
 
 
 def metrics(out):
@@ -35,7 +37,7 @@ def test_the_tiny_recipe_learns_real_text(tmp_path, recipe):
 
 
 @pytest.mark.slow
-def test_stopping_and_resuming_changes_nothing(tmp_path, capsys, recipe):
+def test_stopping_and_resuming_changes_nothing(tmp_path, capsys, monkeypatch, recipe):
     text = tmp_path / "mon récit.txt"
     text.write_text("Über allen Gipfeln ist Ruh.\n")
 
@@ -52,6 +54,18 @@ def test_stopping_and_resuming_changes_nothing(tmp_path, capsys, recipe):
     assert str(tmp_path / "whole/metrics.jsonl") in shlex.split(
         capsys.readouterr().out.splitlines()[0]
     )
+
+    folder = tmp_path / "in parts/checkpoints"
+    flip_bit_of_a_tensor(folder / LAST[recipe])
+    start = f"train.init_from={folder.parent}"
+    assert train("in parts", "train.steps=9") == train("from it", start) == 2
+    for words in (["eval"], ["generate", "--prompt=a"]):
+        assert main([*words, str(folder.parent)]) == 2
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")  # `export` sets it
+        assert main(["export", str(folder.parent), str(tmp_path / "a.onnx")]) == 2
+    remedy = f"The newest whole checkpoint is {folder}/"
+    assert capsys.readouterr().err.count(remedy) == 5
 
     assert train("whole") == 0
     assert "already at step 6" in capsys.readouterr().out

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from moe_layers import MoEConfig
-from moe_recipes.hosts import Host, Weight
+from moe_recipes.hosts.interface import Host, Weight
 from moe_recipes.recipe.schema import Recipe
 
 
@@ -26,6 +26,12 @@ class Costs(NamedTuple):
     def sent(self) -> float:
         """All the bytes that the rank sends in a step."""
         return self.tokens + self.gradients + self.other
+
+
+def in_units(size: float) -> str:
+    """Return a number of bytes as people read it, such as `1.5 GiB`."""
+    power = min(max((int(size).bit_length() - 1) // 10, 0), 4)
+    return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}" if size else "0"
 
 
 def _all_reduce(size: float, ranks: int) -> float:
@@ -53,18 +59,19 @@ class Estimate:
         configs, model = iter(recipe.moe_layers), recipe.model
         # Each layer's index in its stack, whether it attends to an encoder too, and its experts.
         self._layers = [
-            (
-                at,
-                crosses,
-                next(configs) if recipe.moe and at in model.moe_positions(depth) else None,
-            )
+            (at, crosses, next(configs) if at in routed else None)
             for depth, crosses in ((model.encoder_layers, False), (model.layers, recipe.translates))
+            for routed in [set(model.moe_positions(depth) if recipe.moe else ())]
             for at in range(depth)
         ]
 
     def costs(self) -> Costs:
         """Return the costs of the pipeline stage that needs the most memory."""
-        return max(map(self._of_stage, range(self._parallel.pipeline)), key=lambda one: one.memory)
+        return max(self.stages(), key=lambda one: one.memory)
+
+    def stages(self) -> list[Costs]:
+        """Return the costs of a rank in each pipeline stage."""
+        return [self._of_stage(stage) for stage in range(self._parallel.pipeline)]
 
     def _of_stage(self, stage: int) -> Costs:
         stages, recomputes = self._parallel.pipeline, self._recipe.train.recompute
@@ -74,6 +81,8 @@ class Estimate:
         kept = [self._attention(at) * (1 + crosses) + self._ffn(moe) for at, crosses, moe in layers]
         waiting = min(stages - stage, self._microbatches)  # microbatches between their two passes
         activations = waiting * depth * row + max(kept) if recomputes else waiting * sum(kept)
+        if not self._host.keeps_scores and not self._recipe.attention:  # the causal mask
+            activations += self._recipe.data.sequence_length**2 * self._bytes
         if stage == stages - 1:
             activations += 2 * row + self._tokens * self._vocab * 4
         passes = self._microbatches * (3 if recomputes else 2)
@@ -129,8 +138,9 @@ class Estimate:
         numbers = 2 * model.dim + 2 * model.heads * head
         if sparse and (sparse.layers is None or index in sparse.layers):
             numbers += 2 * (model.kv_heads or model.heads) * head
-        else:  # the hosts' own attention keeps every score
-            numbers += 2 * model.heads * head + model.heads * self._recipe.data.sequence_length
+        else:
+            numbers += 2 * model.heads * head
+            numbers += model.heads * self._recipe.data.sequence_length * self._host.keeps_scores
         return self._tokens * numbers * self._bytes
 
     def _ffn(self, moe: MoEConfig | None) -> float:
