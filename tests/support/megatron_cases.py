@@ -8,9 +8,12 @@ import io
 import itertools
 import os
 import re
+import resource
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch.distributed.checkpoint import CheckpointException
@@ -18,19 +21,22 @@ from torch.distributed.checkpoint import CheckpointException
 from moe_layers.training.balance import not_counting
 from moe_megatron import compat
 from moe_recipes import cli
-from support import measuring
+from support import emerging, measuring
 
+emerging.fit_to_megatron()
 compat.install()
 
 from megatron import core  # noqa: E402
 from megatron.core.dist_checkpointing.dict_utils import nested_values  # noqa: E402
 from megatron.core.dist_checkpointing.mapping import apply_factories  # noqa: E402
+from megatron.core.inference import contexts  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from megatron.core.transformer.moe.router import TopKRouter  # noqa: E402
 from megatron.core.transformer.transformer_config import TransformerConfig  # noqa: E402
 
 from moe_megatron.config.translate import layer_config  # noqa: E402
-from moe_megatron.pretrain import arguments, loop  # noqa: E402
+from moe_megatron.model import attention as sparse  # noqa: E402
+from moe_megatron.pretrain import arguments, loop, setup  # noqa: E402
 from moe_megatron.pretrain.loop import Run  # noqa: E402
 
 # The worker reuses its groups (see ranks.py), so Megatron must not destroy them.
@@ -423,3 +429,100 @@ def measure(flags):
     for inner in (optimizer.optimizer for optimizer in optimizers):
         tensors += [one for weight, kept in inner.state.items() for one in (weight, *kept.values())]
     return figures | {"state": measuring.bytes_of(tensors)}
+
+
+def save_without_room(flags, room, whole_script=False):
+    """The error of a step and a save, when no file can grow beyond `room` bytes."""
+    run, limits = start(flags), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            if whole_script:
+                loop.main(flags.split())
+            run.train_step()
+            run.save()
+    except OSError as error:
+        return str(error)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    return "it was saved"
+
+
+def _biases(run):
+    return torch.stack([layer.router.balancing.bias for layer in run.moe_layers])
+
+
+def records_and_biases(flags, steps):
+    run = start(flags, moe_grouped_gemm=True)  # Megatron recomputes moe_act only with it
+    return [run.train_step() for _ in range(steps)], _biases(run)
+
+
+def biases_with_a_frozen_layer(flags, how):
+    """The first layer is frozen before Megatron wraps the model, as its scripts do it."""
+
+    def build_frozen(*arguments, build=setup.build_gpt):
+        model = build(*arguments)
+        layer = model.decoder.layers[0].mlp
+        if how == "requires_grad":
+            layer.requires_grad_(False)
+        for module in layer.modules() if how == "frozen_expert_bias" else ():
+            if hasattr(module, how):
+                module.frozen_expert_bias = True
+        return model
+
+    with mock.patch.object(setup, "build_gpt", build_frozen):
+        return records_and_biases(flags, 2)[1]
+
+
+def gradient_above_frozen_layers(flags):
+    layer = start(flags).moe_layers[0]
+    x = torch.randn(5, 2, layer.config.hidden_size)
+    (layer(x)[0] * torch.ones(1, requires_grad=True)).sum().backward()
+    moe_utils.MoEAuxLossAutoScaler.main_loss_backward_scale = None  # it has kept a default
+    return layer.experts.w_in.main_grad
+
+
+def attention_refusals(flags):
+    """By case, the message or None."""
+    tokens = torch.arange(8)[None]
+
+    def refused(model, mask=None, **options):
+        try:
+            model(tokens, tokens, mask, **options)
+        except ValueError as error:
+            return str(error)
+
+    model = start(flags).model.module.eval()
+    found = {
+        "padding first": refused(model, tokens[None, None] < 2),
+        "padding last": refused(model, tokens[None, None] > 5),
+    }
+    # Its constructor allocates the KV cache on a GPU. The attention must refuse before it looks.
+    dynamic = object.__new__(contexts.DynamicInferenceContext)
+    layer, x = model.decoder.layers[0], torch.zeros(8, 1, model.config.hidden_size)
+    for name, context in {
+        "dynamic": dynamic,
+        "flash_decode": contexts.StaticInferenceContext(1, 8),
+    }.items():
+        model.config.flash_decode = name == "flash_decode"
+        found[name] = refused(lambda *_, c=context: layer(x, None, inference_context=c))
+    stock = SimpleNamespace(get_args=lambda: SimpleNamespace(reset_attention_mask=True))
+    with mock.patch.object(sparse, "stock_globals", lambda: stock):
+        model = start(flags).model.module
+    found["reset without a mask"] = refused(model)
+    found["reset with a mask"] = refused(model, torch.ones(1, 1, 8, 8).bool().triu(1))
+    return found
+
+
+def decoded_and_whole(flags):
+    """A layer's last outputs: token by token from Megatron's KV cache, and in one pass."""
+    layer = start(flags).model.module.eval().requires_grad_(False).decoder.layers[0]
+    x, context = (
+        torch.randn(90, 1, layer.config.hidden_size),
+        contexts.StaticInferenceContext(1, 96),
+    )
+    outputs = []
+    for part in x.split([87, 1, 1, 1]):
+        outputs.append(layer(part, None, inference_context=context)[0])
+        context.sequence_len_offset += len(part)
+    return torch.cat(outputs), layer(x, None)[0]

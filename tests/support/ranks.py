@@ -53,6 +53,14 @@ def _serve(rank, size, pipe, store):
         pipe.send_bytes(file.getvalue())
 
 
+class _OtherModule:
+    def __init__(self, ranks, module):
+        self._ranks, self._module = ranks, module
+
+    def __getattr__(self, function):
+        return self._ranks._function(self._module, function)
+
+
 class Ranks:
     """`ranks.function(...)` runs `module.function(...)` on every rank, and lists the results."""
 
@@ -93,12 +101,19 @@ class Ranks:
             theirs.close()
             self._workers.append((process, ours))
 
+    def of(self, module):
+        """The same workers, for the functions of another module."""
+        return _OtherModule(self, module)
+
     def __getattr__(self, function):
+        return self._function(self._module, function)
+
+    def _function(self, module, function):
         def call(*arguments, **options):
             if not self._workers:
                 self._start()
             try:
-                return self._call((self._module, function, arguments, options))
+                return self._call((module, function, arguments, options))
             except BaseException:
                 self.__exit__()  # the other ranks may be stuck in a collective
                 raise

@@ -26,8 +26,9 @@ from moe_layers.checkpoint.weights import Weights
 from moe_layers.convert.finding import explaining_damage
 from moe_layers.convert.formats import megatron
 from moe_layers.options import ConfigError
+from moe_megatron.checkpoint import integrity
 from moe_megatron.checkpoint.sharded_state import FOR_STOCK_LAYER, LAYOUT_KEY
-from moe_megatron.compat import hooks
+from moe_megatron.compat import hooks, writers
 
 # By default the distributed optimizer saves its flat buckets, in which our weights lie in another
 # order than Megatron's own. Under a name of their own, the one is never loaded as the other.
@@ -65,11 +66,17 @@ def _has_buckets(state: dict[str, Any]) -> bool:
 
 
 def _save(
-    stock: Callable[..., Any], sharded_state_dict: dict[str, Any], *rest: Any, **options: Any
+    stock: Callable[..., Any],
+    sharded_state_dict: dict[str, Any],
+    checkpoint_dir: Any,
+    *rest: Any,
+    **options: Any,
 ) -> Any:
     if _keys_with(stamp.KEY, sharded_state_dict):
         _rename_buckets(sharded_state_dict)
-    return stock(sharded_state_dict, *rest, **options)
+    return integrity.save_with_checksums(
+        lambda: stock(sharded_state_dict, checkpoint_dir, *rest, **options), Path(checkpoint_dir)
+    )
 
 
 def open_checkpoint(folder: Path) -> Weights:
@@ -161,6 +168,7 @@ def _load(
 
     if not (folder.is_dir() and _models(request) and dist.is_initialized()):
         return load(request)
+    integrity.verify(folder)
     saved, contents = open_checkpoint(folder), distcp.read(folder)
     keys = {*contents.tensors, *contents.objects}
     # With such a --dist-ckpt-strictness, a dense run may go on with sparse attention.
@@ -173,33 +181,66 @@ def _load(
     _keep_what_is_not_saved(request, keys)
     if not request.get("optimizer") or _has_buckets(request):
         return load(request)
-    return _load_and_regroup(load, request)
+    return _load_and_regroup(load, request, keys)
 
 
-def _load_and_regroup(load: Callable[[dict[str, Any]], Any], request: dict[str, Any]) -> Any:
+def _with_another_optimizer(shards: list[Any], keys: set[str]) -> list[Any]:
+    """Under Muon, version 0.1 gave the experts' matrices to Adam and their biases to Muon."""
+
+    def saved_as(key: str, now: str, before: str) -> bool:
+        return key not in keys and re.sub(rf"\.{now}\.", f".{before}.", key) in keys
+
+    if not any(".momentum_buffer." in key and ".self_attention." in key for key in keys):
+        return []
+    return [
+        shard
+        for shard in shards
+        if "experts." in shard.key
+        and (
+            saved_as(shard.key, "momentum_buffer", "exp_avg")
+            if shard.key.endswith("weight")
+            else saved_as(shard.key, "exp_avg(_sq)?", "momentum_buffer")
+        )
+    ]
+
+
+def _load_and_regroup(
+    load: Callable[[dict[str, Any]], Any], request: dict[str, Any], keys: set[str]
+) -> Any:
     """The optimizer's tensors are found by key; their grouping follows this parallel layout."""
     optimizer = request.pop("optimizer")
     shards = _shards(optimizer)
-    result = load(request | {"moments": dict(enumerate(shards))})
+    if anew := {id(shard) for shard in _with_another_optimizer(shards, keys)}:
+        warnings.warn(
+            "moe-layers: this checkpoint's experts were not trained with Muon. From now on they "
+            "are, and their optimizer state starts anew",
+            stacklevel=1,
+        )
+    wanted = {number: shard for number, shard in enumerate(shards) if id(shard) not in anew}
+    result = load(request | {"moments": wanted})
     state = result[0] if isinstance(result, tuple) else result
     moments = state.pop("moments", {})
     numbers = {id(shard): number for number, shard in enumerate(shards)}
 
     def fill(leaf: Any) -> Any:
+        if id(leaf) in anew:
+            return leaf.data.zero_()
         if id(leaf) in numbers:
             return moments[numbers[id(leaf)]]
         return leaf.unwrap() if isinstance(leaf, LocalNonpersistentObject) else leaf
 
-    saved = _chained(state["optimizer"])[0]
+    saved = _chained(state["optimizer"])
     state["optimizer"] = dict_list_map_outplace(fill, optimizer)
     for part in _chained(state["optimizer"]):
-        _copy_counters(saved, part)
+        for counted in reversed(saved):  # Muon's part has no step, and Adam's beside it has
+            _copy_counters(counted, part)
     return result
 
 
-def _chained(state: dict[Any, Any]) -> list[dict[str, Any]]:
-    """Split experts have an optimizer of their own."""
-    return list(state.values()) if 0 in state else [state]
+def _chained(state: Any) -> list[dict[str, Any]]:
+    """Split experts have an optimizer of their own, and so have Muon's matrices."""
+    parts = state if isinstance(state, list) else state.values() if 0 in state else None
+    return [state] if parts is None else [one for part in parts for one in _chained(part)]
 
 
 def _copy_counters(saved: dict[str, Any], state: dict[str, Any]) -> None:
@@ -218,3 +259,4 @@ def install() -> None:
     """Route Megatron's `dist_checkpointing.save` and `load` through this module."""
     hooks.checkpoint_save(_save)
     hooks.checkpoint_load(_load)
+    writers.writer_lifetime()

@@ -1,7 +1,8 @@
 """Every compatibility patch of Megatron. Its files stay unedited.
 
-`cuda_stand_ins` and `workarounds` make it run without CUDA, Transformer Engine or Apex; `install`
-applies them. `hooks` lets our layers into the places where Megatron has no extension point.
+`cuda_stand_ins` and `workarounds` make it run without CUDA, Transformer Engine or Apex, and
+`writers` mends the processes that write checkpoints; `install` applies them. `hooks` lets our
+layers into the places where Megatron has no extension point.
 """
 
 from moe_layers.compat.registry import patches_of
@@ -17,7 +18,7 @@ def install(for_script: bool = False) -> None:
     """
     import torch
 
-    from moe_megatron.compat import cuda_stand_ins, workarounds
+    from moe_megatron.compat import cuda_stand_ins, workarounds, writers
 
     on_cpu = not torch.cuda.is_available()
     if on_cpu:
@@ -31,7 +32,9 @@ def install(for_script: bool = False) -> None:
         # Those from here on import Megatron.
         workarounds.random_state_tracker()
         workarounds.rotary_device()
-        workarounds.checkpoint_writer()
+        workarounds.pipeline_sends()
+        writers.checkpoint_writer()
+    writers.writer_lifetime()
     workarounds.router_without_transformer_engine()
     workarounds.own_experts_with_biases()
     workarounds.torch_norm_under_sequence_parallelism()

@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-from megatron.core import ModelParallelConfig, dist_checkpointing, parallel_state
+from megatron.core import ModelParallelConfig, dist_checkpointing, optimizer, parallel_state
+from megatron.core.distributed.data_parallel_base import _BaseDataParallel
+from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
+from megatron.core.optimizer import layer_wise_optimizer, muon
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
 from moe_layers.compat.registry import patches_of
@@ -60,6 +64,71 @@ def step_end(wrapper: type) -> None:
     """
     name = "finalize_model_grads_func"
     setattr(ModelParallelConfig, name, _WrappedField(name, wrapper))
+
+
+def _replace_in_all_modules(function: Any, replacement: Any) -> None:
+    """Scripts have imported it by name before they load our spec."""
+    for module in list(sys.modules.values()):
+        members = getattr(module, "__dict__", {})
+        for name in [name for name, member in list(members.items()) if member is function]:
+            members[name] = replacement
+
+
+@PATCHES.permanent(essential=True)
+def optimizer_groups(sort: Callable[..., Any], is_matrix: Callable[..., bool]) -> None:
+    """A parameter's number of dimensions decides on its optimizer, and no attribute can.
+
+    Args:
+        sort: Replaces each function that sorts parameters. It gets that function, the model's
+            chunks, the optimizer's config and the other arguments.
+        is_matrix: Replaces the layer-wise optimizer's test, and gets it and the parameter.
+    """
+    groups = optimizer._get_param_groups
+    _replace_in_all_modules(groups, functools.partial(sort, groups))
+    if test := getattr(layer_wise_optimizer, "is_managed_by_layer_wise_optimizer", None):
+        _replace_in_all_modules(test, functools.partial(is_matrix, test))
+    if hasattr(muon, "_get_param_groups"):  # 0.16 sorts for Muon in a function of its own
+        build = muon.get_megatron_muon_optimizer
+
+        def build_muon(config: Any, model_chunks: Any, *rest: Any, **options: Any) -> Any:
+            return sort(
+                lambda *_: build(config, model_chunks, *rest, **options), model_chunks, config
+            )
+
+        _replace_in_all_modules(build, build_muon)
+
+
+@PATCHES.permanent(essential=True)
+def muon_on_stacks(orthogonalize: Callable[..., Any]) -> None:
+    """Muon takes one matrix for each parameter.
+
+    Args:
+        orthogonalize: Replaces the method of that name, which it gets as its first argument.
+    """
+    owner = getattr(optimizer, "emerging_optimizers", muon).TensorParallelMuon
+    stock = owner.orthogonalize
+    owner.orthogonalize = lambda *arguments, **options: orthogonalize(stock, *arguments, **options)
+
+
+@PATCHES.permanent(essential=True)
+def fsdp_wrappers(check: Callable[..., None]) -> None:
+    """The config does not say that FSDP is used, and a layer is not told what wraps it.
+
+    Args:
+        check: Gets a wrapper's class and its constructor's arguments, before the constructor runs.
+    """
+
+    def checked(build: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(build)
+        def check_and_build(self: Any, *arguments: Any, **options: Any) -> None:
+            check(type(self), *arguments, *options.values())
+            build(self, *arguments, **options)
+
+        return check_and_build
+
+    sharding = [one for one in _BaseDataParallel.__subclasses__() if "Sharded" in one.__name__]
+    for wrapper in (MegatronFSDP, *sharding):
+        wrapper.__init__ = checked(wrapper.__init__)
 
 
 @PATCHES.scoped(essential=True)

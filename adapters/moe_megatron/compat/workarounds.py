@@ -1,12 +1,11 @@
 """Patches of Megatron's own modules, for machines without CUDA, Transformer Engine or Apex."""
 
 import copy
+import functools
 import importlib
 import importlib.util
-import multiprocessing
 import subprocess
 import sysconfig
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -52,12 +51,19 @@ def rotary_device() -> None:
 
 
 @PATCHES.permanent()
-def checkpoint_writer() -> None:
-    """It spawns a helper, which would import the script again, without these patches."""
-    name = "core.dist_checkpointing.strategies.filesystem_async"  # gone in 0.21
-    if importlib.util.find_spec(f"megatron.{name}") and hasattr(writer := _module(name), "mp"):
-        fork = multiprocessing.get_context("fork")
-        writer.mp = SimpleNamespace(**vars(writer.mp) | {"get_context": lambda _=None: fork})
+def pipeline_sends() -> None:
+    """The schedule frees an output while it is being sent. NCCL keeps the memory; gloo does not."""
+    p2p = _module("core.pipeline_parallel.p2p_communication")
+    start = p2p._p2p_ops
+
+    @functools.wraps(start)
+    def send_aliases(**options: Any) -> Any:
+        for name in ("tensor_send_next", "tensor_send_prev"):
+            if options[name] is not None:
+                options[name] = options[name].detach()
+        return start(**options)
+
+    p2p._p2p_ops = send_aliases
 
 
 @PATCHES.permanent()

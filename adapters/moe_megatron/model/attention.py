@@ -1,10 +1,11 @@
 """Sparse attention in the `core_attention` slot. Tensors are [sequence, batch, heads, dim]."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
@@ -41,14 +42,17 @@ def refuse_for_attention(config: Any) -> None:
             )
 
 
+def _stock_argument(name: str) -> Any:
+    """What the config does not hold, but the arguments of `megatron.training` do."""
+    return getattr(stock.get_args(), name, None) if (stock := stock_globals()) else None
+
+
 def _sequence_length() -> int:
-    """The config does not hold it, but the arguments of `megatron.training` do."""
-    args = stock.get_args() if (stock := stock_globals()) else None
-    if not getattr(args, "seq_length", None):
+    if not (length := _stock_argument("seq_length")):
         raise ConfigError(
             "the longest sequence is not known: add --sparse-attention-max-seq-length"
         )
-    return int(args.seq_length)  # type: ignore[union-attr]
+    return int(length)
 
 
 def _documents_of_mask(hidden: Tensor, batch: int) -> Tensor | None:
@@ -65,6 +69,42 @@ def _documents_of_mask(hidden: Tensor, batch: int) -> Tensor | None:
     return begins.cumsum(1).expand(batch, -1) if begins[:, 1:].any() else None
 
 
+def _refuse_padding_before_tokens(hidden: Tensor) -> None:
+    """Of a mask [batch, 1, 1, length]. Causal attention never sees padding that comes last."""
+    if (hidden[..., :-1].bool() & ~hidden[..., 1:].bool()).any():
+        raise ConfigError(
+            "sparse attention takes padding only at a sequence's end: pad on the right"
+        )
+
+
+def _refuse_dense_kernel(feature: str) -> NoReturn:
+    raise ConfigError(
+        f"{feature} cannot be used with --sparse-attention, because Megatron would run its own "
+        "dense kernel: use static batching (StaticInferenceContext) without flash_decode"
+    )
+
+
+class SparseSelfAttention(SelfAttention):
+    """Megatron's `SelfAttention`, without the inference paths that skip `core_attention`."""
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        """Takes and returns what `SelfAttention.forward` does."""
+        context = options.get("inference_context") or options.get("inference_params")
+        if context is not None and context.is_dynamic_batching():
+            _refuse_dense_kernel("dynamic batching")
+        if context is not None and self.config.flash_decode:  # an engine may set it late
+            _refuse_dense_kernel("flash_decode")
+        return super().forward(*arguments, **options)
+
+    def flash_decode(self, *_: Any, **__: Any) -> NoReturn:
+        """Refuses a caller that has not come through `forward`."""
+        _refuse_dense_kernel("flash_decode")
+
+    def flash_decode_and_prefill(self, *_: Any, **__: Any) -> NoReturn:
+        """Refuses a caller that has not come through `forward`."""
+        _refuse_dense_kernel("dynamic batching")
+
+
 class SparseCoreAttention(MegatronModule):
     """`SparseAttention` with the arguments of Megatron's `DotProductAttention`."""
 
@@ -79,6 +119,7 @@ class SparseCoreAttention(MegatronModule):
         super().__init__(config)
         settings = PluginOptions.of(config).attention
         self.layer_number, self.pg_collection = layer_number, pg_collection
+        self._resets_mask = bool(_stock_argument("reset_attention_mask"))
         self.sparse = SparseAttention(
             settings.layout(layer_number - 1, causal=True),
             config.num_attention_heads,
@@ -122,11 +163,18 @@ class SparseCoreAttention(MegatronModule):
             starts = packed_seq_params.cu_seqlens_kv if padded is None else padded
             positions = torch.arange(len(key), device=key.device)
             documents = torch.searchsorted(starts, positions, right=True)[None]
-        elif (
-            attention_mask is not None
-            and attention_mask.shape[-2:] == (len(query), len(key)) == (len(key),) * 2
-        ):
+        elif attention_mask is None:
+            if self._resets_mask and len(query) == len(key):
+                raise ConfigError(
+                    f"--reset-attention-mask is given, but layer {self.layer_number}'s sparse "
+                    "attention gets no mask, so documents would see each other: drop "
+                    "--no-create-attention-mask-in-dataloader, and keep sparse layers on the first "
+                    "and last pipeline stages, which alone read the data; or pack the sequences"
+                )
+        elif attention_mask.shape[-2:] == (len(query), len(key)) == (len(key),) * 2:
             documents = _documents_of_mask(attention_mask, query.shape[1])
+        elif attention_mask.shape[-2:] == (1, len(key)):
+            _refuse_padding_before_tokens(attention_mask)
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         # Each tensor rank's heads get a dropout of their own.
         with tensor_parallel.get_cuda_rng_tracker().fork():

@@ -72,6 +72,7 @@ def _build(config: Any, groups: Any, num_experts: int | None) -> MoE:
         tensor_parallel.set_tensor_model_parallel_attributes(weight, True, 1 + (name == "w_out"), 1)
     for weight in (*moe.router.parameters(), *(moe.shared.parameters() if moe.shared else ())):
         vars(weight)["sequence_parallel"] = config.sequence_parallel
+    vars(moe.router)["frozen_expert_bias"] = False  # scripts set it where they find it
     if config.gradient_accumulation_fusion:
         fuse_gradient_accumulation(moe)
     return moe
@@ -144,7 +145,8 @@ class FusedMoELayer(MoELayer):
                 else hidden
             )
 
-        if self.moe_layer_recompute and self.training:
+        # Megatron's checkpoint gives the weights no gradient unless its input needs one.
+        if self.moe_layer_recompute and self.training and hidden_states.requires_grad:
             return tensor_parallel.checkpoint(run, False, hidden_states), None
         return run(hidden_states), None
 

@@ -21,8 +21,13 @@ from moe_megatron.checkpoint import resuming
 from moe_megatron.config.fields import refuse_what_cannot_be_honoured
 from moe_megatron.config.options import FLAGS, PluginOptions
 from moe_megatron.config.translate import expert_counts
-from moe_megatron.model.attention import SparseCoreAttention, refuse_for_attention
+from moe_megatron.model.attention import (
+    SparseCoreAttention,
+    SparseSelfAttention,
+    refuse_for_attention,
+)
 from moe_megatron.model.layer import FusedMoELayer
+from moe_megatron.training import optimizers, sharding
 
 
 class _Slot:
@@ -76,6 +81,7 @@ class LayerWithFusedMoE(TransformerLayer):
             submodules.mlp = _Slot(pg_collection=groups, num_experts=counts[index])
         if sparse and index in sparse.layers_of(config.num_layers):
             attention = submodules.self_attention = copy.copy(submodules.self_attention)
+            attention.module = SparseSelfAttention
             attention.submodules = copy.copy(attention.submodules)
             attention.submodules.core_attention = SparseCoreAttention
         super().__init__(
@@ -98,6 +104,8 @@ class LayerWithFusedMoE(TransformerLayer):
 
 
 resuming.install()
+optimizers.install()
+sharding.install()
 # The submodules here are only for hosts that look into a spec before they build it.
 layer_spec = ModuleSpec(
     module=LayerWithFusedMoE, submodules=gpt_layer_specs.get_gpt_layer_local_spec().submodules

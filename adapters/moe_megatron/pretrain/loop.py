@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from moe_layers.monitoring.gradient_dump import save_pieces
 from moe_layers.monitoring.route_replay import RouteReplay
 from moe_layers.monitoring.step_log import StepLog, open_tensorboard
 from moe_layers.monitoring.stop_file import stop_requested
+from moe_megatron.checkpoint.integrity import explaining_full_disk
 from moe_megatron.config.translate import expert_counts
 from moe_megatron.model.layer import FusedMoELayer
 from moe_megatron.pretrain import arguments, saving, setup
@@ -125,6 +127,14 @@ class Run:
 def main(argv: Sequence[str] | None = None) -> None:
     """Train as the command line `argv` says (by default this process's)."""
     args = arguments.parse(argv)
+    try:
+        _train(args)
+    except OSError as error:  # the metrics and the data's indices meet a full disk too
+        with explaining_full_disk(Path(error.filename or args.save or ".")):
+            raise
+
+
+def _train(args: argparse.Namespace) -> None:
     run = Run(args)
     is_rank_0 = dist.get_rank() == 0
     tensorboard = (

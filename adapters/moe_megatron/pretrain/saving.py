@@ -14,7 +14,7 @@ from moe_layers.convert import finding
 from moe_layers.convert.formats import megatron
 from moe_layers.monitoring.metrics import replace_text
 from moe_layers.options import ALLOW_VARIABLE, ConfigError, allowed_changes
-from moe_megatron.checkpoint import resuming
+from moe_megatron.checkpoint import integrity, resuming
 from moe_megatron.config.translate import layer_config
 from moe_megatron.pretrain import arguments
 
@@ -56,19 +56,22 @@ def save(args: argparse.Namespace, step: int, model: Any, optimizer: Any) -> Non
         folder.mkdir(parents=True)
 
     def publish() -> None:
-        resuming.open_checkpoint(
-            folder
-        )  # a writer's failure, as on a full disk, must not go unnoticed
+        resuming.open_checkpoint(folder)  # a writer's failure must not go unnoticed
         replace_text(args.save / megatron.TRACKER, str(step))
 
-    on_every_rank(lambda: prepare() if is_rank_0 else None)
     sizes = {name: size for name, size in vars(model.config).items() if "_parallel_size" in name}
     settings = arguments.settings_of(args) | sizes | {"world_size": dist.get_world_size()}
     state = _state(model, optimizer, False) | {"iteration": step, "settings": settings}
-    # Without this version, the stock script would reorder the attention's heads.
-    dist_checkpointing.save(state | {"checkpoint_version": 3.0}, str(folder))
-    dist.barrier()
-    on_every_rank(lambda: publish() if is_rank_0 else None)
+    state["checkpoint_version"] = 3.0  # or the stock script would reorder the attention's heads
+    with integrity.explaining_full_disk(folder):
+        on_every_rank(lambda: prepare() if is_rank_0 else None)
+        try:
+            dist_checkpointing.save(state, str(folder))
+        except integrity.DiskFullError:
+            shutil.rmtree(folder, ignore_errors=True)  # so that the logs have room for the error
+            raise
+        dist.barrier()
+        on_every_rank(lambda: publish() if is_rank_0 else None)
 
 
 def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
@@ -92,7 +95,11 @@ def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
             )
     if folder is None:
         return 0
-    _refuse_changes(args, model.config, folder)
+    try:
+        _refuse_changes(args, model.config, folder)
+    except ConfigError:
+        integrity.verify(folder)  # a damaged setting looks like a changed one
+        raise
     request = _state(model, optimizer if whole_run else None, True)
     saved = dist_checkpointing.load(request, str(folder))
     model.module.load_state_dict(saved["model"])

@@ -10,6 +10,7 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 
 from moe_layers import update_balance
 from moe_layers.monitoring.step_log import StepLog
+from moe_layers.routing.router import Router
 from moe_megatron.config.translate import expert_counts
 
 
@@ -62,6 +63,9 @@ class StepEnd:
     def __call__(self, chunks: list[torch.nn.Module], *arguments: Any, **options: Any) -> None:
         self._finalize(chunks, *arguments, **options)
         model = torch.nn.ModuleList(chunks)
+        for router in (one for one in model.modules() if isinstance(one, Router)):
+            if getattr(router, "frozen_expert_bias", False) and router.balancing is not None:
+                router.balancing.own_load.zero_()  # an even load moves no bias
         update_balance(model)
         if (stock := stock_globals()) and (
             layers := [one for one in model.modules() if hasattr(one, "take_totals")]

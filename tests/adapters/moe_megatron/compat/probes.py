@@ -4,17 +4,24 @@ Usage: python -m moe_megatron probes.py FLAGS FOLDER NAME...
 It has no `if __name__` guard, as many scripts have none.
 """
 
+import importlib.util
+import os
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
+import psutil
 import torch
-from megatron.core import tensor_parallel, utils
+from megatron.core import optimizer, tensor_parallel, utils
 from megatron.core.fusions.fused_bias_gelu import bias_gelu
+from megatron.core.pipeline_parallel import p2p_communication, schedules
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from moe_megatron.compat import hooks
 from support import megatron_cases as cases
+from support import megatron_optimizers
 from support.megatron_flags import SPEC
 
 assert __name__ == "__main__", "a helper process imported the script again"
@@ -62,6 +69,51 @@ def checkpoint_writer():
     cases.train(f"{STOCK} --save {FOLDER}/writer", 1, save=True)
 
 
+def writer_lifetime():
+    """A rank is killed while its writer waits on a pipe that nobody reads."""
+    name = "megatron.core.dist_checkpointing.strategies.filesystem_async"
+    if importlib.util.find_spec(name) is None:
+        return
+    writer = importlib.import_module(name)
+    os.mkfifo(file := f"{FOLDER}/pipe")
+    if (pid := os.fork()) == 0:
+        writer._results_queue = None
+        write = writer.FileSystemWriterAsync.write_preloaded_data_multiproc
+        write([], False, 0, [(file, "key", ([], []))], writer._get_write_results_queue())
+        os._exit(1)
+    rank = psutil.Process(pid)
+    while len(helpers := rank.children()) < 2:  # the results' queue, and the writer
+        time.sleep(0.05)
+    rank.kill()
+    rank.wait()
+
+    def is_alive(helper):
+        try:
+            return helper.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 3
+    while (alive := list(filter(is_alive, helpers))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for helper in alive:
+        helper.kill()
+    assert not alive, "a writer outlived its rank"
+
+
+def pipeline_sends():
+    """gloo keeps the tensor that it is given, and reads its memory when the next stage is ready."""
+    cases.start(STOCK)
+    output, unused = torch.ones(8), ("tensor_send_prev", "tensor_recv_prev", "tensor_recv_next")
+    with mock.patch.object(torch.distributed, "isend") as send:
+        p2p_communication._p2p_ops(
+            tensor_send_next=output, **dict.fromkeys(unused), group=torch.distributed.group.WORLD,
+            prev_pipeline_rank=0, next_pipeline_rank=0,
+        )  # fmt: skip
+    schedules.deallocate_output_tensor(output, True)
+    assert send.call_args.kwargs["tensor"].numel() == 8, "an output was freed before it was sent"
+
+
 def router_without_transformer_engine():
     cases.train(STOCK, 1)
 
@@ -100,6 +152,25 @@ def step_end():
     run = cases.start(f"{OURS} --moe-router-score-function sigmoid --moe-router-enable-expert-bias")
     run.train_step()
     assert run.moe_layers[0].router.balancing.bias.any(), "the balancing bias stood still"
+
+
+def optimizer_groups():
+    refusal = megatron_optimizers.optimizer_refusal(OURS, optimizer="soap")
+    assert "--optimizer soap" in refusal, "the experts went to Adam"
+
+
+def muon_on_stacks():
+    muon = getattr(optimizer, "emerging_optimizers", optimizer.muon).TensorParallelMuon
+    muon = muon.__new__(muon)
+    vars(muon).update(pg_collection=None, mode="blockwise", tp_mode="blockwise", split_qkv=False)
+    muon.scaled_orthogonalize_fn = lambda matrix, *_, **__: matrix / matrix.norm()
+    stack = torch.ones(2, 1, 1)
+    assert muon.orthogonalize(stack, stack).equal(stack), "Muon took all experts for one matrix"
+
+
+def fsdp_wrappers():
+    refusals = megatron_optimizers.fsdp_refusals(OURS)
+    assert "--use-megatron-fsdp" in "".join(refusals), "FSDP was not refused"
 
 
 def traceable_model():

@@ -21,6 +21,8 @@ SYMPTOMS = {
     "random_state_tracker": "the tracker has no state of its own",
     "rotary_device": r"torch\.device\(.cuda.",
     "checkpoint_writer": "a helper process imported the script again",
+    "writer_lifetime": "a writer outlived its rank",
+    "pipeline_sends": "an output was freed before it was sent",
     "router_without_transformer_engine": "name 'te_general_gemm' is not defined",
     "own_experts_with_biases": "is a view and is being modified inplace",
     "torch_norm_under_sequence_parallelism": "sequence parallel not supported",
@@ -28,6 +30,9 @@ SYMPTOMS = {
     "checkpoint_save": "Megatron's layer would load our buckets",
     "checkpoint_load": "a sparse run went on as a dense one",
     "step_end": "the balancing bias stood still",
+    "optimizer_groups": "the experts went to Adam",
+    "muon_on_stacks": "Muon took all experts for one matrix",
+    "fsdp_wrappers": "FSDP was not refused",
     "traceable_model": r"data-dependent expression(?s:.*)random.py:\d+ in fork",
 }
 # Their probe is a whole script on `megatron.training`.
@@ -46,7 +51,9 @@ WITH_TRAINING = (
 )
 IS_NEW = importlib.util.find_spec("megatron.training") is not None
 NOT_NEEDED = (
-    ("checkpoint_writer", "router_without_transformer_engine") if IS_NEW else ("rotary_device",)
+    ("checkpoint_writer", "writer_lifetime", "router_without_transformer_engine")
+    if IS_NEW
+    else ("rotary_device",)
 )
 needs_training = pytest.mark.skipif(
     not IS_NEW, reason="this megatron-core has no megatron.training"

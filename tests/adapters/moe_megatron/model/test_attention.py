@@ -71,3 +71,18 @@ def test_the_checkpoint_of_format_1_resumes_with_its_own_layouts(one_rank, tiny)
     (records,) = one_rank.train(f"{flags} --save {FIXTURES / 'megatron_sparse_format_1'}", 3)
     expected = torch.load(FIXTURES / "megatron_sparse_format_1_results.pt")["next_losses"]
     assert [record["loss"] for record in records] == pytest.approx(expected, rel=1e-5)
+
+
+def test_no_mask_and_no_inference_path_is_passed_over(one_rank, tiny):
+    flags = f"{tiny} {SPEC} {LONG} --sparse-attention sliding_window"
+    (found,) = one_rank.attention_refusals(flags)
+    assert "drop --no-create-attention-mask-in-dataloader" in found.pop("reset without a mask")
+    assert "pad on the right" in found.pop("padding first")
+    assert "dynamic batching cannot be used with --sparse-attention" in found.pop("dynamic")
+    assert "flash_decode cannot be used with --sparse-attention" in found.pop("flash_decode")
+    assert found == {"padding last": None, "reset with a mask": None}
+
+
+def test_static_batching_decodes_as_training_attends(one_rank, tiny):
+    flags = f"{tiny} {SPEC} {LONG} --sparse-attention sliding_window"
+    torch.testing.assert_close(*one_rank.decoded_and_whole(flags)[0], atol=2e-5, rtol=0)

@@ -5,6 +5,7 @@ import torch
 
 from moe_layers.monitoring.gradient_dump import largest_differences
 from support.megatron_flags import SPEC
+from support.oracle import assert_close
 from support.ranks import Ranks
 
 EXPERT, TENSOR = "--expert-model-parallel-size", "--sequence-parallel --tensor-model-parallel-size"
@@ -183,3 +184,19 @@ def test_a_run_moves_between_layouts_and_keeps_its_attention(ranks, one_rank, ti
     assert column(moved, "loss") == pytest.approx(
         column(whole, "loss"), abs=0.02 if more == "--bf16" else 1e-4
     )
+
+
+@pytest.mark.parametrize(("stages", "pattern"), [(2, "[0,0,1,1]"), (4, "[0,0,0,0,1,1,1,1]")])
+def test_virtual_stages_whose_first_chunk_is_dense_match_one_process(
+    ranks, one_rank, tiny, stages, pattern
+):
+    flags = f"{tiny} {MODEL} --num-layers {2 * stages} --moe-layer-freq {pattern} "
+    flags += "--moe-router-score-function sigmoid --moe-router-enable-expert-bias "
+    flags += "--global-batch-size 16"
+    ((gradients, biases),) = one_rank.of("support.megatron_pipeline").steps(flags, 2)
+    found = ranks[stages].of("support.megatron_pipeline").steps(flags, 2, stages, virtual=2)
+    assert_close({name: one for part, _ in found for name, one in part.items()}, gradients)
+    assert len(biases) == stages
+    assert all(bias.any() for bias in biases.values())
+    moved = {name: one for _, part in found for name, one in part.items()}
+    torch.testing.assert_close(moved, biases, atol=0, rtol=0)
