@@ -11,15 +11,16 @@ from moe_layers.compat.ddp import protect_experts_from_ddp
 from moe_layers.config import MoEConfig
 from moe_layers.experts.init import Init, initialize
 from moe_layers.experts.module import Experts, SharedGradients
-from moe_layers.experts.shared import SharedExpert
+from moe_layers.experts.shared import SharedCall, SharedExpert
 from moe_layers.kernels.exporting import exporting
 from moe_layers.kernels.ops.derivatives import refuse_create_graph, refuse_transforms
 from moe_layers.kernels.precision import autocast_dtype, compute_dtype
 from moe_layers.kernels.select import FLOATS, INTEGERS
 from moe_layers.options import ConfigError
-from moe_layers.parallel.dispatch.all_to_all import AllToAll, exchange_group
+from moe_layers.parallel.dispatch.all_to_all import AllToAll
 from moe_layers.parallel.dispatch.local import Local
-from moe_layers.parallel.dispatch.protocol import Dispatcher, Received, run_stages
+from moe_layers.parallel.dispatch.protocol import Dispatcher, Overlapping, Received, run_stages
+from moe_layers.parallel.dispatch.topology import exchange_group
 from moe_layers.parallel.dispatch.traffic import Traffic
 from moe_layers.parallel.groups import Groups, size_of
 from moe_layers.parallel.shared_tokens import SumGradients, SumOutputs, check_same_tokens
@@ -236,6 +237,7 @@ class MoECall:
 
     Take each chunk through its stages, with `run_experts` between its dispatch and its combine,
     and then call `finish`. Stages of other calls may run in between, in one order on all ranks.
+    The first chunk's `start_dispatch` also runs the shared expert, while the tokens travel.
 
     Attributes:
         chunks: The dispatcher's `Chunk`s, which cover the tokens in order.
@@ -244,10 +246,10 @@ class MoECall:
     def __init__(self, layer: MoE, tokens: Tensor, route: Route, shape: Sequence[int]) -> None:
         self._layer, self._route, self._shape = layer, route, shape
         self._dtype, self._traffic = compute_dtype(tokens), Traffic(tokens.device)
-        self._of_shared_expert = None
+        self._shared = None
         if layer.shared is not None:
-            self._of_shared_expert, routed_share = layer.shared(tokens, route.padding, self._dtype)
-            route = route.weighted(routed_share)
+            self._shared = SharedCall(layer.shared, tokens, route.padding, self._dtype)
+            route = route.weighted(self._shared.routed_share)
         x, experts, scores = self._experts_inputs(tokens, route)
         if layer.groups.splits_experts:
             if exporting():
@@ -259,6 +261,9 @@ class MoECall:
         if layer.groups.shares_tokens:
             x, scores = SumGradients.apply(layer.groups.tensor, x, scores)
         self.chunks = layer.dispatcher.prepare(x, experts, scores, self._traffic)
+        if self._shared is not None:
+            first: Any = Overlapping(self.chunks[0], self._shared.run)
+            self.chunks = [first, *self.chunks[1:]]
         self._gradients = SharedGradients() if len(self.chunks) > 1 else None
 
     def _experts_inputs(self, x: Tensor, route: Route) -> tuple[Tensor, Tensor, Tensor]:
@@ -301,8 +306,8 @@ class MoECall:
             hidden.register_hook(refuse_create_graph)
         if layer.config.routing.weigh == "input":
             hidden = hidden.view(*route.scores.shape, self._shape[-1]).sum(1, dtype=self._dtype)
-        if self._of_shared_expert is not None:
-            hidden = hidden + self._of_shared_expert
+        if self._shared is not None:
+            hidden = hidden + self._shared.run()
         losses = router_losses(layer.router, route, self._shape[:-1])
         aux_loss = weighted_sum(losses, layer.config.losses)
         stats = MoEStats(route, losses, layer.experts.backend(self._dtype), self._traffic)

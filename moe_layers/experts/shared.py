@@ -12,6 +12,8 @@ from moe_layers.kernels.precision import at_least_fp32, no_autocast
 from moe_layers.parallel.groups import Groups
 from moe_layers.routing.logits import linear
 
+Shares = tuple[Tensor, Tensor | None]  # [T, 1] weights: the shared expert's, and the routed ones'
+
 
 class _Gate(nn.Module):
     """One logit for a sigmoid; or two, with a bias, for a softmax over routed and shared."""
@@ -21,7 +23,7 @@ class _Gate(nn.Module):
         self.weight = nn.Parameter(torch.empty(1 + residual, width, **factory))
         self.bias = nn.Parameter(torch.empty(2, **factory)) if residual else None
 
-    def forward(self, x: Tensor, padding: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, padding: Tensor | None) -> Shares:
         with no_autocast(x.device):
             logits = linear(x, self.weight, self.bias, padding)
             if self.bias is None:
@@ -45,13 +47,40 @@ class SharedExpert(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, padding: Tensor | None, dtype: torch.dtype
+        self, x: Tensor, padding: Tensor | None, dtype: torch.dtype, shares: Shares | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Its weighted output, and [T, 1] weights for the routed experts' if the gate has any."""
+        """Its weighted output, and [T, 1] weights for the routed experts' if the gate has any.
+
+        `shares` is the gate's result, if that has run already.
+        """
         skipped = x.new_zeros(x.shape[0], dtype=torch.bool) if padding is None else padding
         choices = skipped.long()[:, None]
         if self.gate is None:
             own, routed = torch.ones_like(choices, dtype=at_least_fp32(x.dtype)), None
         else:
-            own, routed = self.gate(x, padding)
+            own, routed = self.gate(x, padding) if shares is None else shares
         return self.expert(x, choices, own, dtype=dtype), routed
+
+
+class SharedCall:
+    """One call of a `SharedExpert`, put off until tokens are in flight.
+
+    Attributes:
+        routed_share: [T, 1] weights for the routed experts' output, or None. They travel with the
+            tokens, so a gate that gives them runs at once.
+    """
+
+    def __init__(
+        self, shared: SharedExpert, x: Tensor, padding: Tensor | None, dtype: torch.dtype
+    ) -> None:
+        gate = shared.gate
+        shares = None if gate is None or gate.bias is None else gate(x, padding)
+        self.routed_share: Tensor | None = None if shares is None else shares[1]
+        self._shared, self._arguments = shared, (x, padding, dtype, shares)
+        self._output: Tensor | None = None
+
+    def run(self) -> Tensor:
+        """The expert's weighted output. Only the first call computes it."""
+        output = self._shared(*self._arguments)[0] if self._output is None else self._output
+        self._output = output
+        return output

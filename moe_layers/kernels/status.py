@@ -8,13 +8,14 @@ import torch
 
 from moe_layers.kernels import select
 from moe_layers.kernels.cpp_backend import build as cpp
-from moe_layers.kernels.ops import attention, experts_check, router
+from moe_layers.kernels.ops import attention, combine, experts_check, router
 from moe_layers.kernels.ops.experts_check import Variant
 from moe_layers.kernels.select import BackendError
 
 OPS = {
     "experts": ("triton", "cpp", "torch"),
     "attention": ("triton", "cpp", "torch"),
+    "combine": ("triton", "cpp", "torch"),
     "router": ("triton", "torch"),
 }
 BUILT, BUILDABLE, UNAVAILABLE = "built", "can be built", "unavailable"
@@ -37,6 +38,8 @@ def _check(op: str, backend: str, device: torch.device) -> None:
             experts_check.choose_backend("auto", device, dtype, *Variant(256, 256, 4, 2, "swiglu"))
         elif op == "attention":
             attention.choose_backend("auto", device, dtype, 64, 64, True, False, False)
+        elif op == "combine":
+            combine.choose_backend("auto", device, dtype, 256, 2)
         else:
             router.is_available("auto", device, 8, False, False, *router.Rule(2, "softmax", True))
     if reason := select.failures.get((backend, op)):

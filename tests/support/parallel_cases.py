@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -21,6 +22,7 @@ from moe_layers import (
     update_balance,
 )
 from moe_layers.training import averaging
+from support.dispatcher_cases import by_stages
 from support.oracle import make_layer
 
 groups_of = functools.cache(Groups.create)
@@ -155,22 +157,28 @@ def traffic(config, layout, dtype=None):
     return {"messages": messages, "reads": len(reads), "experts": out.route.experts} | stats
 
 
-def order_of_work(config, layout):
-    """The order in which one forward and backward pass starts messages and runs experts."""
+def order_of_work(config, layout, staged=False):
+    """The order in which one forward and backward pass sends tokens, waits, and runs experts."""
     layer, events = make_layer(config, groups_of(*layout)), []
     send = dist.all_to_all_single
 
     def sending(into, rows, *rest, **options):
-        events.append("send") if rows.shape[1] == config.model_dim else None
-        return send(into, rows, *rest, **options)
+        work = send(into, rows, *rest, **options)
+        if rows.shape[1] != config.model_dim:
+            return work
+        events.append("send")
+        return SimpleNamespace(wait=lambda: events.append("wait") or work.wait())
 
-    def working(module, inputs, output):
-        events.append("work")
-        output.register_hook(lambda _: events.append("work"))
+    def working(name, module, inputs, output):
+        events.append(name)
+        output.register_hook(lambda _: events.append(name))
 
-    layer.experts.register_forward_hook(working)
+    layer.experts.register_forward_hook(functools.partial(working, "work"))
+    if layer.shared:
+        layer.shared.expert.register_forward_hook(functools.partial(working, "shared"))
     with mock.patch.object(dist, "all_to_all_single", sending):
-        layer(torch.randn(30, config.model_dim)).hidden.sum().backward()
+        x = torch.randn(30, config.model_dim)
+        (by_stages(layer, [x])[0] if staged else layer(x)).hidden.sum().backward()
     return " ".join(events)
 
 

@@ -15,6 +15,12 @@ from moe_fairseq.model.reports import Reports, RouterReport
 from moe_layers import MoE
 from moe_layers.options import ConfigError
 
+_EXCHANGE_KEYS = (
+    "exchange_ms",
+    "exchange_mb",
+    "exchange_within_nodes_mb",
+    "exchange_between_nodes_mb",
+)
 _ROUTING_KEYS = (
     "entropy_gating",
     *(
@@ -68,6 +74,9 @@ def summarize(reports: Reports, layers: list[MoE]) -> dict[str, Any]:
         stats = [report.stats for _, report in reports]
         log["exchange_ms"] = 1e3 * sum(one.exchange_seconds for one in stats)
         log["exchange_mb"] = 1e-6 * sum(one.bytes_sent for one in stats)
+        if any(layer.config.exchange.ranks_per_node for layer in layers):
+            log["exchange_within_nodes_mb"] = 1e-6 * sum(one.bytes_within_nodes for one in stats)
+            log["exchange_between_nodes_mb"] = 1e-6 * sum(one.bytes_between_nodes for one in stats)
     return log
 
 
@@ -111,6 +120,6 @@ def _on_inner_loss(derive: Callable[[Any], Any], meters: MetersDict) -> Any:
 def log_routing(totals: dict[str, Any]) -> None:
     """Log each routing metric in `totals`, from `add_up`, as a mean over the layers' calls."""
     calls = totals.get("moe_layer_calls", 0)
-    for key in (*_ROUTING_KEYS, "moe_dropped", "exchange_ms", "exchange_mb"):
+    for key in (*_ROUTING_KEYS, "moe_dropped", *_EXCHANGE_KEYS):
         if calls and key in totals:
             metrics.log_scalar(key, totals[key] / calls, calls, round=3)

@@ -112,10 +112,12 @@ class Run:
         stats = self.moe_layers[0].last_stats if self.moe_layers else None
         if stats is None or not stats.bytes_sent:
             return ""
-        return (
-            f" | exchange_ms {1e3 * stats.exchange_seconds:.2f} | exchange_mb "
-            f"{stats.bytes_sent / 1e6:.3f}"
-        )
+        sizes = {"exchange_mb": stats.bytes_sent}
+        if self.moe_layers[0].moe.config.exchange.ranks_per_node:
+            sizes["exchange_within_nodes_mb"] = stats.bytes_within_nodes
+            sizes["exchange_between_nodes_mb"] = stats.bytes_between_nodes
+        megabytes = (f" | {name} {size / 1e6:.3f}" for name, size in sizes.items())
+        return f" | exchange_ms {1e3 * stats.exchange_seconds:.2f}" + "".join(megabytes)
 
     def _routing(self) -> dict[str, Any]:
         if not self._expert_counts:

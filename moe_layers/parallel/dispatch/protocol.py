@@ -1,7 +1,7 @@
 """What the layer asks of a dispatcher. T tokens of width D, k choices each."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -65,6 +65,24 @@ class Dispatcher(Protocol):
         """
 
 
+class Overlapping:
+    """Stands in for `chunk`, and calls `work` as soon as its dispatch has started.
+
+    Autograd goes back in the opposite order, so the work's backward pass overlaps too.
+    """
+
+    def __init__(self, chunk: Chunk, work: Callable[[], Any]) -> None:
+        self._chunk, self._work = chunk, work
+
+    def start_dispatch(self) -> None:
+        """Begin to send the tokens, and do the work."""
+        self._chunk.start_dispatch()
+        self._work()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._chunk, name)
+
+
 def run_stages(chunks: Sequence[Chunk], run_experts: Callable[[Received], Tensor]) -> Tensor:
     """Take the chunks through their stages, overlapping communication with the experts' work.
 
@@ -75,11 +93,20 @@ def run_stages(chunks: Sequence[Chunk], run_experts: Callable[[Received], Tensor
     Returns:
         [T, D], each token's weighted sum of all its experts.
     """
+    # While the experts work on a chunk, the one before returns and the one after arrives. Nothing
+    # is in flight at other times, when it would hold up a hop within a node.
+    outputs: list[Tensor] = []
+    sums = []
     chunks[0].start_dispatch()
     for number, chunk in enumerate(chunks):
         received = chunk.finish_dispatch()
+        if number > 0:
+            chunks[number - 1].start_combine(outputs.pop())
         if number + 1 < len(chunks):
             chunks[number + 1].start_dispatch()
-        chunk.start_combine(run_experts(received))
-    sums = [chunk.finish_combine() for chunk in chunks]
+        outputs.append(run_experts(received))
+        if number > 0:
+            sums.append(chunks[number - 1].finish_combine())
+    chunks[-1].start_combine(outputs.pop())
+    sums.append(chunks[-1].finish_combine())
     return sums[0] if len(sums) == 1 else torch.cat(sums)

@@ -18,7 +18,7 @@ from moe_layers.kernels.ops.accumulation import Accumulator, Buffer
 from moe_layers.kernels.ops.attention import Upstream
 from moe_layers.kernels.ops.attention import Work as Attention
 from moe_layers.kernels.plans.schedule import Schedule
-from moe_layers.kernels.triton_backend import attention, experts, router
+from moe_layers.kernels.triton_backend import attention, combine, experts, router
 from moe_layers.kernels.triton_backend.expert_tiles import TMA
 from support.triton_targets import TorchOperations, compiling_for
 
@@ -72,6 +72,13 @@ def self_check(case):
             [*experts_check.self_check_results(experts, sizes, meta, torch.bfloat16)]
 
 
+def exchange():
+    """Of tokens, and of their scores and experts."""
+    slots = torch.empty(32768, 4, dtype=torch.int32)
+    for x in (torch.empty(32768, 2048, dtype=torch.bfloat16), torch.empty(32768, 6)):
+        combine.combine(combine.spread(x, slots, slots.numel()), slots)
+
+
 EXTRAS = {"bias": True, "dropout": 0.1}
 CASES = {
     "bf16": lambda: step(TARGET),
@@ -89,6 +96,7 @@ MORE_CASES = {
     "accumulating": lambda: step(TARGET, accumulate=True),
     "ragged": lambda: step(like_target(model_dim=360, hidden_dim=360, **EXTRAS), accumulate=True),
     "narrow": lambda: step(like_target(model_dim=192, hidden_dim=160)),
+    "exchange": exchange,
     "self-check": lambda: self_check(MORE_CASES["accumulating"]),
     "self-check deepseek": lambda: self_check(MORE_CASES["deepseek"]),
 }

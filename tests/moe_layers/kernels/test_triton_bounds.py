@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from moe_layers import Losses, MoEConfig, Routing, SparseAttention, layouts
+from moe_layers.kernels.ops.combine import combine, spread
 from moe_layers.kernels.plans.experts import sort_choices
 from moe_layers.kernels.triton_backend import attention, expert_tiles, experts, launch, tuning
 from support.accumulators import adding_into_buffers
@@ -68,6 +69,15 @@ def test_the_guard_notices_an_overrun(guarded):
 
     with pytest.raises(Exception, match="outside every buffer"):
         bias_gradient[(1, 1)](torch.ones(4, 16), torch.tensor([0, 5]), torch.empty(16), 16, 16, 16)
+
+
+@pytest.mark.parametrize("width", [6, 131])
+def test_the_exchanges_kernels_stay_inside(guarded, width):
+    x, slots = torch.randn(19, width), torch.randperm(19 * 3).view(19, 3).int()
+    slots[slots >= 40] = -1
+    summed = combine("triton", spread("triton", x, slots, 40), slots)
+    assert_close({"x": summed}, {"x": x * (slots >= 0).sum(1, keepdim=True)})
+    assert guarded == {"spread", "combine"}
 
 
 def every_candidate():

@@ -142,6 +142,12 @@ def test_the_self_check_runs_the_binaries_that_will_train_and_decode(compiled):
     assert binaries("deepseek") <= binaries("self-check deepseek")
 
 
+@on_hopper
+def test_the_exchanges_kernels_compile_with_64_bit_offsets(compiled):
+    assert [report["kernel"] for report in compiled["exchange"]] == ["spread", "combine"] * 2
+    assert not any(2048 in report["narrow_products"] for report in compiled["exchange"])
+
+
 @on_every_card
 def test_tf32_follows_torchs_setting(compiled):
     for case, allowed in (("fp32", False), ("tf32", True)):

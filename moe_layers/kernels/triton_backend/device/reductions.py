@@ -26,6 +26,23 @@ def combine(
     store(out + tokens[:, None] * D + columns[None, :], total, live_tokens[:, None] & live_columns)
 
 
+@triton.jit(do_not_specialize=["num_tokens"])
+def spread(
+    x: tl.tensor, rows: tl.tensor, per_row: tl.tensor, num_tokens: tl.int32,
+    D: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each of a token's rows = x[token]. It is the transpose of `combine`."""
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    live_tokens, live_columns = tokens < num_tokens, within(columns, D, BLOCK_N)[None, :]
+    tile = tl.load(
+        x + tokens[:, None] * D + columns[None, :], mask=live_tokens[:, None] & live_columns
+    )
+    for choice in range(K):
+        row = tl.load(rows + tokens * K + choice, mask=live_tokens, other=-1).to(tl.int64)[:, None]
+        tl.store(per_row + row * D + columns[None, :], tile, mask=(row >= 0) & live_columns)
+
+
 @triton.jit(do_not_specialize=["num_choices"])
 def score_gradient(
     parts: tl.tensor, rows: tl.tensor, out: tl.tensor, num_choices: tl.int32,
