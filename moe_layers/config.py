@@ -176,7 +176,7 @@ class Exchange:
     )
     ranks_per_node: int | None = option(
         None,
-        help="exchange within groups of this many ranks first, then across them",
+        help="how many of the exchanging ranks share a node; a token then crosses to a node once",
         at_least=1,
         affects="speed",
     )

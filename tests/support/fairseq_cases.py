@@ -35,7 +35,7 @@ def train(data, flags, out, overflow_at=None, late_rank=None, env=None, dumps=Tr
 
     `dumps` asks for the metrics and the gradients, by flags that only our architectures have.
     """
-    from fairseq import checkpoint_utils
+    from fairseq import checkpoint_utils, metrics
     from fairseq_cli import train as train_cli
 
     os.environ.update(env or {})
@@ -47,6 +47,7 @@ def train(data, flags, out, overflow_at=None, late_rank=None, env=None, dumps=Tr
 
     def clipping(trainer, limit):
         seen["model"], seen["attempts"] = trainer.get_model(), seen.get("attempts", 0) + 1
+        seen["logged"] = metrics.get_smoothed_values("train")
         if late_rank is not None and dist.get_rank() == late_rank:
             trainer._start_time -= 3600
         if seen["attempts"] == overflow_at and dist.get_rank() == 1:

@@ -333,7 +333,8 @@ def on_layout(flags, steps, gradients=None, task_weight=1):
     apply_factories(state)
     shards = [shard for shard in nested_values(state) if torch.is_tensor(shard.data)]
     weights = {(shard.key, shard.global_offset): shard.data.detach().clone() for shard in shards}
-    return {"records": records, "weights": weights, "logged": _logged_losses()}
+    logs = {"logged": _logged_losses(), "exchange": run.describe_exchange()}
+    return {"records": records, "weights": weights} | logs
 
 
 def padded_losses(flags):

@@ -11,6 +11,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from moe_layers import MoE
+from moe_layers.parallel.groups import size_of
 from moe_megatron.model.spec import stock_specs
 from moe_megatron.pretrain import setup
 
@@ -20,13 +21,15 @@ def twin_of(layer: MoE) -> tuple[Any, Callable[[Tensor], Any]]:
     """Return Megatron's layer with `layer`'s weights, and a function from its input to its output.
 
     It has sequential experts and the all-gather dispatcher, its fastest without Transformer Engine.
+    If `layer` splits its experts over all ranks, so does this, with the all-to-all dispatcher.
     """
-    ours, like = layer.config, layer.router.weight
+    ours, like, ranks = layer.config, layer.router.weight, size_of(layer.groups.expert)
     config = TransformerConfig(
         num_layers=1, hidden_size=ours.model_dim, num_attention_heads=1, kv_channels=8,
         num_moe_experts=ours.num_experts, moe_ffn_hidden_size=ours.hidden_dim,
         moe_router_topk=ours.top_k, moe_router_pre_softmax=not ours.renormalizes,
-        moe_router_dtype="fp32", moe_token_dispatcher_type="allgather",
+        moe_router_dtype="fp32", expert_model_parallel_size=ranks,
+        moe_token_dispatcher_type="allgather" if ranks == 1 else "alltoall",
         activation_func=F.silu, gated_linear_unit=True, add_bias_linear=False,
         params_dtype=like.dtype, use_cpu_initialization=True, transformer_impl="local",
     )  # fmt: skip

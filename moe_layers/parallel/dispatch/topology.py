@@ -84,7 +84,7 @@ class Topology:
         return wanted.reshape(len(experts), self._nodes, self._per_node)
 
     def count(self, experts: Tensor) -> Tensor:
-        """[3, W]: for each rank, the tokens that its node needs, those that it needs, and choices."""
+        """[3, W]: for each rank, its node's tokens, its own tokens, and its choices."""
         wanted = self._to_ranks(experts)
         of_nodes = wanted.any(2, keepdim=True).sum(0).expand(-1, self._per_node)
         choices = count_per_expert(experts // self._per_holder, self._holders)

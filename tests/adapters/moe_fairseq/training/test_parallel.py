@@ -69,6 +69,7 @@ def check(ranks, alone, data, out, flags, size, expert, tensor):
         ]
     assert found[0]["valid"] == pytest.approx(expected["valid"], abs=1.1e-3)  # logged to 3 places
     assert_replicas_equal(found, expert * tensor)
+    return found
 
 
 @on_every_layout
@@ -108,7 +109,13 @@ def test_a_translation_model_with_recompute_and_chunks_equals_one_process(
     ranks, alone, data, tmp_path
 ):
     flags = f"{TRANSLATION} --checkpoint-activations --moe-exchange-chunks 2"
-    check(ranks, alone, data, tmp_path, flags, *LAYOUTS["expert 2 x tensor 2"])
+    flags += " --moe-exchange-ranks-per-node 1"
+    logged = check(ranks, alone, data, tmp_path, flags, *LAYOUTS["expert 2 x tensor 2"])[0][
+        "logged"
+    ]
+    parts = [logged[f"exchange_{way}_nodes_mb"] for way in ("within", "between")]
+    assert min(parts) > 0
+    assert sum(parts) == pytest.approx(logged["exchange_mb"], abs=0.0015)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,12 @@ def test_gradients_match_and_replicas_stay_equal_for_10_steps(
     ],
 )
 def test_megatrons_other_ways_to_train(ranks, one_rank, tiny, tmp_path, layout, more):
-    check(ranks, one_rank, tmp_path, f"{tiny} {MODEL} {more}", layout, steps=3)
+    found, _ = check(ranks, one_rank, tmp_path, f"{tiny} {MODEL} {more}", layout, steps=3)
+    if "ranks-per-node" in more:  # the last rank has an MoE layer on every layout
+        logged = dict(entry.split() for entry in found[-1]["exchange"].split("|")[1:])
+        parts = [float(logged[f"exchange_{way}_nodes_mb"]) for way in ("within", "between")]
+        assert sum(parts) == pytest.approx(float(logged["exchange_mb"]), abs=0.0015)
+        assert (parts[1] > 0) == (layout == "expert 2 x tensor 2")
 
 
 @pytest.mark.parametrize("layout", ["expert 2 x tensor 2", "pipeline 2 x expert 2"])
