@@ -12,9 +12,13 @@ if TYPE_CHECKING:
     from moe_layers.attention.module import SparseAttention
     from moe_layers.checkpoint.loading import load_checkpoint
     from moe_layers.checkpoint.saving import save_checkpoint
-    from moe_layers.convert.converting import convert_checkpoint, upcycle_checkpoint
+    from moe_layers.convert.converting import (
+        average_checkpoints,
+        convert_checkpoint,
+        upcycle_checkpoint,
+    )
     from moe_layers.convert.inspecting import inspect_checkpoint
-    from moe_layers.convert.upcycling import upcycle
+    from moe_layers.convert.transforms.upcycling import upcycle
     from moe_layers.experts.init import Init
     from moe_layers.layer import MoE, MoEOutput
     from moe_layers.parallel.groups import Groups
@@ -36,6 +40,7 @@ __all__ = [
     "Routing",
     "Shared",
     "SparseAttention",
+    "average_checkpoints",
     "clip_grad_norm_",
     "convert_checkpoint",
     "functional",
@@ -58,10 +63,11 @@ _HOMES = {
     "update_balance": "moe_layers.training.balance",
     "save_checkpoint": "moe_layers.checkpoint.saving",
     "load_checkpoint": "moe_layers.checkpoint.loading",
+    "average_checkpoints": "moe_layers.convert.converting",
     "convert_checkpoint": "moe_layers.convert.converting",
     "upcycle_checkpoint": "moe_layers.convert.converting",
     "inspect_checkpoint": "moe_layers.convert.inspecting",
-    "upcycle": "moe_layers.convert.upcycling",
+    "upcycle": "moe_layers.convert.transforms.upcycling",
     "Init": "moe_layers.experts.init",
     "MoE": "moe_layers.layer",
     "MoEOutput": "moe_layers.layer",

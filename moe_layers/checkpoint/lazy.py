@@ -1,6 +1,7 @@
 """Tensors that are read or computed only when they are used, so that conversions stream."""
 
 import ctypes
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -166,7 +167,7 @@ def assembled(
         The whole tensor, lazily.
     """
     placed = list(pieces)
-    dtype = placed[0][1].dtype
+    dtype = functools.reduce(torch.promote_types, {piece.dtype for _, piece in placed})
 
     def fetch(box: Box) -> Tensor:
         result = torch.empty(shape_of(box), dtype=dtype)

@@ -1,16 +1,19 @@
 """From any checkpoint to any format that can hold its model. The source is only read."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from moe_layers.checkpoint.files import atomic
-from moe_layers.checkpoint.weights import Weights
+from moe_layers.checkpoint.weights import PLAIN_PYTORCH, Weights
 from moe_layers.convert.finding import Found, explaining_damage, find
+from moe_layers.convert.formats.pytorch.state_dict import StateDictTarget
 from moe_layers.convert.host_flags import host_flags
 from moe_layers.convert.options import Options, parsed
 from moe_layers.convert.protocol import Format
 from moe_layers.convert.registry import writers
-from moe_layers.convert.upcycling import upcycled
+from moe_layers.convert.transforms.averaging import averaged
+from moe_layers.convert.transforms.upcycling import upcycled
 from moe_layers.options import ConfigError
 
 Name = str | os.PathLike[str]
@@ -47,7 +50,11 @@ def _check_target(source: Found, target: Path, overwrite: bool) -> None:
         return
     if not overwrite:
         raise ConfigError(f"{target} exists: name another, or allow it with --overwrite")
-    written = {name for format in writers().values() for name in format.folder_entries}
+    _refuse_other_things(target, [format.optional_entries for format in writers().values()])
+
+
+def _refuse_other_things(target: Path, replaced: list[tuple[str, ...]]) -> None:
+    written = set[str]().union(*replaced, *(format.folder_entries for format in writers().values()))
     if target.is_dir() and (others := {entry.name for entry in target.iterdir()} - written):
         raise ConfigError(
             f"{target} is a folder of other things, such as {min(others)}: name another"
@@ -78,6 +85,7 @@ def _write(weights: Weights, target: Path, format: Format) -> list[str]:
         target.parent.mkdir(parents=True, exist_ok=True)
         with atomic.replacing(target) as draft:
             format.write(weights, draft)
+            _refuse_other_things(target, [tuple(entry.name for entry in draft.glob("*"))])
     except (OSError, RuntimeError) as error:
         raise ConfigError(f"{target} could not be written ({error}): nothing is changed") from None
     return host_flags(weights) if format.needs_flags(weights) else []
@@ -145,3 +153,46 @@ def upcycle_checkpoint(
     if format.host is not None:
         format = _writer_named(weights.host)
     return _write(weights, target, format)
+
+
+def average_checkpoints(
+    sources: Sequence[Name], target: Name, *, overwrite: bool = False
+) -> list[str]:
+    """Write the mean of several checkpoints of one model, one tensor at a time.
+
+    Weights and balancing biases are averaged. Stamps, attention layouts, counters and the host's
+    settings are those of the checkpoint with the highest step, or else of the last one given.
+
+    Args:
+        sources: checkpoints of one host, or of plain PyTorch. A folder stands for its latest.
+        target: one file if its name ends in .safetensors. Otherwise it has the sources' format;
+            for plain PyTorch, a name that ends in .pt, .pth or .bin gets a state dict.
+        overwrite: whether an existing target is replaced.
+
+    Returns:
+        The flags with which the target's host builds the model, if it needs any.
+
+    Raises:
+        ConfigError: a source is damaged, or they are not the same model. It names the difference.
+    """
+    names = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    found, target = [find(name) for name in names], Path(target).expanduser()
+    if len(found) < 2 and not any(one.path == Path(names[0]).expanduser() for one in found):
+        raise ConfigError("name each checkpoint to average: a run's folder stands for one alone")
+    for one in found:
+        _check_target(one, target, overwrite)
+    weights = averaged([(one.path, read_verified(one)) for one in found])
+    return _write(weights, target, _writer_of_average(found[-1].format, weights.host, target))
+
+
+def _writer_of_average(source: Format, host: str, target: Path) -> Format:
+    if (by_suffix := _writer_by_suffix(target)).host is None:
+        return by_suffix
+    if host != PLAIN_PYTORCH:
+        return source if source.host and source.name in writers() else _writer_named(host)
+    if target.suffix not in (".pt", ".pth", ".bin"):
+        raise ConfigError(
+            f"{target} names no format: end it in .safetensors, which load_checkpoint reads, "
+            "or in .pt for torch.load"
+        )
+    return StateDictTarget()

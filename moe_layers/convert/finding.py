@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from moe_layers.checkpoint.files.damage import DamagedError, with_remedy
 from moe_layers.convert.protocol import Format
-from moe_layers.convert.registry import formats
+from moe_layers.convert.registry import added_formats, formats
 from moe_layers.options import ConfigError
 
 
@@ -52,9 +52,10 @@ def find(name: str | os.PathLike[str]) -> Found:
         ConfigError: it does not exist, is damaged, or is of no known format.
     """
     given = Path(name).expanduser()
-    latest = latest_in(given)
+    claimed = [format for format in formats().values() if format.is_whole_folder(given)]
+    latest = None if claimed else latest_in(given)
     path = latest.path if latest else given
-    for format in formats().values():
+    for format in (*added_formats(), *claimed, *formats().values()):
         with explaining_damage(format, path):
             if located := format.locate(path):
                 return Found(format, located)

@@ -24,9 +24,26 @@ def host_flags(weights: Weights) -> list[str]:
     Returns:
         Command-line words. There are none without such an adapter.
     """
+    return _ask(weights, "model_flags")
+
+
+def recipe_keys(weights: Weights) -> list[str]:
+    """Call `recipe_keys(weights)` in the same file, if the adapter has it.
+
+    Args:
+        weights: a model of any host.
+
+    Returns:
+        The words `key=value` with which a recipe builds it, or none.
+    """
+    return _ask(weights, "recipe_keys")
+
+
+def _ask(weights: Weights, name: str) -> list[str]:
     for folder in _adapter_folders(weights.host):
         if (file := Path(folder, _HOOK)).is_file():
-            return list(runpy.run_path(str(file))["model_flags"](weights))
+            function = runpy.run_path(str(file)).get(name)
+            return list(function(weights)) if function else []
     return []
 
 

@@ -74,6 +74,8 @@ class Format(Protocol):
         takes_options: whether `read` needs the user to give the layers' options.
         folder_entries: what `write` puts into a target folder. `--overwrite` replaces no folder
             that holds anything else.
+        optional_entries: what it puts there for some models only. `--overwrite` replaces these
+            only with new ones.
         upcycling: set by a host's own format, which is the one that is named like the host.
     """
 
@@ -82,6 +84,7 @@ class Format(Protocol):
     suffix: str | None = None
     takes_options: bool = False
     folder_entries: tuple[str, ...] = ()
+    optional_entries: tuple[str, ...] = ()
     upcycling: Upcycling | None = None
 
     @abstractmethod
@@ -149,6 +152,28 @@ class Format(Protocol):
             Whether it belongs to `source`.
         """
         return False
+
+    def is_whole_folder(self, folder: Path) -> bool:
+        """Claim a folder, although a trainer has left another format's files in it too.
+
+        Args:
+            folder: any path.
+
+        Returns:
+            Whether it is for certain one checkpoint of this format.
+        """
+        return False
+
+    def architecture(self, weights: Weights) -> dict[str, Any]:
+        """Tell models apart whose tensors are alike. `average` asks the host's own format.
+
+        Args:
+            weights: a model of `host`.
+
+        Returns:
+            The settings that change what it computes, and that no shape or stamp shows.
+        """
+        return {}
 
     def latest_in(self, folder: Path) -> Path | None:
         """Find the checkpoint that a run would resume from.

@@ -12,7 +12,7 @@ from moe_layers.convert.formats.megatron import MegatronFormat
 from moe_layers.convert.formats.pytorch.folder import FolderFormat
 from moe_layers.convert.formats.pytorch.merged import MergedFormat
 from moe_layers.convert.formats.pytorch.state_dict import StateDictFormat
-from moe_layers.convert.formats.transformers import TransformersFormat
+from moe_layers.convert.formats.transformers.format import TransformersFormat
 from moe_layers.convert.formats.tutel import TutelFormat
 from moe_layers.convert.protocol import Format
 from moe_layers.options import ConfigError
@@ -71,14 +71,23 @@ def _installed(entry: EntryPoint) -> Format | None:
         return None
 
 
+def added_formats() -> list[Format]:
+    """List the formats that are not built in.
+
+    Returns:
+        Those of other packages, and then those of `register_format`.
+    """
+    installed = filter(None, map(_installed, entry_points(group=_GROUP)))
+    return list({format.name: format for format in (*installed, *_registered.values())}.values())
+
+
 def formats() -> dict[str, Format]:
     """List all formats.
 
     Returns:
         The formats by name, in the order in which they are asked to recognise a path.
     """
-    installed = filter(None, map(_installed, entry_points(group=_GROUP)))
-    return {format.name: format for format in (*installed, *_registered.values(), *_BUILT_IN)}
+    return {format.name: format for format in (*added_formats(), *_BUILT_IN)}
 
 
 def writers() -> dict[str, Format]:

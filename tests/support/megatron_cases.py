@@ -1,5 +1,6 @@
 """What the Megatron tests run inside their workers. Importing this patches Megatron."""
 
+import argparse
 import collections
 import contextlib
 import copy
@@ -388,6 +389,23 @@ def loss_of_next_step(flags):
     batches = list(run.batches.of_step(run.step + 1))
     tokens, labels = (torch.cat([batch[key] for batch in batches]) for key in ("tokens", "labels"))
     return tokens, labels, run.train_step()["loss"]
+
+
+def first_gradients(flags):
+    (run := start(flags)).backward()
+    return {name: weight.main_grad for name, weight in run.model.module.named_parameters()}
+
+
+def save_with_args(flags, folder):
+    """As the stock script saves: with its arguments, and without our settings."""
+    run = start(flags)
+    own = vars(run.args).items()
+    args = {name: value for name, value in own if isinstance(value, int | float | str | list)}
+    weights = run.model.module.sharded_state_dict(metadata={"dp_cp_group": run.model.dp_cp_group})
+    folder.mkdir()
+    core.dist_checkpointing.save(
+        {"model": weights, "args": argparse.Namespace(**args)}, str(folder)
+    )
 
 
 def logits(flags, tokens):

@@ -4,15 +4,26 @@ The core runs this file alone, so it imports neither fairseq nor the rest of the
 """
 
 import re
+from typing import Any
 
 from moe_layers.checkpoint.weights import Weights
+from moe_layers.convert.formats.fairseq import CRITERION
 
 _OF_THE_MODEL = (
     r"arch|activation_fn|share_\w+_embed(dings)?|decoder_output_dim|sparse_attention.*"
-    r"|(\w+coder_)?moe_(?!metrics|gradients|gate_loss|\w+_parallel_size).*"
+    r"|(\w+coder_)?moe_(?!metrics|gradients|stop_file|gate_loss|\w+_parallel_size).*"
     r"|(en|de)coder_(layers|(ffn_)?embed_dim|attention_heads|normalize_before|learned_pos)"
     r"|layernorm_embedding|no_(scale_embedding|token_positional_embeddings|decoder_final_norm)"
+    r"|(attention_|activation_)?dropout|(en|de)coder_layerdrop|(no_cross|cross_self)_attention"
+    r"|scale_(fc|attn|heads|resids)|tie_adaptive_\w+"
 )
+# For these, 0 is what leaving them out means.
+_OFF_AT_ZERO = r".*(moe_freq|layerdrop)|ignore_prefix_size"
+_OF_THE_CRITERION = (
+    "label_smoothing", "ignore_prefix_size", "sentence_avg", "moe_gate_loss_wt",
+    "moe_gate_loss_combine_method",
+)  # fmt: skip
+_WITH_MOE_TWIN = ("cross_entropy", "label_smoothed_cross_entropy", "adaptive_loss")
 
 
 def model_flags(weights: Weights) -> list[str]:
@@ -22,11 +33,43 @@ def model_flags(weights: Weights) -> list[str]:
         weights: a fairseq model.
 
     Returns:
-        The words with which `fairseq-train` builds it.
+        The words with which `fairseq-train` builds it, and finds the same loss.
     """
-    words = ["--criterion", "moe_cross_entropy"] if weights.layers else []
-    for name, value in weights.settings.items():
-        inputs = name == "decoder_input_dim" and "_lm" in weights.settings.get("arch", "")
-        if (inputs or re.fullmatch(_OF_THE_MODEL, name)) and value not in (None, False):
+    words = []
+    for name, value in (_criterion(weights) | _model(weights.settings)).items():
+        off = value is None or value is False or (value == 0 and re.fullmatch(_OFF_AT_ZERO, name))
+        if not off:
             words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
     return words
+
+
+def _criterion(weights: Weights) -> dict[str, Any]:
+    """A dense model's criterion becomes its twin with the balance loss."""
+    saved = weights.settings.get(CRITERION, weights.settings)
+    name = saved.get("_name") or saved.get("criterion")
+    values = {key: saved.get(key) for key in _OF_THE_CRITERION}
+    for config in list(weights.layers.values())[:1]:
+        name = name or "cross_entropy"
+        name = f"moe_{name}" if name in _WITH_MOE_TWIN else name
+        if values["moe_gate_loss_wt"] is None:
+            values["moe_gate_loss_wt"] = config.losses.balance
+    return {"criterion": name} | values
+
+
+def _model(settings: dict[str, Any]) -> dict[str, Any]:
+    patterns, is_lm = [_OF_THE_MODEL], "_lm" in settings.get("arch", "")
+    if is_lm:
+        length = settings.get("max_target_positions") or settings.get("tokens_per_sample")
+        settings = settings | {"max_target_positions": length, "max_source_positions": None}
+        patterns += ["decoder_input_dim"]
+    if not settings.get("activation_dropout") and settings.get("relu_dropout"):
+        settings = settings | {"activation_dropout": settings["relu_dropout"]}  # its older name
+    # Only these have tensors whose shapes follow the longest sequence.
+    if any(map(settings.get, ("encoder_learned_pos", "decoder_learned_pos", "sparse_attention"))):
+        patterns += ["max_(source|target)_positions"]
+    if settings.get("adaptive_softmax_cutoff"):
+        patterns += ["adaptive_softmax_.*"]
+    if settings.get("adaptive_input"):
+        patterns += ["adaptive_input.*"]
+    wanted = "|".join(patterns)
+    return {name: value for name, value in settings.items() if re.fullmatch(wanted, name)}

@@ -39,6 +39,8 @@ _RESHARDABLE = (
     "resume it as it was with --dist-ckpt-optim-fully-reshardable and save again, "
     "or add --no-load-optim"
 )
+# What the stock script's checkpoints carry on from the one that it loaded.
+_loaded_origin: dict[str, Any] = {}
 
 
 def _shards(state: Any) -> list[Any]:
@@ -74,6 +76,8 @@ def _save(
 ) -> Any:
     if _keys_with(stamp.KEY, sharded_state_dict):
         _rename_buckets(sharded_state_dict)
+    if _loaded_origin and "args" in sharded_state_dict:  # ours has its own settings
+        sharded_state_dict = sharded_state_dict | {"settings": dict(_loaded_origin)}
     return integrity.save_with_checksums(
         lambda: stock(sharded_state_dict, checkpoint_dir, *rest, **options), Path(checkpoint_dir)
     )
@@ -170,6 +174,8 @@ def _load(
         return load(request)
     integrity.verify(folder)
     saved, contents = open_checkpoint(folder), distcp.read(folder)
+    _loaded_origin.clear()
+    _loaded_origin.update(megatron.origin_of(saved))
     keys = {*contents.tensors, *contents.objects}
     # With such a --dist-ckpt-strictness, a dense run may go on with sparse attention.
     lenient = any(

@@ -15,7 +15,7 @@ from moe_layers import MoEConfig, presets
 from moe_layers.attention import settings
 from moe_layers.config import EXPERTS_PER_LAYER
 from moe_layers.convert.formats.megatron import MEGATRONS_OWN
-from moe_layers.options import ConfigError, options_of, suggest
+from moe_layers.options import ConfigError, as_text, flatten, options_of, suggest
 
 _PREFIX = "MOE_MEGATRON_"
 _ATTENTION = "attention."
@@ -76,6 +76,15 @@ class PluginOptions:
             cls.read(os.environ, sys.argv).attach_to(config)
         options: PluginOptions = getattr(config, _ATTRIBUTE)
         return options
+
+    def attention_flags(self) -> dict[str, str]:
+        """The flags that build the sparse attention again, with their values; none without one."""
+        values = flatten(self.attention) if self.attention else {}
+        return {
+            settings.FLAGS[path]: as_text(value)
+            for path, value in values.items()
+            if value is not None and settings.OPTIONS[path].rule.affects != "speed"
+        }
 
     def attach_to(self, config: Any) -> None:
         """Make these the options of every layer that is built from this `TransformerConfig`."""

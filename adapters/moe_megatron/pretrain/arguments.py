@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from megatron.core.activations import squared_relu
 from megatron.core.transformer.transformer_config import TransformerConfig
 
+from moe_layers.convert.formats.megatron import ATTENTION_FLAGS
 from moe_layers.options import ConfigError
 from moe_megatron.config import options
 from moe_megatron.config.options import PluginOptions
@@ -30,6 +31,7 @@ _ONE_OR_MORE = ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
 OF_THE_MODEL = (
     "vocab_size", "seq_length", "max_position_embeddings", "position_embedding_type", "rotary_base",
     "rotary_percent", "untie_embeddings_and_output_weights", "swiglu", "squared_relu",
+    "padded_vocab_size",
 )  # fmt: skip
 _DEFAULTS = {"transformer_impl": "local", "use_cpu_initialization": True}
 
@@ -70,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--hold-out", action="store_true", help="leave the last documents for `moe-layers eval`")
     add("--data-cache-path", help="where the samples' indices go (default: beside the data)")
     add("--vocab-size", type=int, required=True)
+    add("--padded-vocab-size", type=int, help="logits in the softmax, if more than --vocab-size")
     add("--seq-length", type=int, required=True)
     add("--micro-batch-size", type=int, required=True)
     add("--global-batch-size", type=int, required=True)
@@ -118,7 +121,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         The flags' values. With `--spec`, `plugin_options` holds ours as a `PluginOptions`.
     """
     parser, argv = _parser(), sys.argv[1:] if argv is None else argv
-    args = parser.parse_args(argv)
+    args = parser.parse_args(argv, argparse.Namespace(origin={}))  # `saving.resume` fills that
     variables = os.environ | options.flags_as_variables(parser, args, bool(args.spec))
     if args.spec:
         args.plugin_options = _plugin_options(variables, args.seq_length, argv)
@@ -137,11 +140,13 @@ def _plugin_options(
 def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     """What a checkpoint records of the model in `args`: plain values under Megatron's names."""
     names = {field.name for field in dataclasses.fields(TransformerConfig)} | {*OF_THE_MODEL}
-    return {
+    settings = {
         name: value
         for name, value in vars(args).items()
         if name in names and isinstance(value, int | float | str | list)
     }
+    attention = args.plugin_options.attention_flags() if args.spec else {}
+    return settings | args.origin | ({ATTENTION_FLAGS: attention} if attention else {})
 
 
 def of_model(settings: dict[str, Any], flags: dict[str, str]) -> argparse.Namespace:

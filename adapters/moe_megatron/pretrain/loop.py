@@ -19,7 +19,7 @@ from moe_layers.monitoring.stop_file import stop_requested
 from moe_megatron.checkpoint.integrity import explaining_full_disk
 from moe_megatron.config.translate import expert_counts
 from moe_megatron.model.layer import FusedMoELayer
-from moe_megatron.pretrain import arguments, saving, setup
+from moe_megatron.pretrain import arguments, saving, setup, vocabulary
 from moe_megatron.pretrain.data import Batches
 from moe_megatron.pretrain.gradients import gradient_pieces
 from moe_megatron.training.main_grad import fuse_gradient_accumulation
@@ -50,6 +50,7 @@ class Run:
             fuse_gradient_accumulation(layer.moe)
         self._expert_counts = expert_counts(self.config) if args.spec else {}
         self.step = saving.resume(args, self.model, self.optimizer)
+        vocabulary.mask_padding(self.model, args)
         self.schedule = setup.build_schedule(args, self.optimizer)
         self.schedule.step(self.step)
         self._replay = RouteReplay(self.model, args.gradients_dir) if args.gradients_dir else None

@@ -16,14 +16,9 @@ from moe_layers.monitoring.metrics import replace_text
 from moe_layers.options import ALLOW_VARIABLE, ConfigError, allowed_changes
 from moe_megatron.checkpoint import integrity, resuming
 from moe_megatron.config.translate import layer_config
-from moe_megatron.pretrain import arguments
+from moe_megatron.pretrain import arguments, vocabulary
 
 resuming.install()
-# Tensors' shapes, or the check of the routers' keys, show a change of these.
-_SHOWN = (
-    "hidden_size", "ffn_hidden_size", "num_query_groups", "kv_channels", "vocab_size",
-    "max_position_embeddings", "num_moe_experts", "moe_ffn_hidden_size", "moe_layer_freq",
-)  # fmt: skip
 
 
 def _state(model: Any, optimizer: Any, loading: bool) -> dict[str, Any]:
@@ -96,10 +91,15 @@ def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
     if folder is None:
         return 0
     try:
+        weights = resuming.open_checkpoint(folder)
         _refuse_changes(args, model.config, folder)
+        vocabulary.check_against_source(weights, args, folder)
     except ConfigError:
         integrity.verify(folder)  # a damaged setting looks like a changed one
         raise
+    args.origin = megatron.origin_of(weights)
+    if whole_run:
+        vocabulary.keep_softmax_of(weights, args)
     request = _state(model, optimizer if whole_run else None, True)
     saved = dist_checkpointing.load(request, str(folder))
     model.module.load_state_dict(saved["model"])
@@ -117,7 +117,9 @@ def _refuse_changes(args: argparse.Namespace, config: Any, folder: Path) -> None
     )
     before = megatron.ARCHITECTURE | saved.settings
     for name in megatron.ARCHITECTURE if saved.settings else ():
-        checked_elsewhere = name in _SHOWN or (name.startswith("moe_") and saved.layers)
+        checked_elsewhere = name in megatron.SHOWN_BY_TENSORS or (
+            name.startswith("moe_") and saved.layers
+        )
         if before[name] != now[name] and not checked_elsewhere and name not in allowed_changes():
             raise ConfigError(
                 f"{name} is {now[name]!r} here and {before[name]!r} in {folder}: use the "

@@ -21,9 +21,7 @@ from megatron.core.transformer.spec_utils import import_module
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from moe_layers.options import ConfigError
-
-# The same for every tensor-parallel size, so that the model does not depend on it.
-_VOCAB_MULTIPLE = 128
+from moe_megatron.pretrain.vocabulary import embedding_rows
 
 
 def start_ranks(config: Any) -> None:
@@ -80,7 +78,7 @@ def build_gpt(args: argparse.Namespace, config: Any) -> Any:
     return GPTModel(
         config=config,
         transformer_layer_spec=_spec(args, config),
-        vocab_size=-(-args.vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE,
+        vocab_size=embedding_rows(args),
         max_sequence_length=args.max_position_embeddings or args.seq_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),

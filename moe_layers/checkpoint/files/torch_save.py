@@ -39,6 +39,7 @@ _STORAGES = {
     "BoolStorage": torch.bool, "ComplexFloatStorage": torch.complex64,
     "ComplexDoubleStorage": torch.complex128,
 }  # fmt: skip
+_EXTRA_STATE = "_extra_state"  # ends the key of what `Module.get_extra_state` returns
 _STORAGE_NAMES = {dtype: name for name, dtype in _STORAGES.items()}
 
 
@@ -218,16 +219,52 @@ def state_dict_in(content: Any) -> dict[str, Any]:
     Returns:
         The state dict, or an empty one. If there are several, each one's name goes before its keys.
     """
+    return _state_dict_in(content, all) or _state_dict_in(content, any)
+
+
+def _state_dict_in(content: Any, enough: Callable[[Iterator[bool]], bool]) -> dict[str, Any]:
+    """A dict is a state dict if `enough` of its entries are tensors or extra states."""
     if not isinstance(content, dict):
         return {}
-    own = {key: value for key, value in content.items() if isinstance(key, str)}
-    if own and all(isinstance(value, LazyTensor | UnreadableTensor) for value in own.values()):
-        return own
-    inner = {name: state_dict_in(value) for name, value in own.items() if "optim" not in name}
+    named = {key: value for key, value in content.items() if isinstance(key, str)}
+    inner = {k: _state_dict_in(value, enough) for k, value in named.items() if "optim" not in k}
     inner = {name: state for name, state in inner.items() if state}
-    if len(inner) == 1:
-        return inner.popitem()[1]
-    return {f"{name}.{key}": value for name, state in inner.items() for key, value in state.items()}
+    nested = {f"{name}.{key}": one for name, state in inner.items() for key, one in state.items()}
+    fitting = (_is_tensor(value) or key.endswith(_EXTRA_STATE) for key, value in named.items())
+    if enough(fitting) and all(name.endswith(_EXTRA_STATE) for name in inner):
+        return {key: value for key, value in named.items() if _is_tensor(value)} | nested
+    return inner.popitem()[1] if len(inner) == 1 else nested
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, LazyTensor | UnreadableTensor)
+
+
+def left_out(content: Any, state: dict[str, Any]) -> list[str]:
+    """Find what may belong to a model, but is not in its state dict.
+
+    Args:
+        content: what `read` returned.
+        state: what `state_dict_in` found in it.
+
+    Returns:
+        The dotted names of modules' extra states that are no tensors, and of the other tensors of
+        more than one element, apart from the optimizer's and the random state.
+    """
+    kept = {id(tensor) for tensor in state.values()}
+
+    def walk(value: Any, path: str) -> Iterator[str]:
+        if isinstance(value, dict | list | tuple):
+            for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+                if not any(word in str(key) for word in ("optim", "rng")):
+                    yield from walk(inner, f"{path}.{key}")
+        elif _is_tensor(value):
+            if id(value) not in kept and getattr(value, "numel", 2) > 1:
+                yield path[1:]
+        elif _EXTRA_STATE in path and value is not None:
+            yield path[1:]
+
+    return list(walk(content, ""))
 
 
 def verify(*archives: Archive | Path) -> None:

@@ -48,6 +48,14 @@ _BRANCH_NAMES = {
 WITHOUT_FLAG = ("model_dim", "losses.balance")
 # The groups of a config that opening a model needs, and the flag that names each one's kind.
 _GROUPS = {"bpe": "bpe", "tokenizer": "tokenizer", "task": "task", "model": "arch"}
+# The setting that holds the criterion's group. Among the others, it would make every tool that
+# opens the model look that criterion up.
+CRITERION = "criterion_settings"
+# What changes a model's output without changing a tensor's shape.
+_OF_THE_FUNCTION = (
+    r"activation_fn|\w+_attention_heads|\w+_normalize_before|no_scale_embedding"
+    r"|share_\w+_embed(dings)?|cross_self_attention|layer_norm_first"
+)
 
 
 def field_of(path: str) -> str:
@@ -80,7 +88,9 @@ def settings_in(state: dict[str, Any]) -> dict[str, Any]:
             settings |= {f"{name}_{key}": one for key, one in inner} if inner else {name: value}
         if kind := settings.pop("_name", None):
             settings.setdefault(naming, kind)
-    return {name: _resolved(value, cfg) for name, value in settings.items()}
+    criterion = {name: _resolved(one, cfg) for name, one in (cfg.get("criterion") or {}).items()}
+    resolved = {name: _resolved(value, cfg) for name, value in settings.items()}
+    return resolved | ({CRITERION: criterion} if criterion else {})
 
 
 def _resolved(value: Any, cfg: dict[str, Any]) -> Any:
@@ -177,7 +187,8 @@ def with_moe(settings: dict[str, Any], configs: dict[str, MoEConfig]) -> dict[st
         raise ConfigError(f"arch={arch!r} cannot be converted: use transformer or transformer_lm")
     # The settings hold every size, so a named variant, which stock fairseq may lack, can go.
     arch = "transformer_lm" if arch.startswith("transformer_lm") else "transformer"
-    kept = {name: value for name, value in settings.items() if "moe_" not in name}
+    of_loss = ("moe_gate_loss_wt", "moe_gate_loss_combine_method")
+    kept = {name: one for name, one in settings.items() if "moe_" not in name or name in of_loss}
     kept |= {"arch": f"moe_{arch}", "user_dir": None}
     for stack in ("encoder", "decoder"):
         indices = sorted(int(layer.split(".")[2]) for layer in configs if layer.startswith(stack))
@@ -232,6 +243,14 @@ class FairseqFormat(Format):
 
     def needs_flags(self, weights: Weights) -> bool:
         return bool(weights.layers)
+
+    def architecture(self, weights: Weights) -> dict[str, Any]:
+        settings = weights.settings
+        return {
+            name: settings[name] or False
+            for name in settings
+            if re.fullmatch(_OF_THE_FUNCTION, name)
+        }
 
     def latest_in(self, folder: Path) -> Path | None:
         return folder / "checkpoint_last.pt" if any(folder.glob("checkpoint*.pt")) else None

@@ -24,6 +24,11 @@ HOST = "megatron"
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # weights alone, from which training starts at step 0
 LAYERS = "decoder.layers."
+EMBEDDING = "embedding.word_embeddings.weight"
+# The settings in which a model from transformers keeps its config and its tokenizer's files.
+SOURCE_CONFIG, SOURCE_FILES = "transformers", "transformers_files"
+# The setting in which our script records the flags of a sparse attention.
+ATTENTION_FLAGS = "sparse_attention_flags"
 # Our layer's parameters under the keys of Megatron's own. The shared expert has no leading 1 there.
 EXPERT_KEYS = {
     "experts.w_in": "experts.experts.linear_fc1.weight",
@@ -80,6 +85,17 @@ ARCHITECTURE = {
     "moe_apply_probs_on_input": False, "moe_shared_expert_intermediate_size": None,
     "moe_shared_expert_gate": False,
 }  # fmt: skip
+# What else decides its loss in training.
+TRAINING = {
+    "hidden_dropout": 0.1, "attention_dropout": 0.1, "moe_router_load_balancing_type": "aux_loss",
+    "moe_aux_loss_coeff": 0.0, "moe_z_loss_coeff": None, "moe_input_jitter_eps": None,
+    "moe_router_bias_update_rate": 0.001, "calculate_per_token_loss": False,
+}  # fmt: skip
+# The tensors' shapes and keys show these.
+SHOWN_BY_TENSORS = (
+    "hidden_size", "ffn_hidden_size", "num_query_groups", "kv_channels", "vocab_size",
+    "max_position_embeddings", "num_moe_experts", "moe_ffn_hidden_size", "moe_layer_freq",
+)  # fmt: skip
 
 
 def folder_of(root: Path, step: int) -> Path:
@@ -124,10 +140,11 @@ def _common_state(folder: Path, contents: distcp.Contents) -> dict[str, Any]:
 
 def _settings_in(common: dict[str, Any]) -> dict[str, Any]:
     """Our script's, or the stock script's arguments under the same names."""
+    ours = dict(as_json(common.get("settings", {})))
     if "args" not in common:
-        return dict(as_json(common.get("settings", {})))
+        return ours
     args = as_json(common["args"])
-    settings = {STOCK_NAMES.get(name, name): value for name, value in args.items()}
+    settings = ours | {STOCK_NAMES.get(name, name): value for name, value in args.items()}
     settings["vocab_size"] = args.get("padded_vocab_size")
     if args.get("group_query_attention") is False:
         settings["num_query_groups"] = None
@@ -167,6 +184,39 @@ def _moe_tensors(prefix: str, ours: dict[str, LazyTensor]) -> dict[str, LazyTens
     }
 
 
+def origin_of(weights: Weights) -> dict[str, Any]:
+    """Select what each checkpoint of a run must carry on, for the conversion back.
+
+    Args:
+        weights: the checkpoint that the run starts or resumes from.
+
+    Returns:
+        Some of its settings; none unless the model came from transformers.
+    """
+    settings = weights.settings
+    return {name: settings[name] for name in (SOURCE_CONFIG, SOURCE_FILES) if name in settings}
+
+
+def layer_settings(config: MoEConfig) -> dict[str, Any]:
+    """Describe an MoE layer in Megatron's terms, as far as only those can say it.
+
+    Args:
+        config: the layer's.
+
+    Returns:
+        Fields of `TransformerConfig`.
+    """
+    return {
+        "num_moe_experts": config.num_experts,
+        "moe_ffn_hidden_size": config.hidden_dim,
+        "moe_router_topk": config.top_k,
+        "moe_router_pre_softmax": not config.renormalizes,
+        "moe_aux_loss_coeff": config.losses.balance,
+        "moe_z_loss_coeff": config.losses.z or None,
+        "moe_input_jitter_eps": config.noise.jitter or None,
+    }
+
+
 def moe_settings(config: MoEConfig, pattern: list[int]) -> dict[str, Any]:
     """Describe MoE layers in Megatron's terms.
 
@@ -177,13 +227,7 @@ def moe_settings(config: MoEConfig, pattern: list[int]) -> dict[str, Any]:
     Returns:
         Fields of `TransformerConfig`.
     """
-    return {
-        "num_moe_experts": config.num_experts,
-        "moe_ffn_hidden_size": config.hidden_dim,
-        "moe_router_topk": config.top_k,
-        "moe_router_pre_softmax": not config.renormalizes,
-        "moe_layer_freq": 1 if all(pattern) else pattern,
-    }
+    return layer_settings(config) | {"moe_layer_freq": 1 if all(pattern) else pattern}
 
 
 def _write(weights: Weights, root: Path) -> None:
@@ -303,6 +347,14 @@ class MegatronFormat(Format):
 
     def needs_flags(self, weights: Weights) -> bool:
         return True
+
+    def architecture(self, weights: Weights) -> dict[str, Any]:
+        stamped = ("moe_",) if weights.layers else ()
+        return {
+            name: weights.settings.get(name, default)
+            for name, default in ARCHITECTURE.items()
+            if weights.settings and name not in SHOWN_BY_TENSORS and not name.startswith(stamped)
+        }
 
     def latest_in(self, folder: Path) -> Path | None:
         return latest_in(folder)

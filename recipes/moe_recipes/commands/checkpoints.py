@@ -1,7 +1,8 @@
-"""inspect, convert, upcycle and export."""
+"""inspect, convert, upcycle, average and export."""
 
 import argparse
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,23 @@ def add_commands(commands: Any) -> None:
             help=f"the layer's: {needed}",
         )
         command.add_argument("--overwrite", action="store_true", help="replace an existing target")
+    average = commands.add_parser(
+        "average",
+        help="write the mean of several checkpoints of one model",
+        epilog="example: moe-layers average checkpoint8.pt checkpoint9.pt -o mean.pt",
+    )
+    average.add_argument(
+        "sources", nargs="+", metavar="CHECKPOINT", help="of either host, or of plain PyTorch"
+    )
+    average.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="TARGET",
+        help="in the checkpoints' format, or one file if it ends in .safetensors",
+    )
+    average.add_argument("--overwrite", action="store_true", help="replace an existing target")
+    average.set_defaults(run=_average)
     export = commands.add_parser(
         "export",
         help="write a trained language model as an ONNX file, and check it",
@@ -85,7 +103,25 @@ def _convert(args: argparse.Namespace) -> int:
     flags = moe_layers.convert_checkpoint(
         args.source, args.target, args.to, options=_options(args), overwrite=args.overwrite
     )
+    if flags:
+        _say_recipe_keys(args.target)
     return _wrote(args.target, flags)
+
+
+def _say_recipe_keys(target: str) -> None:
+    """On stderr, so that the flags stay the end of what a script reads."""
+    from moe_layers.convert.finding import find  # these load torch
+    from moe_layers.convert.host_flags import recipe_keys
+
+    format, path = find(target)
+    if keys := recipe_keys(format.read(path, None)):
+        words = [*keys, f"train.init_from={target}"]
+        print(f"a recipe's keys for it: {shlex.join(words)}", file=sys.stderr)
+
+
+def _average(args: argparse.Namespace) -> int:
+    flags = moe_layers.average_checkpoints(args.sources, args.output, overwrite=args.overwrite)
+    return _wrote(args.output, flags)
 
 
 def _upcycle(args: argparse.Namespace) -> int:

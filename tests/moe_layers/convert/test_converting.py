@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -122,3 +123,20 @@ def test_views_and_parameters_keep_their_values(tmp_path):
     torch.save(state, tmp_path / "model.pt")
     convert_checkpoint(tmp_path / "model.pt", tmp_path / "model.safetensors")
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), state, atol=0, rtol=0)
+
+
+def test_a_state_dict_with_other_entries_loses_no_tensor_unnamed(tmp_path):
+    def converted(content):
+        torch.save(content, tmp_path / "model.pt")
+        convert_checkpoint(tmp_path / "model.pt", tmp_path / "model.safetensors", overwrite=True)
+        return load_file(tmp_path / "model.safetensors").keys()
+
+    weight, scale = torch.ones(2).to(torch.float8_e4m3fn), torch.ones(2)
+    state = {"a.weight": weight, "a._extra_state": {"scale": scale}, "b._extra_state": None}
+    with warnings.catch_warnings(action="error"):
+        assert converted(state) == {"a.weight", "a._extra_state.scale"}
+        assert converted({"w": weight, "step": 3}) == {"w"}
+        beside = {"loss": torch.tensor(1.0), "scheduler": {"lr": torch.tensor(1.0), "epoch": 2}}
+        assert converted({"model": {"w": weight}, "rng_state": scale} | beside) == {"w"}
+    with pytest.warns(match=r"left out .*: head, model\.a\._extra_state$"):
+        assert converted({"model": {"w": weight, "a._extra_state": "text"}, "head": scale}) == {"w"}

@@ -36,7 +36,7 @@ def test_the_core_alone_converts_and_gets_each_adapters_flags(tmp_path, checkout
     assert merged == ""
     assert megatron == (
         "--spec moe_megatron layer_spec --num-layers 1 --disable-bias-linear --num-experts 4 "
-        "--moe-ffn-hidden-size 8"
+        "--moe-ffn-hidden-size 8 --moe-aux-loss-coeff 0.01"
     )
     assert fairseq.startswith("--criterion moe_cross_entropy ")
     assert "--moe-expert-count 4" in fairseq

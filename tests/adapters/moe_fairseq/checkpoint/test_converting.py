@@ -6,9 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from moe_layers import convert_checkpoint, inspect_checkpoint, upcycle_checkpoint
-from support.fairseq_runs import DENSE_LM, DENSE_TRANSLATION, LM, build, load, train
-from support.oracle import relative_error
+from moe_layers import (
+    average_checkpoints,
+    convert_checkpoint,
+    inspect_checkpoint,
+    upcycle_checkpoint,
+)
+from support.fairseq_runs import DENSE_LM, DENSE_TRANSLATION, LM, TRANSLATION, build, load, train
+from support.oracle import assert_same_bits, relative_error
 from support.processes import FIXTURES
 
 PEERS = FIXTURES / "peers"
@@ -71,3 +76,52 @@ def test_an_upcycled_model_starts_as_the_dense_one_and_trains(data, tmp_path, de
     assert relative_error(found(**batch)[0][real], expected(**batch)[0][real]) < 1e-5
     more = f"{' '.join(words)} --finetune-from-model {target} --max-update 2"
     assert len(train(data, f"{dense} {more}", tmp_path / "moe")) == 2
+
+
+@pytest.mark.parametrize(
+    ("task", "own"),
+    [
+        (
+            DENSE_TRANSLATION,
+            f"{TRANSLATION} --moe-gate-loss-wt 0.01 --moe-noise-second-expert best",
+        ),
+        (
+            DENSE_LM,
+            f"{LM} --criterion moe_label_smoothed_cross_entropy --label-smoothing 0.2 "
+            "--moe-gate-loss-wt 0 --moe-gate-loss-combine-method sum --decoder-learned-pos "
+            "--dropout 0.3 --attention-dropout 0.2 --moe-capacity-eval-fraction 0",
+        ),
+    ],
+    ids=["translation", "language model"],
+)
+def test_inspect_gives_a_runs_own_flags(data, tmp_path, task, own):
+    steps = "--max-update 2 --disable-validation"
+    expected = train(data, f"{own} --moe-preset fairseq {steps}", tmp_path / "own")
+    flags = inspect_checkpoint(tmp_path / "own").flags
+    found = train(data, f"{task} {' '.join(flags)} {steps} --no-save", tmp_path / "printed")
+    for key in ("loss", "grad_norm", "tokens_per_expert"):
+        assert [record[key] for record in found] == [record[key] for record in expected]
+    assert convert_checkpoint(tmp_path / "own", tmp_path / "weights.pt") == flags
+
+
+def test_the_mean_of_sparse_checkpoints_whose_dropout_differs_loads(data, tmp_path):
+    flags = f"{TRANSLATION} --sparse-attention bigbird --moe-routing-balancing-bias true"
+    flags += " --disable-validation"
+    paths = [tmp_path / "first.pt", tmp_path / "last.pt"]
+    for step, path in enumerate(paths, 1):
+        train(data, f"{flags} --max-update {step} --activation-dropout {step // 2 / 10}", tmp_path)
+        shutil.copy(tmp_path / "checkpoint_last.pt", path)
+    average_checkpoints(paths[::-1], tmp_path / "mean.pt")
+    first, last, mean = (load(path, data).state_dict() for path in (*paths, tmp_path / "mean.pt"))
+    floats = [key for key in last if last[key].is_floating_point()]
+    expected = last | {key: (first[key] + last[key]) / 2 for key in floats}
+    for key in [key for key in floats if key.endswith("_float_tensor")]:  # fairseq never fills it
+        del mean[key], expected[key]
+    assert mean["decoder.layers.1.moe_layer.router.balancing.bias"].any()
+    assert_same_bits(mean, expected)
+
+    state = torch.load(paths[0], weights_only=False)
+    state["cfg"]["model"].activation_fn = "gelu"
+    torch.save(state, paths[0])
+    with pytest.raises(ValueError, match="activation_fn is 'gelu' and 'relu'"):
+        average_checkpoints(paths, tmp_path / "wrong.pt")

@@ -1,0 +1,1 @@
+"""Mixtral and Qwen3-MoE as transformers saves them, to and from Megatron's GPT model."""

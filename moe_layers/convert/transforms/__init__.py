@@ -1,0 +1,1 @@
+"""New weights from old: upcycling a dense model, and averaging checkpoints."""
