@@ -39,13 +39,18 @@ def read_verified(source: Found, options: Options | None = None) -> Weights:
     return weights
 
 
-def _check_target(source: Found, target: Path, overwrite: bool) -> None:
+def _spare(source: Found, target: Path) -> None:
     ours, theirs = source.path.resolve(), target.resolve()
     if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
         raise ConfigError(f"{target} overlaps the source, which is never changed: name another")
     beside = target.is_file() and theirs.parent == ours.parent
     if beside and source.format.is_part(source.path, target):
         raise ConfigError(f"{target} is a part of the source, which is never changed: name another")
+
+
+def _check_target(sources: list[Found], target: Path, overwrite: bool) -> None:
+    for source in sources:
+        _spare(source, target)
     if not target.exists():
         return
     if not overwrite:
@@ -116,7 +121,7 @@ def convert_checkpoint(
         ConfigError: the source is damaged, or the target cannot hold its model.
     """
     found, target = find(source), Path(target).expanduser()
-    _check_target(found, target, overwrite)
+    _check_target([found], target, overwrite)
     format = _writer_named(to) if to else _writer_by_suffix(target)
     if not to and not format.suffix and format is found.format:
         names = [name for name, one in writers().items() if one.host == format.host]
@@ -147,7 +152,7 @@ def upcycle_checkpoint(
         The flags with which the host builds the new model.
     """
     found, target = find(source), Path(target).expanduser()
-    _check_target(found, target, overwrite)
+    _check_target([found], target, overwrite)
     weights = upcycled(read_verified(found), parsed(options), every, seed)
     format = _writer_by_suffix(target)
     if format.host is not None:
@@ -179,8 +184,7 @@ def average_checkpoints(
     found, target = [find(name) for name in names], Path(target).expanduser()
     if len(found) < 2 and not any(one.path == Path(names[0]).expanduser() for one in found):
         raise ConfigError("name each checkpoint to average: a run's folder stands for one alone")
-    for one in found:
-        _check_target(one, target, overwrite)
+    _check_target(found, target, overwrite)
     weights = averaged([(one.path, read_verified(one)) for one in found])
     return _write(weights, target, _writer_of_average(found[-1].format, weights.host, target))
 
