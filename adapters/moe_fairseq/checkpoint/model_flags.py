@@ -48,11 +48,11 @@ def _criterion(weights: Weights) -> dict[str, Any]:
     saved = weights.settings.get(CRITERION, weights.settings)
     name = saved.get("_name") or saved.get("criterion")
     values = {key: saved.get(key) for key in _OF_THE_CRITERION}
-    for config in list(weights.layers.values())[:1]:
+    if balances := {config.losses.balance for config in weights.layers.values()}:
         name = name or "cross_entropy"
         name = f"moe_{name}" if name in _WITH_MOE_TWIN else name
-        if values["moe_gate_loss_wt"] is None:
-            values["moe_gate_loss_wt"] = config.losses.balance
+        if values["moe_gate_loss_wt"] is None and len(balances) == 1:  # else each keeps its own
+            values["moe_gate_loss_wt"] = balances.pop()
     return {"criterion": name} | values
 
 

@@ -12,7 +12,16 @@ from moe_layers import (
     inspect_checkpoint,
     upcycle_checkpoint,
 )
-from support.fairseq_runs import DENSE_LM, DENSE_TRANSLATION, LM, TRANSLATION, build, load, train
+from support.fairseq_runs import (
+    DENSE_LM,
+    DENSE_TRANSLATION,
+    LM,
+    OWN,
+    TRANSLATION,
+    build,
+    load,
+    train,
+)
 from support.oracle import assert_same_bits, relative_error
 from support.processes import FIXTURES
 
@@ -125,3 +134,11 @@ def test_the_mean_of_sparse_checkpoints_whose_dropout_differs_loads(data, tmp_pa
     torch.save(state, paths[0])
     with pytest.raises(ValueError, match="activation_fn is 'gelu' and 'relu'"):
         average_checkpoints(paths, tmp_path / "wrong.pt")
+
+
+def test_a_users_own_model_is_averaged_and_keeps_its_layers_weights(data, tmp_path):
+    train(data, f"{OWN} --blocks 2 --max-update 1 --disable-validation", tmp_path, metrics=False)
+    saved = tmp_path / "checkpoint_last.pt"
+    flags = average_checkpoints([saved] * 3, tmp_path / "mean.pt")
+    assert "--moe-gate-loss-wt" not in flags
+    assert_same_bits(load(tmp_path / "mean.pt", data).state_dict(), load(saved, data).state_dict())
