@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 
 from moe_megatron import compat
-from moe_megatron.config import options
+from moe_megatron.config import fields, options
 
 
 def main() -> None:
@@ -30,6 +30,10 @@ def main() -> None:
     if not script.is_file():
         parser.error(f"{script} is not a file: name a script first, such as pretrain_gpt.py")
     uses_our_layer = "moe_megatron" in rest or b"moe_megatron" in script.read_bytes()
+    typed = {word.partition("=")[0] for word in rest}
+    for flag in fields.FSDP_FLAGS:  # before Megatron asks for all that FSDP would need
+        if "moe_megatron" in rest and {flag, "--num-experts"} <= typed:
+            parser.error(fields.fsdp_refusal(flag))
     # The script parses the command line itself, and may start other processes.
     os.environ.update(options.flags_as_variables(parser, ours, uses_our_layer))
 

@@ -87,6 +87,18 @@ _REASONS = {
 REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
 
 
+FSDP_FLAGS = ("--use-megatron-fsdp", "--use-torch-fsdp2")
+
+
+def fsdp_refusal(flag: str) -> str:
+    """The message for one of `FSDP_FLAGS`, which are not fields of the config."""
+    return (
+        f"moe_megatron cannot honour {flag} (it would reduce and save the stacked experts "
+        "wrongly): leave it out, and shard the state with --use-distributed-optimizer and "
+        "--expert-model-parallel-size"
+    )
+
+
 def refuse_what_cannot_be_honoured(config: Any) -> None:
     """Raise a `ConfigError` that names each refused field of `config` that is not at its default.
 

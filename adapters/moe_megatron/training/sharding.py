@@ -7,17 +7,14 @@ from torch import nn
 from moe_layers import MoE
 from moe_layers.options import ConfigError
 from moe_megatron.compat import hooks
+from moe_megatron.config.fields import FSDP_FLAGS, fsdp_refusal
 
 
 def _refuse(wrapper: type, *arguments: Any) -> None:
     modules = [one for one in arguments if isinstance(one, nn.Module)]
     if any(isinstance(one, MoE) for module in modules for one in module.modules()):
-        flag = "--use-torch-fsdp2" if "Torch" in wrapper.__name__ else "--use-megatron-fsdp"
-        raise ConfigError(
-            f"moe_megatron cannot honour {flag} ({wrapper.__name__} would reduce and save the "
-            "stacked experts wrongly): leave it out, and shard the state with "
-            "--use-distributed-optimizer and --expert-model-parallel-size"
-        )
+        megatrons, torchs = FSDP_FLAGS
+        raise ConfigError(fsdp_refusal(torchs if "Torch" in wrapper.__name__ else megatrons))
 
 
 def install() -> None:

@@ -38,6 +38,7 @@ def test_a_script_gets_its_own_flags_and_the_patches(tmp_path):
     [
         ("missing.py", "missing.py is not a file"),
         ("script.py --moe-backend cpp", "--moe-backend would have no effect: add --spec"),
+        (f"script.py {SPEC} --num-experts=4 --use-torch-fsdp2", "cannot honour --use-torch-fsdp2"),
         (f"script.py {SPEC} --moe-dropout 2", "--moe-dropout=2.0 is not allowed"),
     ],
 )
