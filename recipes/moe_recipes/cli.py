@@ -54,6 +54,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ConfigError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except (MemoryError, RuntimeError) as error:
+        from moe_recipes.run.failures import OUT_OF_MEMORY
+
+        if not OUT_OF_MEMORY.search(cause := f"{type(error).__name__}: {error}"):
+            raise
+        print(
+            f"error: this does not fit in memory ({cause.splitlines()[0]}): "
+            "use smaller sizes, or a larger machine",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         print("stopped", file=sys.stderr)
         return 130

@@ -11,6 +11,7 @@ from moe_recipes.hosts import LanguageModel
 from moe_recipes.infer.checkpoints import locate
 from moe_recipes.quiet import quiet
 from moe_recipes.run.memory import require_room_for_weights
+from moe_recipes.run.preparing import require_whole_data
 from moe_recipes.run.resume import verify_checkpoint
 
 TOLERANCE = 1e-4
@@ -38,6 +39,8 @@ def export(source: str, target: Path, data: Path | None = None, overwrite: bool 
     if missing := [name for name in ("onnxscript", "onnxruntime") if not find_spec(name)]:
         raise ModuleNotFoundError(name=missing[0])
     if saved.recipe:
+        if not data and saved.data:
+            require_whole_data(saved.recipe)
         require_room_for_weights(saved.recipe, saved.host, "cpu")
     if saved.host.checkpoint_format:
         verify_checkpoint(saved.checkpoint)

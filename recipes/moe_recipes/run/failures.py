@@ -7,7 +7,7 @@ from pathlib import Path
 from moe_recipes.recipe.schema import Recipe
 
 _ERROR_LINES = 30
-_OUT_OF_MEMORY = re.compile(
+OUT_OF_MEMORY = re.compile(
     r"can't allocate memory|Cannot allocate memory|MemoryError|bad_alloc|CUDA.* out of memory"
 )
 _OF_RANK = re.compile(r"\[default(?P<rank>\d+)\]:(?P<mark>\[rank\d+\]: ?)?(?P<text>.*)")
@@ -67,7 +67,7 @@ def report(log: list[str], status: int, recipe: Recipe, path: Path, if_out_of_me
     """
     who, lines = first_failure(log)
     errors = [line for line in lines if _EXCEPTION.match(line) or line.lstrip().startswith("what(")]
-    if errors and _OUT_OF_MEMORY.search(errors[-1]):
+    if errors and OUT_OF_MEMORY.search(errors[-1]):
         return f"error: {who or recipe.host} ran out of memory (see {path}). {if_out_of_memory}"
     if status < 0:
         killed = recipe.host if recipe.parallel.ranks == 1 else "torchrun"

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,6 +51,25 @@ def test_documents_stay_documents_in_megatron(tmp_path, stretch):
     write_lines(tmp_path / "b.jsonl", ["a", "b"])
     command("prepare", "megatron_gpt_tiny", "data.text=a.jsonl", "data.valid=b.jsonl", "out=two")
     assert (documents_in("two/data/train"), documents_in("two/data/valid")) == (ended, ["a\0", "b"])
+
+
+@pytest.mark.megatron
+def test_megatron_splits_the_documents_as_its_stock_script_does(tmp_path):
+    from megatron.core.datasets.blended_megatron_dataset_builder import (
+        BlendedMegatronDatasetBuilder,
+    )
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+
+    write_lines(tmp_path / "a.jsonl", TEXTS)
+    command("prepare", "megatron_gpt_tiny", "data.text=a.jsonl", "out=run")
+    config = GPTDatasetConfig(
+        random_seed=1, sequence_length=16, blend=(["run/data/train"], None), split="90,8,2",
+        tokenizer=SimpleNamespace(vocab_size=256, eod=0, unique_identifiers={}),
+        reset_position_ids=False, reset_attention_mask=False, eod_mask_loss=False,
+    )  # fmt: skip
+    splits = BlendedMegatronDatasetBuilder(GPTDataset, [9, 9, 9], lambda: True, config).build()
+    assert [len(split.indices) for split in splits] == [144, 13, 3]
+    assert min(map(len, splits)) >= 9
 
 
 @pytest.mark.parametrize("recipe", HOSTS)

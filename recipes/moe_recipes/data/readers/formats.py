@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from moe_layers.options import ConfigError
@@ -65,7 +65,7 @@ def field_key(data: Data, key: str) -> str:
     return name if getattr(data, name, None) else "text_key"
 
 
-def texts_of(lines: Iterable[str], format: str, data: Data, key: str) -> Iterator[str]:
+def texts_of(lines: Iterator[str], format: str, data: Data, key: str) -> Iterator[str]:
     """Yield the text of each record of a file, and "" for a blank one.
 
     Args:
@@ -83,4 +83,4 @@ def texts_of(lines: Iterable[str], format: str, data: Data, key: str) -> Iterato
         return tables.csv_texts(lines, field, setting)
     if format == "tsv":
         return tables.tsv_texts(lines, field, setting, stated=bool(data.format))
-    return iter(lines)
+    return lines

@@ -27,11 +27,15 @@ def csv_texts(lines: Iterable[str], column: str, key: str) -> Iterator[str]:
     return _column(_quoted_rows(iter(lines), column), column, key, remedy)
 
 
-def tsv_texts(lines: Iterable[str], column: str, key: str, stated: bool) -> Iterator[str]:
+def tsv_texts(lines: Iterator[str], column: str, key: str, stated: bool) -> Iterator[str]:
     """Like `csv_texts`, for cells between tabs, in which a quote is text.
 
-    Unless the recipe has `stated` this format, a cell that looks quoted is refused.
+    Unless the recipe has `stated` this format, a quoted header makes it a CSV file, and any other
+    cell that looks quoted is refused.
     """
+    lines = itertools.chain([first := next(lines, "")], lines)
+    if not stated and not column.isdecimal() and f'"{column}"' in first.split("\t"):
+        return csv_texts(lines, column, key)
     return _column(_plain_rows(lines, stated), column, key, f"mend or remove it. {_IF_QUOTED}")
 
 
@@ -45,7 +49,7 @@ def _quoted_rows(lines: Iterator[str], column: str) -> Rows:
 
     def fitness(delimiter: str) -> tuple[bool, int]:
         cells = next(csv.reader(begun[-1:], delimiter=delimiter, skipinitialspace=True), [])
-        return column in map(str.strip, cells), len(cells)
+        return column.casefold() in [cell.strip().casefold() for cell in cells], len(cells)
 
     delimiter = max(_DELIMITERS, key=fitness)
     rows = csv.reader(
@@ -68,10 +72,7 @@ def _quoted_rows(lines: Iterator[str], column: str) -> Rows:
 
 def _plain_rows(lines: Iterable[str], stated: bool) -> Rows:
     for number, line in enumerate(lines, start=1):
-        quoted = '"' in line and (
-            _QUOTED_CELL.search(line) or (number == 1 and re.fullmatch(r'("\w+"\t?)+', line))
-        )
-        if quoted and not stated:
+        if not stated and '"' in line and _QUOTED_CELL.search(line):
             raise ConfigError(
                 f"line {number} has quotes around a cell. {_IF_QUOTED}; "
                 "if the quotes are text, data.format=tsv"
@@ -91,6 +92,8 @@ def _column(rows: Rows, column: str, key: str, remedy: str) -> Iterator[str]:
     # pandas names columns 0, 1, ... by default.
     counted = [name for name in names if name] == [*map(str, range(sum(map(bool, names))))]
     has_header = counted or not column.isdecimal()
+    if column not in names:
+        column = next((name for name in names if name.casefold() == column.casefold()), column)
     if has_header and names.count(column) == 1:
         place = names.index(column)
     elif not has_header and 1 <= int(column[:9]) <= len(first):
@@ -113,6 +116,7 @@ def _no_such_column(names: list[str], line: int, column: str, key: str) -> Confi
         return ConfigError(f"line {line} names two columns {column!r}: rename one")
     return ConfigError(
         f"it is a table, and its header in line {line} has no column {column!r}: set {key} "
-        f"({suggest(column, [name[:40] for name in names])}). Without a header, set it to the "
-        f"column's number, from 1 to {len(names)}. To read the file as it is, set data.format=text"
+        f"({suggest(column, [name[:40] for name in names if name])}), or remove the lines above "
+        f"the header. Without a header, set the column's number, from 1 to {len(names)}. "
+        "data.format=csv takes any usual delimiter, and data.format=text reads the file as it is"
     )

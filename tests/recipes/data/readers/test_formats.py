@@ -69,7 +69,7 @@ def test_the_format_key_settles_any_other_name(tmp_path):
 @pytest.mark.parametrize("delimiter", ",;\t|")
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 def test_a_column_of_a_csv_file_gives_the_documents(tmp_path, delimiter, quoting):
-    header, rows = ["id", "body", "note"], [[7, text, ""] for text in TEXTS]
+    header, rows = ["id", "Body", "note"], [[7, text, ""] for text in TEXTS]
     table = [[], header, *rows[:2], ["", "", ""], header, *rows[2:]]
     path = write_table(tmp_path / "a.csv", table, delimiter=delimiter, quoting=quoting)
     assert documents(path, "data.text_key=body") == TEXTS
@@ -93,6 +93,8 @@ def test_one_file_holds_both_languages(tmp_path):
     with pytest.raises(ValueError, match="line 2 has quotes around a cell"):
         pairs(path, *named)
     assert pairs(path, *named, "data.format=csv") == PAIRS
+    write_table(path, [("en", "de"), *PAIRS], delimiter="\t", quoting=csv.QUOTE_ALL)
+    assert pairs(path, *named) == PAIRS
 
     records = (json.dumps({"translation": {"en": en, "de": de}}) for en, de in PAIRS)
     (path := tmp_path / "a.jsonl").write_text("\n".join(records))
@@ -134,7 +136,7 @@ WRONG = {
     "z.zip": (zipped(), "a ZIP file"),
     "z.json": (json.dumps([{"text": "a"}], indent=2).encode(), "a JSON array"),
     "z1.json": (json.dumps({"text": "a"}, indent=2).encode(), "it is indented JSON"),
-    "z.csv": (b"id,Text\n1,a", "no column 'text': set data.text_key (did you mean Text?)"),
+    "z.csv": (b"id,texts\n1,a", "no column 'text': set data.text_key (did you mean texts?)"),
     "z1.csv": (b"text,text\na,b", "two columns"),
     "z2.csv": (b"id,text\n1,a, b", "line 2 has 3 columns, and line 1 has 2"),
     "z3.csv": (b'id,text\n1,"a\n2,b', "the row at line 2 is not CSV"),
