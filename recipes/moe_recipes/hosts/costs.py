@@ -1,5 +1,6 @@
 """What a parallel layout costs one rank, from sizes alone. Routing is taken to be even."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -32,6 +33,11 @@ def in_units(size: float) -> str:
     """Return a number of bytes as people read it, such as `1.5 GiB`."""
     power = min(max((int(size).bit_length() - 1) // 10, 0), 4)
     return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}" if size else "0"
+
+
+@functools.cache
+def _chance_of_a_hit(experts: int, held: int, choices: int) -> float:
+    return 1 - math.comb(experts - held, choices) / math.comb(experts, choices)
 
 
 def _all_reduce(size: float, ranks: int) -> float:
@@ -119,9 +125,9 @@ class Estimate:
     def _destinations(self, moe: MoEConfig) -> tuple[float, int]:
         """The chance that a token goes to a given rank, and the number of ranks."""
         parallel, experts = self._parallel, moe.num_experts
-        misses = math.comb(experts - experts // parallel.expert, moe.top_k)
         copies = parallel.expert_tensor_size if self._host.splits_sequences else 1
-        return 1 - misses / math.comb(experts, moe.top_k), parallel.expert * copies
+        chance = _chance_of_a_hit(experts, experts // parallel.expert, moe.top_k)
+        return chance, parallel.expert * copies
 
     def exchanged(self, moe: MoEConfig) -> float:
         """Return the bytes that a rank sends in the all-to-alls of one layer's forward pass."""

@@ -14,6 +14,7 @@ from moe_recipes.quiet import quiet
 from moe_recipes.recipe.building import with_values
 from moe_recipes.recipe.conflicts import check_together
 from moe_recipes.recipe.schema import Parallel, Recipe
+from moe_recipes.run.memory import require_room_for_layouts
 from moe_recipes.run.train import checked_host
 
 _SIZES = ("data", "expert", "tensor", "expert_tensor", "pipeline")
@@ -59,6 +60,7 @@ def _sizes(parallel: Parallel) -> dict[str, int]:
 def make_plan(recipe: Recipe, devices: int) -> dict[str, Any]:
     """Return the counts and each layout's estimates, sorted by memory, as `--json` does."""
     host = checked_host(recipe)
+    require_room_for_layouts(recipe)
     vocab_size = host.vocab_size(recipe, Corpus(recipe, is_read=False))
     with quiet():
         alone = with_values(recipe, {"parallel": None, "train.init_from": None})

@@ -77,6 +77,22 @@ def _exceeded(recipe: Recipe, stages: list[Costs], device: str) -> Limit | None:
     return next((one for one in bounds if (of_node if one.shared else max(needs)) > one.size), None)
 
 
+def require_room_for_layouts(recipe: Recipe) -> None:
+    """Refuse sparse attention layouts that cannot fit. Even `plan` builds them, on the CPU."""
+    if not (sparse := recipe.attention) or not recipe.train.check_memory:
+        return
+    layout, model = sparse.layout(0, causal=True), recipe.model
+    blocks = -(-(sparse.max_seq_length or recipe.data.sequence_length) // layout.block)
+    heads = model.heads if layout.different_layout_per_head else 1
+    layers = max(len(sparse.layers_of(model.layers)) // recipe.parallel.pipeline, 1)
+    if (needed := layers * heads * blocks**2) > (limit := limits("cpu")[0]).size:
+        raise ConfigError(
+            f"the attention layouts do not fit in memory: they take {in_units(needed)}, and "
+            f"{limit.what.format(in_units(limit.size))}. Use a larger attention.block, or a "
+            "smaller data.sequence_length or attention.max_seq_length"
+        )
+
+
 def require_room(recipe: Recipe, host: Host, vocab_size: int, device: str) -> str:
     """Refuse a run that cannot fit this machine, unless `train.check_memory` is off.
 
@@ -89,6 +105,8 @@ def require_room(recipe: Recipe, host: Host, vocab_size: int, device: str) -> st
     Returns:
         What to say if it runs out of memory all the same.
     """
+
+    require_room_for_layouts(recipe)
 
     def estimate(exact: bool) -> list[Costs]:
         return Estimate(

@@ -56,6 +56,12 @@ def test_the_quick_count_is_near_the_published_one_and_fits_its_gpus(monkeypatch
         memory.require_room_for_weights(recipe, host, "cpu")
 
 
+@pytest.mark.parametrize("name", ["plan", "train"])
+def test_an_attention_layout_that_cannot_fit_is_refused(tmp_path, name):
+    settings = ["attention.max_seq_length=33554432", f"out={tmp_path}"]
+    assert "layouts do not fit in memory" in refusal(name, "fairseq_lm_sparse_tiny", *settings)
+
+
 def test_both_versions_of_cgroups_are_read_up_to_their_root(tmp_path):
     for name, text in {
         "proc/self/cgroup": "5:cpu:/job\n4:memory:/job/step\n0::/slice/job\n",

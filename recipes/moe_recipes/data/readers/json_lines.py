@@ -60,7 +60,7 @@ def _refuse_plain_json(first: str, number: int, field: str) -> None:
 
 
 def _by_path(record: dict[str, Any]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in record.items():
         inner = _by_path(value) if isinstance(value, dict) else {}
         found |= {f"{name}.{path}": leaf for path, leaf in inner.items()} or {name: value}
