@@ -11,6 +11,8 @@ import pytest
 
 # Spinning threads of several test processes would fight over the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Inductor would try each vector instruction set that the CPU has, with a build and a new Python.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent / "support/site"), os.environ.get("PYTHONPATH")])

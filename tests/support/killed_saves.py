@@ -1,7 +1,7 @@
 """Usage: killed_saves.py KIND FOLDER. Prints what became of saves that were killed, as JSON.
 
 Each trial is a job of two ranks that resumes, takes one step and saves. They are forked, so that
-the imports are paid for once.
+the imports and the kernels' self-checks are paid for once.
 """
 
 import contextlib
@@ -35,6 +35,8 @@ if KIND == "pytorch":
     def train(root, stop, around):
         return resumable_run(root, stop, (2, 1), 0.1, save=around(save_checkpoint))
 
+    resumable_run(FOLDER / "warm-up", 1, dropout=0.1)
+
 elif KIND == "fairseq":
     from support import fairseq_cases, fairseq_runs
 
@@ -43,7 +45,9 @@ elif KIND == "fairseq":
         f"{fairseq_runs.LM} --moe-expert-parallel-size 2 --ddp-backend legacy_ddp --dropout 0.1 "
         "--save-interval-updates 1 --keep-interval-updates 2 --disable-validation"
     )
-    fairseq_runs.configure(FOLDER, FLAGS)  # the first time is the slowest
+    fairseq_cases.train(
+        FOLDER, f"{FLAGS} --moe-expert-parallel-size 1 --max-update 1", FOLDER / "warm-up"
+    )
 
     def train(root, stop, around):
         saving = fairseq_runs.checkpoint_utils

@@ -66,7 +66,11 @@ def gather(state: dict[str, Any], trainer: Any, scratch: Path) -> dict[str, Any]
 
     def allocate() -> list[Tensor]:
         with explaining_full_disk(str(scratch)):
-            return [_on_disk(shard.whole_shape, scratch) for *_, shard in places if is_writer]
+            return [
+                _on_disk(shard.whole_shape, container[key].dtype, scratch)
+                for container, key, shard in places
+                if is_writer
+            ]
 
     wholes = ranks.run(allocate)  # all of them first, while a failure leaves no rank sending
     # Groups that a user made may hold the ranks in any order, so each rank says what it has.
@@ -90,14 +94,15 @@ def gather(state: dict[str, Any], trainer: Any, scratch: Path) -> dict[str, Any]
     return state
 
 
-def _on_disk(shape: Sequence[int], folder: Path) -> Tensor:
-    """In fp32, to which fairseq would otherwise convert it in memory."""
+def _on_disk(shape: Sequence[int], dtype: torch.dtype, folder: Path) -> Tensor:
+    """Half precision becomes fp32, to which fairseq would otherwise convert it in memory."""
+    dtype = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=folder) as file:
         size = math.prod(shape)
         # So that a full disk is an error now, and not a crash later.
-        os.posix_fallocate(file.fileno(), 0, 4 * size)
-        return torch.from_file(file.name, True, size, dtype=torch.float32).view(*shape)
+        os.posix_fallocate(file.fileno(), 0, dtype.itemsize * size)
+        return torch.from_file(file.name, True, size, dtype=dtype).view(*shape)
 
 
 def _part_to_send(shard: ParameterShard) -> tuple[int, int] | None:

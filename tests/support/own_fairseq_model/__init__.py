@@ -62,6 +62,7 @@ class OwnConfig(FairseqDataclass):
     wrapped: bool = False
     trained: str = ""  # only parameters with this in their name are trained
     global_batch: float = 0.0
+    balance_when_frozen: bool = False
 
 
 @register_model("own", dataclass=OwnConfig)
@@ -72,10 +73,13 @@ class OwnModel(BaseFairseqModel):
         super().__init__()
         self.embed, self.stack = nn.Embedding(words, 8), nn.ModuleDict()
         groups = [GROUPS[name]() for name in cfg.groups.split(",")]
+        routing = Routing(
+            balancing_bias=True, balancing_rate=0.02, balance_when_frozen=cfg.balance_when_frozen
+        )
         for index, wrap in enumerate(WRAPPERS[: cfg.blocks]):
             config = MoEConfig(
                 8, 12, 4, activation="swiglu",
-                routing=Routing(balancing_bias=True, balancing_rate=0.02),
+                routing=routing,
                 losses=Losses(balance=0.5 + index, z=0.01, global_batch=cfg.global_batch),
             )  # fmt: skip
             block = Block(config, groups[index % len(groups)])

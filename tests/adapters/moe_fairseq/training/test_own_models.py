@@ -16,6 +16,7 @@ from support.processes import ROOT, run
 
 SGD = f"{OWN} --optimizer sgd --momentum 0.9 --lr 0.05 --clip-norm 0.4 --ddp-backend legacy_ddp"
 SGD += " --disable-validation"
+BIAS = "stack.block0.mixture.router.balancing.bias"
 
 
 def saved(folder):
@@ -102,7 +103,7 @@ def test_it_equals_one_process(ranks, alone, data, tmp_path, size, flags):
     assert max(alone["norms"]) > 0.4, "clipping took effect"
     for result in found:
         assert result["norms"] == pytest.approx(alone["norms"], rel=2e-5)
-    assert saved(tmp_path)["stack.block0.mixture.router.balancing.bias"].any()
+    assert saved(tmp_path)[BIAS].any()
     assert_same_run(tmp_path, alone["out"])
 
 
@@ -145,13 +146,16 @@ class MoECrossEntropyCriterion(cross_entropy.CrossEntropyCriterion):
 """
 
 
-def test_training_the_experts_alone_clips_them(two_ranks, data, tmp_path):
+def test_training_the_experts_alone_clips_them_and_moves_no_bias(two_ranks, data, tmp_path):
     flags = f"{SGD} --blocks 1 --trained experts --clip-norm 0.001 --max-update 2"
     expected = train(data, f"{flags} --update-freq 2", tmp_path / "alone")["norms"]
     for result in two_ranks.train(data, f"{flags} --groups expert2", tmp_path, dumps=False):
         assert result["norms"] == pytest.approx(expected, rel=2e-5)
     assert min(expected) > 0.001
     assert_same_run(tmp_path, tmp_path / "alone")
+    assert not saved(tmp_path)[BIAS].any()
+    train(data, f"{flags} --balance-when-frozen", tmp_path / "on_purpose")
+    assert saved(tmp_path / "on_purpose")[BIAS].any()
 
 
 @pytest.mark.parametrize(
