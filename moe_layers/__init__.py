@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from moe_layers.layer import MoE, MoEOutput
     from moe_layers.parallel.groups import Groups
     from moe_layers.training.balance import update_balance
+    from moe_layers.training.fsdp import fully_shard
     from moe_layers.training.gradients import clip_grad_norm_, sync_gradients
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "average_checkpoints",
     "clip_grad_norm_",
     "convert_checkpoint",
+    "fully_shard",
     "functional",
     "inspect_checkpoint",
     "layouts",
@@ -60,6 +62,7 @@ _HOMES = {
     "Groups": "moe_layers.parallel.groups",
     "clip_grad_norm_": "moe_layers.training.gradients",
     "sync_gradients": "moe_layers.training.gradients",
+    "fully_shard": "moe_layers.training.fsdp",
     "update_balance": "moe_layers.training.balance",
     "save_checkpoint": "moe_layers.checkpoint.saving",
     "load_checkpoint": "moe_layers.checkpoint.loading",

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from moe_layers import stamp
+from moe_layers.compat import state_dicts
 from moe_layers.compat.ddp import protect_experts_from_ddp
 from moe_layers.config import MoEConfig
 from moe_layers.experts.init import Init, initialize
 from moe_layers.experts.module import Experts, SharedGradients
 from moe_layers.experts.shared import SharedCall, SharedExpert
+from moe_layers.experts.wrappers import inside, mark_wrappers_parameters
 from moe_layers.kernels.exporting import exporting
 from moe_layers.kernels.ops.derivatives import refuse_create_graph, refuse_transforms
 from moe_layers.kernels.precision import autocast_dtype, compute_dtype
@@ -22,7 +24,9 @@ from moe_layers.parallel.dispatch.local import Local
 from moe_layers.parallel.dispatch.protocol import Dispatcher, Overlapping, Received, run_stages
 from moe_layers.parallel.dispatch.topology import exchange_group
 from moe_layers.parallel.dispatch.traffic import Traffic
-from moe_layers.parallel.groups import Groups, size_of
+from moe_layers.parallel.dtensors import reshard
+from moe_layers.parallel.groups import Groups, is_dtensor, size_of
+from moe_layers.parallel.shard import ParameterShard, for_this_rank
 from moe_layers.parallel.shared_tokens import SumGradients, SumOutputs, check_same_tokens
 from moe_layers.parallel.sizes import check_layout
 from moe_layers.routing.losses import router_losses, weighted_sum
@@ -70,6 +74,8 @@ class MoE(nn.Module):
         ConfigError: An argument is not allowed, or the ranks do not divide the layer.
     """
 
+    _stamps = (stamp.KEY,)  # entries of the state dict that are neither parameters nor buffers
+
     def __init__(
         self,
         config: MoEConfig,
@@ -96,9 +102,8 @@ class MoE(nn.Module):
                 f"dispatcher={dispatcher!r} is not allowed: use an object with the method "
                 "`prepare` of moe_layers.parallel.dispatch.Dispatcher, or None"
             )
-        if groups.splits_experts:
-            protect_experts_from_ddp()
         self.config, self.groups = config, groups
+        self._apply_patches()
         self.dispatcher = _default_dispatcher(config, groups) if dispatcher is None else dispatcher
         self._tokens_checked = False
         self.router = Router(config, groups, device=device, dtype=dtype)
@@ -108,13 +113,29 @@ class MoE(nn.Module):
         )
         self.reset_parameters(init)
 
+    def _apply_patches(self) -> None:
+        state_dicts.stamps_in_set_state_dict()
+        if self.groups.splits_experts:
+            protect_experts_from_ddp()
+            state_dicts.watch(self)
+
+    def mark_parameters(self) -> dict[str, ParameterShard]:
+        """Give shards to the parameters of a wrapper around the experts, such as PEFT's.
+
+        Returns:
+            Those shards, by the parameters' names within `experts`.
+        """
+        return {} if isinstance(self.experts, Experts) else mark_wrappers_parameters(self.experts)
+
     def reset_parameters(self, init: Init | Callable[[Tensor], Any] | None = None) -> None:
         """Draw all weights anew, as after `to_empty`. Every rank must call it.
 
         Args:
             init: As for the constructor.
         """
-        initialize(self.router, self.experts, self.shared, Init.of(init))
+        reshard(self)
+        router, experts = inside(self.router, Router), inside(self.experts, Experts)
+        initialize(router, experts, self.shared, Init.of(init))
 
     def forward(
         self, x: Tensor, padding_mask: Tensor | None = None, *, experts: Tensor | None = None
@@ -162,13 +183,15 @@ class MoE(nn.Module):
         return MoECall(self, tokens, route, x.shape)
 
     def _check_input(self, x: Tensor, padding_mask: Tensor | None) -> None:
-        weight, width = self.experts.w_in, self.config.model_dim
+        weight, width = inside(self.experts, Experts).w_in, self.config.model_dim
         if not isinstance(x, Tensor):
             raise TypeError(f"x is a {type(x).__name__}: pass a tensor of shape [..., {width}]")
         if x.dim() == 0 or x.shape[-1] != width:
             raise ValueError(
                 f"x has shape {list(x.shape)}: its last dimension must be model_dim={width}"
             )
+        if is_dtensor(weight):  # FSDP has yet to gather, move and cast it
+            weight = x
         if x.device != weight.device:
             raise ValueError(f"x is on {x.device}: move it to the layer's device, {weight.device}")
         mixable = autocast_dtype(x.device) is not None and {x.dtype, weight.dtype} <= {*FLOATS[:3]}
@@ -208,24 +231,27 @@ class MoE(nn.Module):
     @property
     def version_stamp(self) -> Tensor:
         """The format version, the config and this rank's shard, as `state_dict` stores them."""
-        return stamp.encode(self.config, self.experts.shard.place)
+        return stamp.encode(self.config, inside(self.experts, Experts).place)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *args)
         destination[prefix + stamp.KEY] = self.version_stamp
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        shard = self.experts.shard
+        place = inside(self.experts, Experts).place
         # Bare weights, which come from elsewhere, have no stamp to check.
         if prefix + stamp.KEY in state_dict:
-            stamp.check(
-                state_dict.pop(prefix + stamp.KEY), self.config, prefix.rstrip("."), shard.place
-            )
+            stamp.check(state_dict.pop(prefix + stamp.KEY), self.config, prefix.rstrip("."), place)
+        for name, shard in self.mark_parameters().items():
+            if (key := f"{prefix}experts.{name}") in state_dict:
+                own = self.experts.get_parameter(name)
+                state_dict[key] = for_this_rank(state_dict[key], own, shard)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A layer that was pickled whole may be older than its attribute `dispatcher`."""
         super().__setstate__({"dispatcher": Local()} | state)
+        self._apply_patches()
 
     def extra_repr(self) -> str:
         shown = ("model_dim", "hidden_dim", "num_experts", "top_k", "activation", "backend")
@@ -308,9 +334,10 @@ class MoECall:
             hidden = hidden.view(*route.scores.shape, self._shape[-1]).sum(1, dtype=self._dtype)
         if self._shared is not None:
             hidden = hidden + self._shared.run()
-        losses = router_losses(layer.router, route, self._shape[:-1])
+        losses = router_losses(inside(layer.router, Router), route, self._shape[:-1])
         aux_loss = weighted_sum(losses, layer.config.losses)
-        stats = MoEStats(route, losses, layer.experts.backend(self._dtype), self._traffic)
+        backend = inside(layer.experts, Experts).backend(self._dtype, hidden.device)
+        stats = MoEStats(route, losses, backend, self._traffic)
         balance, z = losses["balance"], losses["z"] if "z" in losses else aux_loss.new_zeros(())
         # On a view, a caller's `+=` would drop the hooks that FSDP puts on our output.
         shaped = Tensor.view if exporting() else torch.ops.aten._unsafe_view.default

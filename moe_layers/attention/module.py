@@ -1,14 +1,17 @@
 """The attention module."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from moe_layers.attention.inputs import check_inputs
 from moe_layers.attention.patterns import Layout
+from moe_layers.compat.ddp import attention_layouts_under_ddp
+from moe_layers.compat.state_dicts import stamps_in_set_state_dict
 from moe_layers.config import BACKENDS
 from moe_layers.kernels import dropout as dropout_keys
 from moe_layers.kernels.exporting import exporting
@@ -31,6 +34,11 @@ class _Arguments:
     backend: str = option(help="the kernels", choices=BACKENDS)
 
 
+def _apply_patches() -> None:
+    attention_layouts_under_ddp()
+    stamps_in_set_state_dict()
+
+
 class SparseAttention(nn.Module):
     """Softmax attention over the blocks that a layout allows.
 
@@ -44,10 +52,12 @@ class SparseAttention(nn.Module):
         backend: `auto`, `triton`, `cpp` or `torch`.
         groups: With them, a tensor rank that passes its share of the heads gets those heads'
             attention layouts.
-        device: Where the layout's buffer lies.
+        device: Where the attention layout lies.
     """
 
+    # The layout is saved and moved like a buffer, but is none: averages of weights take those in.
     layout: Tensor
+    _plain_state, _stamps = ("layout",), ("layout_version",)
 
     def __init__(
         self,
@@ -79,8 +89,9 @@ class SparseAttention(nn.Module):
         self.causal = layout.unidirectional if causal is None else causal
         self.dropout, self.scale, self.backend = dropout, scale, backend
         self.groups = groups or Groups()
-        self.register_buffer("layout", torch.empty(0, device=device))
+        self.layout = torch.empty(0, device=device)
         self.reset_parameters()
+        _apply_patches()
 
     def reset_parameters(self) -> None:
         """Build the layout anew from its seed, as after `to_empty`."""
@@ -128,7 +139,7 @@ class SparseAttention(nn.Module):
             )
         layout, dim = self.layout, operator.index(q.shape[3])
         # A compiled graph leaves this to the op. Otherwise backward gets the copy that forward
-        # had, even if DDP's broadcast has written to the buffer since.
+        # had, even if the layout has been written to since.
         if not torch.compiler.is_compiling():
             layout = on_host(layout, q.shape[2], k.shape[2], self.block, document_ids is not None)
         variant = (self.block, dim, self.causal, bias is not None, drops)
@@ -160,9 +171,24 @@ class SparseAttention(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
+        destination[prefix + "layout"] = self.layout
         destination[prefix + "layout_version"] = self.layout_version
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.layout = fn(self.layout)
+        super()._apply(fn, recurse)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "layout" in self._buffers:  # as version 0.1 pickled it
+            vars(self)["layout"] = self._buffers.pop("layout")
+        _apply_patches()
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool,
+        missing: list[str], *rest: Any,
+    ) -> None:  # fmt: skip
         version, block, causal = state_dict.pop(
             prefix + "layout_version", self.layout_version
         ).tolist()
@@ -173,16 +199,22 @@ class SparseAttention(nn.Module):
                 f"{prefix}layout was saved with block={block} and causal={bool(causal)}, and here "
                 f"they are {self.block} and {self.causal}: use the checkpoint's"
             )
-        saved = state_dict.get(prefix + "layout")
+        saved = state_dict.pop(prefix + "layout", None)
         if saved is not None and saved.shape == (1, *self.layout.shape[1:]):
-            saved = state_dict[prefix + "layout"] = saved.expand_as(self.layout)
+            saved = saved.expand_as(self.layout)
         if saved is not None and saved.shape != self.layout.shape:
             raise ConfigError(
                 f"{prefix}layout is {[*self.layout.shape]} here and {[*saved.shape]} in "
                 "the checkpoint: "
                 "use its block, max_seq_length, num_heads and different_layout_per_head"
             )
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        if saved is None:
+            missing.append(prefix + "layout")
+        elif metadata.get("assign_to_params_buffers"):
+            self.layout = saved.bool().contiguous()
+        else:
+            self.layout.copy_(saved)
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
 
     def extra_repr(self) -> str:
         return f"{self.pattern}, num_heads={self.num_heads}, causal={self.causal}"

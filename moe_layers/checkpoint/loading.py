@@ -20,6 +20,8 @@ from moe_layers.checkpoint.lazy import LazyTensor
 from moe_layers.checkpoint.model_state import by_plain_name, plain_name
 from moe_layers.checkpoint.weights import TensorPool, listed
 from moe_layers.options import ConfigError
+from moe_layers.parallel.dtensors import part_of, reshard
+from moe_layers.parallel.groups import is_dtensor
 from moe_layers.parallel.shard import ParameterShard, split_parameters
 
 # What other trainers leave in a folder of checkpoints. `missing_ok` must not take it for empty.
@@ -97,6 +99,7 @@ def _load(
 ) -> Resumed:
     if (path := _find(given, missing_ok)) is None:
         return Resumed(0, {})
+    reshard(model)
     if merged.is_checkpoint(path):
         if optimizer is not None:
             raise ConfigError(f"{path} holds weights alone: load it without the optimizer")
@@ -121,15 +124,11 @@ def _load(
     return Resumed(folder.manifest["step"], state["extra"])
 
 
-def _read_shard(
-    saved: LazyTensor, shard: ParameterShard | None, into: Tensor | None = None
-) -> Tensor:
-    if shard is None or not saved.shape:
-        return compact(saved) if into is None else into.copy_(saved.read())
-    local = torch.empty(shard.shape, dtype=saved.dtype) if into is None else into
-    for here, there in shard.pieces():
-        local[here] = saved.read(there)
-    return local
+def _read_into(tensor: Tensor, saved: LazyTensor, shard: ParameterShard | None) -> Tensor:
+    part = part_of(tensor, shard)
+    for here, there in part.pieces:
+        part.local[here] = saved.read(there)
+    return tensor
 
 
 @torch.no_grad()
@@ -148,6 +147,8 @@ def _load_model(
         name = plain_name(key)
         optional = name.rpartition(".")[2] in (stamp.KEY, "layout_version")
         if isinstance(value, nn.Parameter):
+            if value.is_meta:
+                raise ConfigError(f"{key} is on the meta device: call to_empty on the model first")
             weights[key] = pool.take(
                 name, shards[key].whole_shape if key in shards else value.shape
             )
@@ -158,7 +159,7 @@ def _load_model(
     pool.finish()
     model.load_state_dict(state)  # buffers and hooks; the parameters are given themselves
     for key, saved in weights.items():
-        _read_shard(saved, shards.get(key), state[key])
+        _read_into(state[key], saved, shards.get(key))
 
 
 def _check_optimizer(
@@ -194,7 +195,13 @@ def _load_optimizer(
     trained = [weight for group in optimizer.param_groups for weight in group["params"]]
     for key, tensor in tensors.items():
         name, _, kind = key.rpartition("/")
-        state[indices[name]][kind] = _read_shard(tensor, split.get(trained[indices[name]]))
+        weight = trained[indices[name]]
+        if tensor.shape and (weight in split or is_dtensor(weight)):
+            model_state.refuse_unlike(key, tensor, weight, split)
+            like = torch.empty_like(weight, dtype=tensor.dtype)
+            state[indices[name]][kind] = _read_into(like, tensor, split.get(weight))
+        else:
+            state[indices[name]][kind] = compact(tensor)
     optimizer.load_state_dict({"state": dict(state), "param_groups": saved["groups"]})
 
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from moe_layers import stamp
 from moe_layers.options import ConfigError
-from moe_layers.parallel.shard import ParameterShard, shards_in, split_parameters
+from moe_layers.parallel.groups import is_dtensor, size_of
+from moe_layers.parallel.shard import ParameterShard, refuse_unplaced, shards_in, split_tensors
 
 Value = TypeVar("Value")
 # What `torch.compile` and `checkpoint_wrapper` insert into the names of a module's parameters.
@@ -69,10 +70,13 @@ def split_keys(model: nn.Module) -> dict[str, ParameterShard]:
     Raises:
         ConfigError: a split parameter could not be saved whole.
     """
-    split = split_parameters(model)
+    split = split_tensors(model)
     if not split:
         return {}
-    named, found = by_plain_name(dict(model.named_parameters(remove_duplicate=False))), {}
+    refuse_unplaced(model, frozen_too=True)
+    named: dict[str, Tensor] = by_plain_name(dict(model.named_buffers(remove_duplicate=False)))
+    named |= by_plain_name(dict(model.named_parameters(remove_duplicate=False)))
+    found = {}
     for key, value in model.state_dict(keep_vars=True).items():
         # A state dict hook may rename an entry or copy it. One that does both is refused below.
         parameter = value if isinstance(value, nn.Parameter) else named.get(plain_name(key))
@@ -80,11 +84,6 @@ def split_keys(model: nn.Module) -> dict[str, ParameterShard]:
             found[key] = parameter
     stored = set(found.values())
     for name, parameter in named.items():
-        if parameter in split and not split[parameter].has_place:
-            raise ConfigError(
-                f"{name} was added to split experts, and its place in a whole tensor is unknown: "
-                "give it one row for each of this rank's experts, and use no tensor parallelism"
-            )
         if parameter in split and parameter.requires_grad and parameter not in stored:
             raise ConfigError(
                 f"{name} is split over ranks, and state_dict(keep_vars=True) does not hold it: "
@@ -121,8 +120,8 @@ def layout_of(model: nn.Module) -> dict[str, int]:
     shards = shards_in(model).values()
     return {
         "ranks": dist.get_world_size() if dist.is_initialized() else 1,
-        "expert": max((shard.expert_size for shard in shards), default=1),
-        "tensor": max((shard.tensor_size for shard in shards), default=1),
+        "expert": max((size_of(shard.groups.expert) for shard in shards), default=1),
+        "tensor": max((size_of(shard.groups.tensor) for shard in shards), default=1),
     }
 
 
@@ -145,6 +144,26 @@ def names_of_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> l
             "them all, such as an nn.ModuleDict"
         )
     return [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
+
+
+def refuse_unlike(
+    key: str, state: Any, weight: Tensor, split: Mapping[Tensor, ParameterShard]
+) -> None:
+    """Refuse optimizer state that could not be cut as its parameter is.
+
+    Args:
+        key: what the error calls it.
+        state: a tensor of the optimizer's, or a saved one.
+        weight: its parameter.
+        split: the model's `split_parameters`.
+    """
+    if weight in split or is_dtensor(weight):
+        shapes = [(), weight.shape, *([split[weight].whole_shape] if weight in split else [])]
+        if tuple(state.shape) not in map(tuple, shapes):
+            raise ConfigError(
+                f"{key} is not shaped like its parameter, so it cannot be resharded: "
+                "use an optimizer that keeps a number for each weight, such as AdamW"
+            )
 
 
 def generators() -> dict[str, Any]:

@@ -3,9 +3,11 @@
 import functools
 import io
 import json
+import math
 import operator
 import os
 import pickle
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,7 +29,7 @@ from moe_layers.checkpoint.model_state import (
     unwrapped,
 )
 from moe_layers.options import ConfigError
-from moe_layers.parallel.groups import rank_in
+from moe_layers.parallel.dtensors import local_of, part_of, reshard
 from moe_layers.parallel.shard import ParameterShard, split_parameters
 
 
@@ -38,31 +40,28 @@ class _RankFile:
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.file = folders.file_of(self.rank)
         self.tensors: dict[str, LazyTensor] = {}
-        self.entries: dict[str, dict[str, Any]] = {}
+        self.entries: dict[str, dict[str, Any]] = {}  # of those that others write too
 
     def add(
         self, key: str, tensor: Tensor, shard: ParameterShard | None = None, of_rank: bool = False
     ) -> None:
         """A tensor that is shaped like a split parameter comes with its `shard`."""
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_sparse:
+        local = local_of(tensor)
+        if type(local) not in (Tensor, nn.Parameter) or local.is_sparse:
             raise ConfigError(
-                f"{key} is a {type(tensor).__name__} ({tensor.layout}), which cannot be saved "
-                "here: use torch.distributed.checkpoint for a model that FSDP shards"
+                f"{key} is a {type(local).__name__} ({local.layout}), which cannot be saved: "
+                "make it a plain, dense tensor first"
             )
-        if shard is None or not tensor.dim():
-            if of_rank or self.rank == 0:
-                self._add_piece(key, tensor, tensor.shape, ())
-            return
-        if tensor.shape != shard.shape:
-            raise ConfigError(
-                f"{key} is not shaped like its parameter, so it cannot be resharded: "
-                "use an optimizer that keeps a number for each weight, such as AdamW"
-            )
-        for here, there in shard.pieces() if rank_in(shard.groups.replica) == 0 else ():
-            self._add_piece(key, tensor.detach()[here], shard.whole_shape, there)
+        if local.is_meta:
+            raise ConfigError(f"{key} is on the meta device: call to_empty, and fill it first")
+        part = part_of(tensor, shard if tensor.dim() else None)
+        self.entries[key] = {"shape": [*part.whole_shape], "pieces": [], "elements": 0}
+        for here, there in part.pieces if part.is_first or of_rank else ():
+            self._add_piece(key, part.local[here], part.whole_shape, there)
 
     def _add_piece(self, key: str, tensor: Tensor, shape: Any, place: Any) -> None:
-        pieces = self.entries.setdefault(key, {"shape": [*shape], "pieces": []})["pieces"]
+        pieces = self.entries[key]["pieces"]
+        self.entries[key]["elements"] += tensor.numel()
         name = f"{key}#{len(pieces)}"
         pieces.append((self.file, name, [cut.start for cut in full_box(shape, place)]))
         self.tensors[name] = LazyTensor.of(tensor)
@@ -86,9 +85,9 @@ def _rank_file(model: nn.Module, optimizer: torch.optim.Optimizer | None, extra:
         for index, values in packed["state"].items():
             for kind, value in values.items():
                 if isinstance(value, Tensor):
-                    contents.add(
-                        f"{folders.OPTIMIZER}{flat[index]}/{kind}", value, split.get(trained[index])
-                    )
+                    key, weight = f"{folders.OPTIMIZER}{flat[index]}/{kind}", trained[index]
+                    model_state.refuse_unlike(key, value, weight, split)
+                    contents.add(key, value, split.get(weight))
                 else:
                     others.setdefault(flat[index], {})[kind] = value
         state["optimizer"] = {
@@ -147,6 +146,7 @@ def save_checkpoint(
     if (step := operator.index(step)) < 0 or (keep is not None and keep < 1):
         raise ConfigError(f"step={step}, keep={keep} is not allowed: use step >= 0 and keep >= 1")
     model, folder = unwrapped(model), folders.folder_of(Path(root).expanduser(), step)
+    reshard(model)
     draft, leads = atomic.draft_of(folder), not dist.is_initialized() or dist.get_rank() == 0
 
     def prepare() -> None:
@@ -181,10 +181,17 @@ def save_checkpoint(
 
 
 def _manifest(model: nn.Module, step: int, written: list[Any]) -> dict[str, Any]:
-    tensors: dict[str, Any] = {}
+    tensors, elements = dict[str, Any](), Counter[str]()
     for _, _, entries in written:
         for key, entry in entries.items():
+            elements[key] += entry.pop("elements")
             tensors.setdefault(key, entry | {"pieces": []})["pieces"] += entry["pieces"]
+    for key, entry in tensors.items():
+        if elements[key] != math.prod(entry["shape"]):
+            raise ConfigError(
+                f"the ranks' parts of {key} do not make one tensor, so nothing was saved: all "
+                "ranks must hold one model. Pipeline stages need torch.distributed.checkpoint"
+            )
     return {
         "format": stamp.FORMAT_VERSION,
         "step": step,

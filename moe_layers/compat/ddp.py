@@ -1,20 +1,52 @@
 """Keeps `DistributedDataParallel` away from split experts, with no step left to the user."""
 
+from itertools import chain
+from typing import Any
+
+import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_layers.compat.registry import patches_of
-from moe_layers.parallel.shard import split_parameters
+from moe_layers.options import ConfigError
+from moe_layers.parallel.groups import size_of
+from moe_layers.parallel.shard import split_parameters, split_tensors
 
 PATCHES = patches_of("torch")
 
 
-def _exempt_experts(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+def _exempt_experts(parent: Any, name: str, child: nn.Module | None) -> None:
+    if child is None:
+        return
+    if isinstance(parent, DistributedDataParallel) and name == "module":
+        split, every = split_tensors(child), {"remove_duplicate": False}
+        named = chain(child.named_parameters(**every), child.named_buffers(**every))  # type: ignore[arg-type]
+        parent.parameters_to_ignore.update(path for path, tensor in named if tensor in split)
+        # What DDP does for the rest. A user's LoRA factors may differ from replica to replica.
+        for tensor, shard in split.items():
+            if size_of(shard.groups.replica) > 1:
+                dist.broadcast(tensor.detach(), group=shard.groups.replica, group_src=0)
+    elif name == "_fsdp_wrapped_module" and split_parameters(child).keys() - parent._ignored_params:
+        raise ConfigError(
+            "FullyShardedDataParallel would mix the experts of different ranks: "
+            "use moe_layers.fully_shard(module, groups)"
+        )
+
+
+def _share_layouts(parent: Any, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
-        split = split_parameters(child)
-        names = {path for path, p in child.named_parameters(remove_duplicate=False) if p in split}
-        parent.parameters_to_ignore.update(names)
+        for module in child.modules():
+            for entry in getattr(type(module), "_plain_state", ()):
+                shared = [getattr(module, entry).cpu()]
+                dist.broadcast_object_list(shared, group=parent.process_group, group_src=0)
+                getattr(module, entry).copy_(shared[0])
+
+
+@PATCHES.permanent()
+def attention_layouts_under_ddp() -> None:
+    """DDP starts all ranks with rank 0's buffers, and an attention layout is no buffer."""
+    register_module_module_registration_hook(_share_layouts)
 
 
 @PATCHES.permanent(essential=True)
@@ -22,6 +54,6 @@ def protect_experts_from_ddp() -> None:
     """DDP would give every rank the experts of rank 0, and average different experts' gradients.
 
     It reads the parameters to ignore from the root module, which a layer cannot reach. So a hook
-    adds ours at the moment when the wrapper takes its module.
+    adds ours at the moment when the wrapper takes its module. It refuses FSDP1 in the same way.
     """
     register_module_module_registration_hook(_exempt_experts)

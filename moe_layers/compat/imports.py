@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
@@ -56,3 +56,22 @@ def wrap_imports(selects: Callable[[str], bool], around: AroundImport) -> None:
     """
     # A new list: an import that is under way may be iterating over the old one.
     sys.meta_path = [_Finder(selects, around), *sys.meta_path]
+
+
+def when_imported(name: str, change: Callable[[ModuleType], None]) -> None:
+    """Change a module now, or right after its import if that is still to come.
+
+    Args:
+        name: The module's full name.
+        change: Takes the module.
+    """
+
+    @contextmanager
+    def around(module: ModuleType) -> Iterator[None]:
+        yield
+        change(module)
+
+    if name in sys.modules:
+        change(sys.modules[name])
+    else:
+        wrap_imports(name.__eq__, around)

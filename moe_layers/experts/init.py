@@ -8,10 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from moe_layers.experts.module import Experts
 from moe_layers.experts.shared import SharedExpert
 from moe_layers.options import ConfigError
+from moe_layers.parallel.dtensors import part_of
 from moe_layers.parallel.groups import Group, size_of
 from moe_layers.parallel.shard import shards_in
 from moe_layers.routing.router import Router
@@ -93,7 +95,10 @@ def initialize(router: Router, experts: Experts, shared: SharedExpert | None, in
 
     def fill(weight: Tensor | None, filler: Filler, *name: str) -> None:
         if weight is not None:
-            weight.copy_(_draw(filler, weight.shape, weight, seed, *name))
+            part = part_of(weight)
+            whole = _draw(filler, part.whole_shape, part.local, seed, *name)
+            for here, there in part.pieces:
+                part.local[here] = whole[there]
 
     fill(router.weight, init.router, "router")
     fill(router.bias, init.router_bias, "router_bias")
@@ -112,11 +117,19 @@ def initialize(router: Router, experts: Experts, shared: SharedExpert | None, in
 
 def _fill_experts(experts: Experts, init: Init, seed: int, *kind: str) -> None:
     shards = shards_in(experts)
-    for name, stacked in experts.named_parameters():
-        shard = shards[stacked]
-        filler = {"in_proj.bias": "b_in", "out_proj.bias": "b_out"}.get(name, name)
-        for weight, expert in zip(stacked, shard.experts, strict=True):
-            shape = shard.whole_shape[1:]
+    owners = {"w_in": experts, "w_out": experts, "b_in": experts.in_proj, "b_out": experts.out_proj}
+    for filler, owner in owners.items():
+        name = filler if owner is experts else "bias"
+        if is_parametrized(owner, name):
+            owner, name = owner.get_submodule(f"parametrizations.{name}"), "original"
+        if (stacked := getattr(owner, name)) is None:
+            continue
+        part = part_of(stacked, shards[stacked])
+        if not part.pieces:
+            continue
+        rows = part.pieces[0][1][0] if part.pieces[0][1] else slice(None)
+        for weight, expert in zip(part.local, range(part.whole_shape[0])[rows], strict=True):
+            shape = part.whole_shape[1:]
             whole = _draw(getattr(init, filler), shape, weight, seed, filler, expert, *kind)
-            for here, there in shard.pieces():
+            for here, there in part.pieces:
                 weight[here[1:]] = whole[there[1:]]

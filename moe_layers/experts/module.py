@@ -13,7 +13,7 @@ from moe_layers.config import MoEConfig
 from moe_layers.kernels.exporting import exporting
 from moe_layers.kernels.ops.accumulation import Accumulator
 from moe_layers.kernels.ops.experts_check import Variant, choose_backend
-from moe_layers.parallel.groups import Groups
+from moe_layers.parallel.groups import Groups, is_dtensor
 from moe_layers.parallel.shard import ShardedModule
 
 
@@ -69,8 +69,13 @@ class Experts(ShardedModule):
     def b_out(self) -> nn.Parameter | None:
         return self.out_proj.bias
 
-    def backend(self, dtype: torch.dtype) -> str:
-        """The back end that runs these experts in `dtype`."""
+    @property
+    def is_bare(self) -> bool:
+        """Whether its parameters are those that it was built with: no parametrization, no more."""
+        return dict(self.named_parameters()).keys() == self._shapes.keys()
+
+    def backend(self, dtype: torch.dtype, device: torch.device | None = None) -> str:
+        """The back end that runs these experts in `dtype`, by default where the weights lie."""
         if exporting():
             return "torch"
         config, weight = self.config, self.w_in
@@ -82,7 +87,7 @@ class Experts(ShardedModule):
             activation=config.activation, bias=config.bias, dropout=config.dropout > 0,
             buffer_dtype=hosted.dtype if hosted else of_chunks,
         )  # fmt: skip
-        return choose_backend(config.backend, weight.device, dtype, *variant)
+        return choose_backend(config.backend, device or weight.device, dtype, *variant)
 
     def forward(
         self,
@@ -99,10 +104,10 @@ class Experts(ShardedModule):
         `experts` counts from this rank's first.
         """
         config = self.config
-        self._check_shapes()
         w_in, into_w_in = self._accumulating(self.w_in, shared)
         w_out, into_w_out = self._accumulating(self.w_out, shared)
         b_in, b_out = self._scaled(self.b_in), self._scaled(self.b_out)
+        self._check_shapes(w_in, w_out, b_in, b_out)
         if b_out is not None and self.shard.tensor_size > 1:
             columns = self.shard.share_of(config.model_dim)
             b_out = F.pad(b_out, (columns.start, config.model_dim - columns.stop))
@@ -135,11 +140,10 @@ class Experts(ShardedModule):
             shared[weight] = found
         return found
 
-    def _check_shapes(self) -> None:
-        """The kernels would read outside a weight that was replaced by one of another shape."""
-        for name, shape in self._shapes.items():
-            weight: Any = functools.reduce(getattr, name.split("."), self)
-            if weight.shape != shape:
+    def _check_shapes(self, *weights: Tensor | None) -> None:
+        """A weight may have been replaced by one that fits the others, but not the config."""
+        for (name, shape), weight in zip(self._shapes.items(), weights, strict=False):
+            if weight is not None and weight.shape != shape:
                 raise ValueError(
                     f"experts.{name} has shape {[*weight.shape]}: it must be {[*shape]}"
                 )
@@ -147,4 +151,6 @@ class Experts(ShardedModule):
     def _scaled(self, weight: Any) -> Any:
         """Scaling in backward leaves only averages to `sync_gradients`, so it can be repeated."""
         scale = self.groups.expert_gradient_scale
+        if is_dtensor(weight):  # FSDP has gathered this rank's experts
+            weight = weight.to_local()
         return weight if weight is None or scale == 1 else _ScaleGradient.apply(weight, scale)

@@ -1,12 +1,17 @@
 """Which ranks share what."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 
 from moe_layers.options import ConfigError
 from moe_layers.parallel.sizes import check_layout
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 Group = Any  # a ProcessGroup; None is this rank alone, and never the default group
 
@@ -21,9 +26,19 @@ def rank_in(group: Group) -> int:
     return 0 if group is None else int(group.rank())
 
 
+def ranks_of(group: Group) -> list[int]:
+    """Its members' numbers in the default group."""
+    return [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
+
+
+def is_dtensor(value: Any) -> bool:
+    """Without importing DTensor, which takes a second."""
+    return isinstance(value, torch.Tensor) and hasattr(value, "device_mesh")
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Groups:
-    """This rank's process groups. Make them with `Groups.create`; adapters pass their host's."""
+    """This rank's process groups. `create` and `from_mesh` make them; adapters pass a host's."""
 
     world: Group = None  # every rank that runs the layer
     data: Group = None  # ranks with different tokens, over which a loss is averaged
@@ -61,18 +76,62 @@ class Groups:
         ranks = dist.get_world_size()
         check_layout(expert, tensor, ranks)
 
-        def split(size: int, stride: int) -> Group:
+        grid = torch.arange(ranks, device="cpu").view(1, -1, expert, tensor)
+        return Groups._of_grid(grid)
+
+    @staticmethod
+    def from_mesh(
+        mesh: "DeviceMesh", expert: str | None = "ep", tensor: str | None = None
+    ) -> "Groups":
+        """Take the groups from a `DeviceMesh`. Every rank must call this.
+
+        Its other dimensions are replicas, and all but `tensor` hold different tokens. Leave a
+        pipeline's dimension out: `mesh["dp", "ep"]`.
+
+        Args:
+            mesh: A mesh with `mesh_dim_names`, whose ranks rise along each dimension.
+            expert: The dimension over which the experts are split, or None.
+            tensor: The dimension over which each expert's hidden units are split, or None.
+
+        Returns:
+            This rank's groups.
+        """
+        names = getattr(mesh, "mesh_dim_names", None)
+        if not names:
+            raise ConfigError(f"mesh={mesh!r} is not allowed: use a DeviceMesh with mesh_dim_names")
+        for argument, name in (("expert", expert), ("tensor", tensor)):
+            if name is not None and (name not in names or expert == tensor):
+                raise ConfigError(
+                    f"{argument}={name!r} is not allowed: use None, or a dimension of its own "
+                    f"among the mesh's {names}"
+                )
+        if any((mesh.mesh.diff(dim=dim) < 0).any() for dim in range(mesh.ndim)):
+            raise ConfigError(f"{mesh} is not allowed: its ranks must rise along each dimension")
+        named = [names.index(name) for name in (expert, tensor) if name is not None]
+        own = mesh.mesh.permute(*[dim for dim in range(mesh.ndim) if dim not in named], *named)
+        sizes = [1 if name is None else mesh.size(names.index(name)) for name in (expert, tensor)]
+        grids = [own.reshape(-1, *sizes).tolist()]
+        if mesh.size() < dist.get_world_size():  # all ranks make all groups, of other stages too
+            mine, grids = grids[0], [None] * dist.get_world_size()
+            dist.all_gather_object(grids, mine)
+        return Groups._of_grid(torch.tensor(grids, device="cpu").unique(dim=0))
+
+    @staticmethod
+    def _of_grid(grid: torch.Tensor) -> "Groups":
+        """`grid` holds all ranks, as [pipeline stage, replica, expert, tensor]."""
+
+        def along(*dims: int) -> Group:
             """Never the default group: DDP's reductions there could interleave with ours."""
-            firsts = [first for first in range(ranks) if first // stride % size == 0]
-            members = [list(range(first, first + size * stride, stride)) for first in firsts]
-            return dist.new_subgroups_by_enumeration(members)[0]
+            size = math.prod(grid.shape[dim] for dim in dims)
+            members = grid.movedim(dims, tuple(range(-len(dims), 0))).reshape(-1, size)
+            return dist.new_subgroups_by_enumeration(members.sort().values.tolist())[0]
 
         return Groups(
-            world=dist.group.WORLD,
-            data=split(ranks // tensor, tensor),
-            expert=split(expert, tensor),
-            tensor=split(tensor, 1),
-            replica=split(ranks // (expert * tensor), expert * tensor),
+            world=dist.group.WORLD if len(grid) == 1 else along(1, 2, 3),
+            data=along(1, 2),
+            expert=along(2),
+            tensor=along(3),
+            replica=along(1),
         )
 
     @property

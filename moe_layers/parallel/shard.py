@@ -5,8 +5,9 @@ on the type or the name of the module around it.
 """
 
 import copy
+import functools
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from moe_layers.config import MoEConfig
-from moe_layers.parallel.groups import Groups, rank_in, size_of
+from moe_layers.options import ConfigError
+from moe_layers.parallel.groups import Groups, is_dtensor, rank_in, ranks_of, size_of
 
 Index = tuple[slice, ...]
 _ATTRIBUTE = "_moe_layers_shard"
@@ -191,8 +193,8 @@ def shards_in(model: nn.Module) -> dict[Tensor, ParameterShard]:
         Each parameter that has a shard, in the order of `model.parameters()`.
     """
     for module in model.modules():
-        if isinstance(module, ShardedModule):
-            module.mark_parameters()
+        if hasattr(type(module), "mark_parameters"):
+            module.mark_parameters()  # type: ignore[operator]
     return {p: shard for p in model.parameters() if (shard := shard_of(p))}
 
 
@@ -206,6 +208,62 @@ def split_parameters(model: nn.Module) -> dict[Tensor, ParameterShard]:
         Those of `shards_in(model)` of which other ranks hold other parts.
     """
     return {p: shard for p, shard in shards_in(model).items() if shard.is_split}
+
+
+def split_tensors(model: nn.Module) -> dict[Tensor, ParameterShard]:
+    """Find all state that differs from rank to rank.
+
+    Args:
+        model: any module, wrapped or not.
+
+    Returns:
+        `split_parameters(model)`, and the buffers that were added to split experts, such as masks.
+    """
+    split = split_parameters(model)
+    return split | {b: shard for b in model.buffers() if (shard := shard_of(b)) and shard.is_split}
+
+
+def refuse_unplaced(model: nn.Module, frozen_too: bool = False) -> None:
+    """Refuse a tensor that could be neither trained nor saved as on one process.
+
+    Args:
+        model: any module, wrapped or not.
+        frozen_too: whether to look at tensors that take no gradient as well.
+    """
+    for tensor, shard in split_tensors(model).items():
+        if not shard.has_place and (frozen_too or tensor.requires_grad):
+            named = (*model.named_parameters(), *model.named_buffers())
+            raise ConfigError(
+                f"{next(name for name, one in named if one is tensor)} was added to split experts, "
+                "and its place in a whole tensor is unknown: give it the shape of the weight that "
+                "it changes; or one row for each of this rank's experts, with no tensor parallelism"
+            )
+
+
+def for_this_rank(saved: Any, own: Tensor, shard: ParameterShard) -> Any:
+    """Cut a loaded tensor to size, so that whole tensors load on any parallel layout.
+
+    Args:
+        saved: a value of a state dict.
+        own: the tensor that it is for.
+        shard: that tensor's.
+
+    Returns:
+        This rank's part if `saved` is whole and `own` is not, and otherwise `saved`.
+    """
+    cuts = shard.is_split and shard.has_place and not is_dtensor(own)
+    if not (cuts and isinstance(saved, Tensor) and saved.shape == shard.whole_shape):
+        return saved
+    whole: Any = saved
+    if not is_dtensor(whole):
+        return shard.take(whole)
+    ours = whole.device_mesh.mesh_dim_names == ("expert",) and whole.to_local().shape == shard.shape
+    return whole.to_local() if ours else shard.take(whole.full_tensor())
+
+
+@functools.cache
+def _spans_replicas(mesh: Any, groups: Groups) -> bool:
+    return sorted(mesh.mesh.flatten().tolist()) == ranks_of(groups.replica)
 
 
 class ShardedModule(nn.Module):
@@ -252,23 +310,71 @@ class ShardedModule(nn.Module):
             groups=self.groups, **fields,
         )  # fmt: skip
 
+    def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self.named_parameters()
+        count = len(self.shard.experts)
+        yield from ((name, one) for name, one in self.named_buffers() if one.shape[:1] == (count,))
+
     def mark_parameters(self) -> None:
         """Give a parameter that lacks its shard the one that was last seen under its name."""
-        for name, parameter in self.named_parameters():
+        for name, parameter in self._named_tensors():
             shard = shard_of(parameter)
             if shard is None or shard.groups is not self.groups:
-                shard = self._shards_by_name.get(name)
-                if shard is None or shard.shape != parameter.shape:
-                    shard = self._shard_of_added(parameter)
+                shard = self._shard_by_name(name, parameter)
                 set_shard(parameter, shard)
             self._shards_by_name[name] = shard
+            self._refuse_foreign_fsdp(name, parameter)
 
-    def _shard_of_added(self, parameter: Tensor) -> ParameterShard:
-        """A parameter that the user adds, such as a LoRA factor, serves this rank's experts."""
+    def _shard_by_name(self, name: str, tensor: Tensor) -> ParameterShard:
+        """`w_in_mask` and `parametrizations.w_in.0.delta` lie as `w_in` does, if shaped like it."""
+        for known in (name, *self._shards_by_name):
+            if known in name and (shard := self._shards_by_name.get(known)):
+                whole = is_dtensor(tensor) and tensor.shape == shard.whole_shape
+                if whole or tensor.shape == shard.shape:
+                    return shard
+        return self.shard_of_added(tensor)
+
+    def shard_of_added(self, parameter: Tensor) -> ParameterShard:
+        """Place a parameter that the user adds, such as a LoRA factor.
+
+        Args:
+            parameter: it serves this rank's experts.
+
+        Returns:
+            Its shard, which has a place if the parameter has a row for each of those experts.
+        """
         shape = tuple(parameter.shape)
         if self.shard.tensor_size == 1 and shape[:1] == (len(self.shard.experts),):
             return self._shard(whole_shape=(self.config.num_experts, *shape[1:]))
         return self._shard(whole_shape=shape, has_place=False)
+
+    def _refuse_foreign_fsdp(self, name: str, value: Any) -> None:
+        if not (is_dtensor(value) and self.groups.splits_experts):
+            return
+        shard = self._shards_by_name.get(name)
+        is_whole = shard is not None and shard.has_place and value.shape == shard.whole_shape
+        if not (is_whole or _spans_replicas(value.device_mesh, self.groups)):
+            raise ConfigError(
+                "torch's fully_shard would mix the experts of different ranks: use "
+                "moe_layers.fully_shard(module, groups), or list them in its ignored_params"
+            )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP swaps each parameter for a DTensor, and then sets a flag on every module."""
+        self._refuse_foreign_fsdp(name, value)
+        super().__setattr__(name, value)
+        if name == "_is_fsdp_managed_module":
+            self.mark_parameters()
+
+    @property
+    def place(self) -> dict[str, list[int]] | None:
+        """What a state dict holds, as `Shard.place`. Whole DTensors count as unsplit."""
+        self.mark_parameters()
+        whole = (
+            is_dtensor(weight) and weight.shape == self._shards_by_name[name].whole_shape
+            for name, weight in self.named_parameters()
+        )
+        return None if all(whole) else self.shard.place
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.mark_parameters()  # a parametrization may have renamed one since the last call
@@ -279,11 +385,9 @@ class ShardedModule(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Whole tensors load on any parallel layout."""
         self.mark_parameters()
-        for name, _ in self.named_parameters():
-            shard, saved = self._shards_by_name[name], state_dict.get(prefix + name)
-            if shard.is_split and shard.has_place and isinstance(saved, Tensor):
-                whole = saved.shape == shard.whole_shape
-                state_dict[prefix + name] = shard.take(saved) if whole else saved
+        for name, own in self._named_tensors():
+            if (key := prefix + name) in state_dict:
+                state_dict[key] = for_this_rank(state_dict[key], own, self._shards_by_name[name])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """After backward: average gradients over ranks, and clip them by their norm over all ranks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_layers.options import ConfigError
-from moe_layers.parallel.groups import Group, Groups, size_of
-from moe_layers.parallel.shard import shards_in, split_parameters
+from moe_layers.parallel.dtensors import local_of, reshard
+from moe_layers.parallel.groups import Group, Groups, is_dtensor, ranks_of, size_of
+from moe_layers.parallel.shard import refuse_unplaced, shards_in, split_parameters
 from moe_layers.training.averaging import average
 
 
@@ -18,6 +21,8 @@ def _split_groups(model: nn.Module, groups: Groups | None) -> dict[Tensor, Group
     """The groups of each split parameter, after checking the public functions' arguments."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: pass the module, not its parameters")
+    reshard(model)
+    refuse_unplaced(model)
     shards, ranks = shards_in(model), size_of(groups.world) if groups else 1
     if {size_of(shard.groups.world) for shard in shards.values()} - {1, ranks}:
         raise ConfigError("the model's layers run on other ranks: pass the groups that they have")
@@ -28,7 +33,7 @@ def sync_gradients(model: nn.Module, groups: Groups | None) -> None:
     """Leave on every rank the gradient of the mean of the data-parallel ranks' losses.
 
     Call it on every rank, after the last backward of a step. Calling it more often does no harm.
-    Parameters that a `DistributedDataParallel` in `model` reduces are left to it.
+    Parameters that FSDP or a `DistributedDataParallel` in `model` reduces are left to it.
 
     Args:
         model: the whole model, wrapped or not. Its gradients are changed in place.
@@ -43,23 +48,50 @@ def sync_gradients(model: nn.Module, groups: Groups | None) -> None:
         if name not in wrapper.parameters_to_ignore
     }
     # Tensor ranks hold equal gradients in theory. Averaging over them too makes the bits equal.
-    average([p for p in model.parameters() if p not in split and p not in wrapped], world)
+    dense = [p for p in model.parameters() if p not in split and p not in wrapped]
+    average([p for p in dense if not is_dtensor(p)], world)
+    sharded = [p for p in dense if is_dtensor(p) and p.grad is not None]
+    if groups is not None:
+        _average_across_meshes(sharded, groups)
     sync_replicas(model)
-    _share_overflow(split, world)
+    if split:
+        _share_overflow([*split, *sharded], world)
+
+
+def _average_across_meshes(sharded: list[Any], groups: Groups) -> None:
+    """A mesh of the data ranks has copies on the tensor ranks, and the other way round."""
+    by_mesh = defaultdict(list)
+    for parameter in sharded:
+        if parameter.device_mesh.size() < size_of(groups.world):
+            local = local_of(parameter).requires_grad_()
+            local.grad = local_of(parameter.grad)
+            by_mesh[parameter.device_mesh].append(local)
+    for mesh, parts in by_mesh.items():
+        ranks = sorted(mesh.mesh.flatten().tolist())
+        if ranks not in (ranks_of(groups.data), ranks_of(groups.tensor)):
+            raise ConfigError(
+                f"a weight is sharded over ranks {ranks}, which are neither all data ranks nor the "
+                "tensor ranks: use moe_layers.fully_shard(module, groups)"
+            )
+        average(parts, groups.tensor if ranks == ranks_of(groups.data) else groups.data)
+
+
+def _device_of(parameter: Any) -> torch.device:
+    """That of its collectives, even if FSDP has offloaded it."""
+    sharded = is_dtensor(parameter)
+    return torch.device(parameter.device_mesh.device_type if sharded else parameter.device)
 
 
 @torch.no_grad()
-def _share_overflow(split: Mapping[Tensor, Groups], world: Group) -> None:
+def _share_overflow(parameters: list[Tensor], world: Group) -> None:
     """A loss scaler looks at its own rank alone, and all ranks must skip the same steps."""
-    if not split:
-        return
-    grads = [p.grad for p in split if p.grad is not None and p.numel()]
-    signal = torch.zeros((), device=next(iter(split)).device, dtype=torch.float32)
+    grads = [local_of(p.grad) for p in parameters if p.grad is not None and local_of(p).numel()]
+    signal = torch.zeros((), device=_device_of(parameters[0]), dtype=torch.float32)
     for grad in grads:
         signal += grad.sum(dtype=torch.float32) * 0  # 0, or NaN
     dist.all_reduce(signal, group=world)
     for grad in grads:
-        grad[(0,) * grad.dim()] += signal
+        grad[(0,) * grad.dim()] += signal.to(grad.device)
 
 
 def sync_replicas(model: nn.Module) -> None:
@@ -72,7 +104,8 @@ def sync_replicas(model: nn.Module) -> None:
     """
     by_group = defaultdict(list)
     for parameter, shard in split_parameters(model).items():
-        by_group[shard.groups.replica].append(parameter)
+        if not is_dtensor(parameter):
+            by_group[shard.groups.replica].append(parameter)
     for group, parameters in by_group.items():
         average(parameters, group)
 
@@ -81,10 +114,38 @@ def _squared_norm(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
     """Of these parameters' gradients on this rank, in fp32."""
     total = torch.zeros((), device=device, dtype=torch.float32)
     for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
-        values = grad.coalesce().values() if grad.is_sparse else grad
+        values = grad.coalesce().values() if grad.is_sparse else local_of(grad)
         wide = torch.promote_types(values.dtype, torch.float32)
         total += torch.linalg.vector_norm(values, dtype=wide).square().to(device)
     return total
+
+
+def _squared_norm_of_dtensors(parameters: list[Any], device: torch.device) -> Tensor:
+    """Over all ranks, of DTensors that have their whole shapes."""
+    alike = defaultdict(list)
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.placements != parameter.placements:
+            parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        alike[parameter.device_mesh, _sharded_dims(parameter)].append(parameter)
+    total = torch.zeros((), device=device, dtype=torch.float32)
+    for (mesh, dims), same_kind in alike.items():
+        squares = _squared_norm(same_kind, device)
+        for dim in dims:
+            dist.all_reduce(squares, group=mesh.get_group(dim))
+        total += squares
+    return total
+
+
+def _sharded_dims(tensor: Any) -> tuple[int, ...]:
+    return tuple(dim for dim, how in enumerate(tensor.placements) if not how.is_replicate())
+
+
+def _copies(parameter: Any, groups: Groups) -> int:
+    """How many ranks hold the same elements of a split parameter."""
+    if not is_dtensor(parameter):
+        return size_of(groups.replica)
+    mesh = parameter.device_mesh
+    return int(mesh.size() // math.prod(mesh.size(dim) for dim in _sharded_dims(parameter)))
 
 
 def total_norm(dense_squares: Tensor, split: Mapping[Tensor, Groups]) -> Tensor:
@@ -99,9 +160,7 @@ def total_norm(dense_squares: Tensor, split: Mapping[Tensor, Groups]) -> Tensor:
     """
     if not split:
         return dense_squares.sqrt()
-    parts = (
-        _squared_norm([p], dense_squares.device) / size_of(own.replica) for p, own in split.items()
-    )
+    parts = (_squared_norm([p], dense_squares.device) / _copies(p, own) for p, own in split.items())
     of_experts = torch.stack(list(parts)).sum()
     dist.all_reduce(of_experts, group=next(iter(split.values())).world)
     return (dense_squares + of_experts).sqrt()
@@ -123,10 +182,13 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, groups: Groups | None = N
     if not max_norm > 0:
         raise ConfigError(f"max_norm={max_norm!r} is not allowed: use a number above 0, or inf")
     parameters = list(model.parameters())
-    device = next(iter(split or parameters), torch.empty(0)).device
-    norm = total_norm(_squared_norm((p for p in parameters if p not in split), device), split)
+    device = _device_of(next(iter(split or parameters), torch.empty(0)))
+    dense = [p for p in parameters if p not in split]
+    squares = _squared_norm((p for p in dense if not is_dtensor(p)), device)
+    squares += _squared_norm_of_dtensors([p for p in dense if is_dtensor(p)], device)
+    norm = total_norm(squares, split)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     for parameter in parameters:
         if parameter.grad is not None:
-            parameter.grad.mul_(factor.to(parameter.grad.device))
+            local_of(parameter.grad).mul_(factor.to(parameter.grad.device))
     return norm

@@ -15,6 +15,8 @@ from moe_layers.convert.protocol import Upcycling
 from moe_layers.convert.registry import formats
 from moe_layers.layer import MoE
 from moe_layers.options import ConfigError
+from moe_layers.parallel.dtensors import part_of
+from moe_layers.parallel.groups import is_dtensor
 from moe_layers.parallel.shard import shards_in
 
 _ROUTER_STD = 0.02
@@ -56,7 +58,10 @@ def _match_dense_output(layer: MoE, slices: int) -> None:
     """The slices of one copy score alike, so they are chosen together. A shared expert adds 0."""
     for weight in (layer.router.weight, layer.router.bias):
         if weight is not None:
-            weight.copy_(weight[::slices].repeat_interleave(slices, 0))
+            whole = weight.full_tensor() if is_dtensor(weight) else weight  # type: ignore[attr-defined]
+            whole, part = whole[::slices].repeat_interleave(slices, 0), part_of(weight)
+            for here, there in part.pieces:
+                part.local[here] = whole[there]
     if layer.shared is not None:
         layer.shared.expert.w_out.zero_()
 
@@ -98,8 +103,9 @@ def upcycle(
     shards = shards_in(layer)
     for name, whole in _experts(layer.config, dense).items():
         parameter = layer.experts.get_parameter(name)
-        for here, there in shards[parameter].pieces():
-            parameter[here] = whole.read(there)
+        part = part_of(parameter, shards[parameter])
+        for here, there in part.pieces:
+            part.local[here] = whole.read(there)
     _match_dense_output(layer, _slices(layer.config, w_out.shape[1]))
     return layer
 

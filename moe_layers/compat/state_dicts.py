@@ -1,0 +1,210 @@
+"""Patches for the code that saves a `state_dict()`: torch's distributed checkpoints, and PEFT.
+
+A rank's state dict holds its shards as plain tensors, which that code takes for copies of one
+tensor, so it would keep one rank's experts. We know a shard by its memory.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from moe_layers import stamp
+from moe_layers.compat.imports import when_imported
+from moe_layers.compat.registry import patches_of
+from moe_layers.options import ConfigError
+from moe_layers.parallel.dtensors import as_dtensor, fits_dtensor, local_of
+from moe_layers.parallel.groups import is_dtensor
+from moe_layers.parallel.shard import ParameterShard, for_this_rank, split_tensors
+
+PATCHES = patches_of("torch")
+_DCP = "torch.distributed.checkpoint"
+_layers = weakref.WeakSet[nn.Module]()
+_optimizers = weakref.WeakSet[Optimizer]()
+
+
+def watch(layer: nn.Module) -> None:
+    """From now on, recognise this layer's split experts in any state dict."""
+    _layers.add(layer)
+    experts_in_distributed_checkpoints()
+    protect_experts_from_peft()
+
+
+def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Decorates the replacement of `owner.name`, which takes the original first."""
+
+    def install(replacement: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        wrapper = functools.wraps(original)(lambda *a, **k: replacement(original, *a, **k))
+        setattr(owner, name, wrapper)
+
+    return install
+
+
+def _memory(value: Any) -> tuple[Any, ...] | None:
+    if type(value) not in (Tensor, nn.Parameter) and not is_dtensor(value):
+        return None
+    local = local_of(value)
+    return None if local.is_sparse or local.is_meta else (local.data_ptr(), value.shape)
+
+
+def _split() -> dict[Tensor, ParameterShard]:
+    return {tensor: shard for layer in _layers for tensor, shard in split_tensors(layer).items()}
+
+
+class _Shards:
+    """Those of all live layers and their optimizers, but for what is a whole DTensor already."""
+
+    def __init__(self) -> None:
+        split = {
+            tensor: shard
+            for tensor, shard in _split().items()
+            if not (is_dtensor(tensor) and tensor.shape == shard.whole_shape)
+        }
+        self._known = {_memory(tensor): shard for tensor, shard in split.items()}
+        for optimizer in _optimizers:
+            for weight, shard in split.items():
+                for value in optimizer.state.get(weight, {}).values():
+                    if isinstance(value, Tensor) and value.dim():
+                        self._known[_memory(value)] = shard
+        self._known.pop(None, None)
+
+    def of(self, value: Any) -> ParameterShard | None:
+        return self._known.get(_memory(value)) if self._known else None
+
+    def whole(self, key: Any, value: Any) -> Any:
+        """A shard as a DTensor of the whole shape; anything else as it is."""
+        if (shard := self.of(value)) is None:
+            return value
+        if not fits_dtensor(value, shard):
+            raise ConfigError(
+                f"{key} is split over ranks in a way that {_DCP} cannot describe: "
+                "use moe_layers.save_checkpoint and load_checkpoint"
+            )
+        return as_dtensor(value, shard, value.device.type)
+
+    def all_whole(self, state: Any, key: Any = "") -> Any:
+        """`state` with `whole` tensors and their stamps. Only containers that change are copied."""
+        if isinstance(state, list):
+            items = [self.all_whole(value, key) for value in state]
+            return state if all(a is b for a, b in zip(items, state, strict=True)) else items
+        if not isinstance(state, Mapping):
+            return self.whole(key, state)
+        found = {name: self.all_whole(value, name) for name, value in state.items()}
+        for name, value in state.items():
+            if _is_one_ranks_stamp(name, value):
+                _refuse_copies(found, name.removesuffix(stamp.KEY) + "experts.")
+                found[name] = stamp.without_shard(value)
+        return state if all(found[name] is state[name] for name in state) else found
+
+
+def _is_one_ranks_stamp(key: Any, value: Any) -> bool:
+    is_stamp = isinstance(key, str) and type(value) is Tensor and stamp.is_stamp(key, value)
+    return is_stamp and stamp.decode(value, key)[1] is not None
+
+
+def _refuse_copies(state: Mapping[Any, Any], prefix: str) -> None:
+    for key, value in state.items():
+        stacked = isinstance(value, Tensor) and value.dim() == 3
+        if stacked and str(key).startswith(prefix) and not is_dtensor(value):
+            raise ConfigError(
+                f"{key} is a copy of one rank's experts, so {_DCP} would lose the others: pass "
+                "the model's own state dict, or use moe_layers.save_checkpoint"
+            )
+
+
+@PATCHES.permanent(essential=True)
+def experts_in_distributed_checkpoints() -> None:
+    """`dcp.save`, `dcp.load` and `get_state_dict` see shards and their moments as DTensors."""
+    _patch_optimizers()
+    when_imported(f"{_DCP}.state_dict_saver", _patch_saving)
+    when_imported(f"{_DCP}.default_planner", _patch_loading)
+    stamps_in_set_state_dict()
+
+
+def _patch_optimizers() -> None:
+    @_wrap(Optimizer, "state_dict")
+    def _(original: Any, optimizer: Optimizer) -> Any:
+        _optimizers.add(optimizer)
+        return original(optimizer)
+
+    @_wrap(Optimizer, "load_state_dict")
+    def _(original: Any, optimizer: Optimizer, state_dict: dict[str, Any]) -> Any:
+        result, split = original(optimizer, state_dict), _split()
+        for weight, state in optimizer.state.items():
+            for kind, value in state.items() if weight in split else ():
+                state[kind] = for_this_rank(value, weight, split[weight])
+        return result
+
+
+def _patch_saving(module: Any) -> None:
+    @_wrap(module, "_stateful_to_state_dict")
+    def _(original: Any, state_dict: Any) -> Any:
+        return _Shards().all_whole(original(state_dict))
+
+
+def _patch_loading(module: Any) -> None:
+    @_wrap(module, "create_default_local_load_plan")
+    def _(original: Any, state_dict: Any, metadata: Any, *rest: Any, **options: Any) -> Any:
+        shards = _Shards()
+        for key, value in state_dict.items():  # the planner's own dict, from which it resolves
+            size = getattr(metadata.state_dict_metadata.get(key), "size", None)
+            if (shard := shards.of(value)) and size == shard.whole_shape:
+                state_dict[key] = shards.whole(key, value)
+        return original(state_dict, metadata, *rest, **options)
+
+
+@PATCHES.permanent(essential=True)
+def stamps_in_set_state_dict() -> None:
+    """torch's `set_state_dict` knows only parameters and buffers, so under DDP or `torch.compile`
+    it would miss our stamps and attention layouts. Its `full_state_dict` gathers only DTensors.
+    """
+    when_imported(f"{_DCP}.state_dict", _patch_state_dict)
+
+
+def _patch_state_dict(module: Any) -> None:
+    def entries(model: nn.Module, kind: str) -> Iterator[tuple[str, nn.Module, str]]:
+        for path, inner in model.named_modules():
+            for name in getattr(type(inner), kind, ()):
+                yield f"{path}.{name}".removeprefix("."), inner, name
+
+    @_wrap(module, "_iterate_valid_model_state")
+    def _(original: Any, model: nn.Module, *rest: Any, **options: Any) -> Iterator[Any]:
+        yield from original(model, *rest, **options)
+        for key, inner, name in entries(model, "_plain_state"):
+            yield key, getattr(inner, name)
+
+    @_wrap(module, "_load_model_state_dict")
+    def _(original: Any, model: nn.Module, state_dict: dict[str, Any], info: Any) -> Any:
+        for key, _, _ in entries(model, "_stamps"):  # which bare weights lack
+            (plain,) = module._get_fqns(model, key)
+            (own,) = module._get_fqns(model, key, skip_ddp_prefix=False, skip_compiler_prefix=False)
+            if plain in state_dict:
+                state_dict[own] = state_dict.pop(plain)
+        return original(model, state_dict, info)
+
+    @_wrap(module, "_maybe_full_or_cpu_state_dict")
+    def _(original: Any, state_dict: dict[str, Any], info: Any) -> Any:
+        copies = info.full_state_dict or info.cpu_offload
+        return original(_Shards().all_whole(state_dict) if copies else state_dict, info)
+
+
+@patches_of("peft").permanent(essential=True)
+def protect_experts_from_peft() -> None:
+    """`save_pretrained` would write the LoRA factors of one rank's experts, and is refused."""
+    when_imported("peft.peft_model", _patch_peft)
+
+
+def _patch_peft(module: Any) -> None:
+    @_wrap(module, "get_peft_model_state_dict")
+    def _(original: Any, *arguments: Any, **options: Any) -> Any:
+        state, shards = original(*arguments, **options), _Shards()
+        for key in (key for key, value in state.items() if shards.of(value)):
+            raise ConfigError(
+                f"{key} serves only this rank's experts: save with moe_layers.save_checkpoint. "
+                "For PEFT's own files, load that checkpoint on one process, and save it there"
+            )
+        return state
