@@ -183,7 +183,8 @@ class MoE(nn.Module):
         return MoECall(self, tokens, route, x.shape)
 
     def _check_input(self, x: Tensor, padding_mask: Tensor | None) -> None:
-        weight, width = inside(self.experts, Experts).w_in, self.config.model_dim
+        weight: Tensor = inside(self.experts, Experts).w_in
+        width = self.config.model_dim
         if not isinstance(x, Tensor):
             raise TypeError(f"x is a {type(x).__name__}: pass a tensor of shape [..., {width}]")
         if x.dim() == 0 or x.shape[-1] != width:

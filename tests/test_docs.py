@@ -16,6 +16,7 @@ from moe_recipes.recipe.loading import load
 from support.commands import command
 from support.processes import ROOT, run
 
+NEEDS_RANKS = "init_device_mesh"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -39,9 +40,25 @@ def after_the_demo(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("code", blocks("python"))
+@pytest.mark.parametrize("code", [b for b in blocks("python") if NEEDS_RANKS not in b.values[0]])
 def test_python_examples_run(code):
     exec(code, {})
+
+
+def test_the_fsdp_script_trains_on_four_ranks_and_resumes(tmp_path):
+    (script,) = [block.values[0] for block in blocks("python") if NEEDS_RANKS in block.values[0]]
+    (tmp_path / "train.py").write_text(script)
+    launch = (
+        "torchrun",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=4",
+        "train.py",
+    )
+    printed = "".join(run(*launch, cwd=tmp_path).stdout for _ in range(2))
+    steps = re.findall(r"step (\d+) loss (\S+)", printed)
+    assert [int(step) for step, _ in steps] == [*range(1, 11)]
+    assert float(steps[9][1]) < float(steps[5][1]) < 0.7 * float(steps[0][1])
 
 
 @pytest.mark.parametrize("code", blocks("sh"))

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from moe_layers.compat.registry import patches_of
 from moe_layers.options import ConfigError
 from moe_layers.parallel.groups import size_of
-from moe_layers.parallel.shard import split_parameters, split_tensors
+from moe_layers.parallel.shard import ShardedModule, split_tensors
 
 PATCHES = patches_of("torch")
 
@@ -22,16 +22,23 @@ def _exempt_experts(parent: Any, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, DistributedDataParallel) and name == "module":
         split, every = split_tensors(child), {"remove_duplicate": False}
         named = chain(child.named_parameters(**every), child.named_buffers(**every))  # type: ignore[arg-type]
-        parent.parameters_to_ignore.update(path for path, tensor in named if tensor in split)
+        paths = [path for path, tensor in named if tensor in split]
+        # DDP's reducer names a parameter of the root, as `replicate` has them, with a leading dot.
+        parent.parameters_to_ignore.update(paths, (f".{path}" for path in paths if "." not in path))
         # What DDP does for the rest. A user's LoRA factors may differ from replica to replica.
         for tensor, shard in split.items():
             if size_of(shard.groups.replica) > 1:
                 dist.broadcast(tensor.detach(), group=shard.groups.replica, group_src=0)
-    elif name == "_fsdp_wrapped_module" and split_parameters(child).keys() - parent._ignored_params:
+    elif name == "_fsdp_wrapped_module" and _has_flattened_experts(child, parent._ignored_params):
         raise ConfigError(
             "FullyShardedDataParallel would mix the experts of different ranks: "
             "use moe_layers.fully_shard(module, groups)"
         )
+
+
+def _has_flattened_experts(model: nn.Module, ignored: set[nn.Parameter]) -> bool:
+    split = (m for m in model.modules() if isinstance(m, ShardedModule) and m.groups.splits_experts)
+    return any(experts.w_in not in ignored or experts.w_out not in ignored for experts in split)
 
 
 def _share_layouts(parent: Any, name: str, child: nn.Module | None) -> None:

@@ -25,7 +25,7 @@ def local_of(tensor: Any) -> Tensor:
 def reshard(model: torch.nn.Module) -> None:
     """After a forward pass without a backward, FSDP's root shows gathered stand-ins for weights."""
     for module in model.modules():
-        if hasattr(type(module), "set_requires_gradient_sync"):
+        if hasattr(type(module), "set_reshard_after_backward"):
             module.reshard()  # type: ignore[operator]
 
 
@@ -100,7 +100,8 @@ def part_of(tensor: Any, shard: ParameterShard | None = None) -> Part:
     )
     if shard is None or tensor.shape == shard.whole_shape:
         whole_shape, outer = (*tensor.shape,), [(Index(), Index())]
-        leads = leads and 0 in mesh.mesh  # under tensor parallelism, other meshes hold copies
+        if mesh.size() < torch.distributed.get_world_size():  # other meshes hold copies
+            leads = leads and 0 in mesh.mesh
     else:  # FSDP has cut up this rank's shard
         whole_shape, outer = shard.whole_shape, shard.pieces()
     pieces = [piece for pair in outer if (piece := _within(box, *pair))]

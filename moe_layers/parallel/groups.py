@@ -110,7 +110,7 @@ class Groups:
         named = [names.index(name) for name in (expert, tensor) if name is not None]
         own = mesh.mesh.permute(*[dim for dim in range(mesh.ndim) if dim not in named], *named)
         sizes = [1 if name is None else mesh.size(names.index(name)) for name in (expert, tensor)]
-        grids = [own.reshape(-1, *sizes).tolist()]
+        grids: list[Any] = [own.reshape(-1, *sizes).tolist()]
         if mesh.size() < dist.get_world_size():  # all ranks make all groups, of other stages too
             mine, grids = grids[0], [None] * dist.get_world_size()
             dist.all_gather_object(grids, mine)

@@ -61,8 +61,8 @@ def fully_shard(module: Modules, groups: Groups, **options: Any) -> Modules:
     for unit in units:
         _shard_experts(unit, split, mesh.device_type, options)
     if dense := [root for root in roots if root not in units]:
-        unit = dense[0] if isinstance(module, nn.Module) else dense
-        fsdp.fully_shard(unit, mesh=mesh, **_spreading_experts(options, mesh))
+        rest: Any = dense[0] if isinstance(module, nn.Module) else dense
+        fsdp.fully_shard(rest, mesh=mesh, **_spreading_experts(options, mesh))
     _reset_as_on_one_process(roots)
     return module
 
@@ -151,7 +151,7 @@ def _reset_as_on_one_process(model: nn.Module) -> None:
 
 def _on_whole(module: nn.Module, reset: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     """Call `reset` while the module's own weights are whole, and keep this rank's parts of them."""
-    own = module._parameters
+    own: dict[str, Any] = module._parameters
     sharded = {name: weight for name, weight in own.items() if isinstance(weight, DTensor)}
     parts = {name: part_of(weight) for name, weight in sharded.items()}
     for name, part in parts.items():
@@ -166,4 +166,4 @@ def _on_whole(module: nn.Module, reset: Callable[..., Any], *arguments: Any, **n
                 part.local[here] = getattr(module, name).detach()[there]
         return result
     finally:
-        own.update(sharded)  # type: ignore[arg-type]
+        own.update(sharded)

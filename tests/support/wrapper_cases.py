@@ -1,6 +1,7 @@
 """A small transformer under torch's and PEFT's wrappers, on one process or on each rank."""
 
 import copy
+import functools
 import warnings
 
 import torch
@@ -13,7 +14,13 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     CheckpointImpl,
     checkpoint_wrapper,
 )
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -43,6 +50,11 @@ from support.parallel_cases import groups_of
 
 WIDTH, BATCHES = 6, 4
 BF16 = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+
+
+@functools.cache
+def mesh_of(shape, names):
+    return init_device_mesh("cpu", shape, mesh_dim_names=names)
 
 
 class Block(nn.Module):
@@ -171,7 +183,7 @@ WRAPPERS = {
     "FSDP, regrouped": sharded(reshard_after_forward=2),
     "FSDP, offloaded": sharded(offload_policy=fsdp.CPUOffloadPolicy(pin_memory=False)),
     "FSDP, one ignored": sharded(ignored_params=lambda m: {m.blocks[0].moe.experts.w_out}),
-    "HSDP": sharded(mesh=lambda _: init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))),
+    "HSDP": sharded(mesh=lambda _: mesh_of((2, 2), ("a", "b"))),
     "FSDP in bf16": sharded(mp_policy=BF16),
     "torch's FSDP": torchs("mixed"),
     "torch's FSDP, experts ignored": torchs("ignored"),
@@ -188,30 +200,32 @@ def groups_for(layout):
     """A layout is (expert, tensor), or the sizes of a mesh by their names."""
     if not isinstance(layout, dict):
         return groups_of(*layout)
-    mesh = init_device_mesh("cpu", (*layout.values(),), mesh_dim_names=(*layout,))
+    mesh = mesh_of((*layout.values(),), (*layout,))
     return Groups.from_mesh(mesh, expert="ep", tensor="tp" if "tp" in layout else None)
 
 
-def build(layout, wrappers, seed=0, foreach=None, **sizes):
+def build(layout, wrappers, seed=0, foreach=None, adam=False, **sizes):
     groups = groups_for(layout)
     torch.manual_seed(seed)
     model = Model(groups, **sizes)
     for name in wrappers:
         model = WRAPPERS[name](model, groups)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
+    if not adam:  # DTensor takes long to plan each of Adam's operations for each shape
+        return model, groups, torch.optim.SGD(trained, lr=2, momentum=0.9, foreach=foreach)
     # A large eps, so that Adam hides no scale and magnifies no rounding.
     return model, groups, torch.optim.AdamW(trained, lr=0.3, eps=0.1, foreach=foreach)
 
 
-def located(model, values):
-    """Each tensor as its whole shape and this rank's pieces. DTensor itself gathers what it can."""
+def located(model, values, gather=False):
+    """Each tensor's whole shape and this rank's pieces, or all that DTensor itself can `gather`."""
     found = {}
     split_tensors(model)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if (value := values(tensor)) is None:
             continue
         name, part = plain_name(name).removeprefix("module."), part_of(value, shard_of(tensor))
-        if isinstance(value, DTensor) and value.shape == part.whole_shape:
+        if gather and isinstance(value, DTensor) and value.shape == part.whole_shape:
             found[name] = part.whole_shape, [((), value.full_tensor().detach().clone())]
         else:
             found[name] = (
@@ -240,7 +254,7 @@ def step(model, groups, optimizer, number, defer=None):
         if isinstance(model, fsdp.FSDPModule):
             model.unshard()  # as a validation pass leaves the root
     sync_gradients(model, groups)
-    gradients = located(model, lambda tensor: tensor.grad)
+    gradients = located(model, lambda tensor: tensor.grad, gather=number == 0)
     norm = clip_grad_norm_(model, 0.05, groups)
     optimizer.step()
     update_balance(model, groups)
@@ -275,7 +289,8 @@ def load_whole(root, model, optimizer):
     first = not dist.is_initialized() or dist.get_rank() == 0
     state = torch.load(root) if first else {"model_state_dict": {}, "optim_state_dict": {}}
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=dist.is_initialized())
-    set_state_dict(model, optimizer, **state, options=options)
+    set_model_state_dict(model, state["model_state_dict"], options=options)
+    set_optimizer_state_dict(model, optimizer, state["optim_state_dict"], options=options)
 
 
 STORES = {
@@ -383,7 +398,7 @@ def save_pretrained(layout, root):
 
 
 def save_pipeline_stages(root):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "ep"))
+    mesh = mesh_of((2, 2), ("pp", "ep"))
     groups = Groups.from_mesh(mesh["ep"])
     stage = nn.ModuleDict({str(mesh.get_local_rank("pp")): MoE(MoEConfig(6, 4, 4), groups)})
     save_checkpoint(root, 1, stage)

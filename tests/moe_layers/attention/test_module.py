@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from moe_layers import SparseAttention, layouts
 from moe_layers.kernels import select
@@ -113,3 +114,14 @@ def test_auto_takes_cpp_and_falls_back_from_a_wrong_kernel(monkeypatch):
     monkeypatch.setattr(cpp, "backward", lambda *arguments: arguments[3].zero_())
     with pytest.warns(RuntimeWarning, match="self-check is off"):
         assert chosen() == {"torch"}
+
+
+@pytest.mark.parametrize("options", [{}, {"multi_avg_fn": get_ema_multi_avg_fn(0.999)}])
+def test_an_average_of_weights_and_buffers_leaves_the_layout_alone(options):
+    model = torch.nn.ModuleList([bigbird(), torch.nn.Linear(1, 1, bias=False)])
+    average = AveragedModel(model, use_buffers=True, **options)
+    for weight in (1.0, 2.0, 3.0):
+        model[1].weight.data.fill_(weight)
+        average.update_parameters(model)
+    assert average.module[1].weight.item() == pytest.approx(1.002999 if options else 2)
+    assert torch.equal(average.state_dict()["module.0.layout"], bigbird().layout)

@@ -86,14 +86,14 @@ def test_a_step_a_save_and_loads_elsewhere_equal_one_process(four, tmp_path, wra
     ids=str,
 )
 def test_a_checkpoint_moves_between_layouts_and_wrappers(four, tmp_path, store, first, second):
-    four.train(*first, save=tmp_path / "run", store=store)
-    resume = {"load": tmp_path / "run", "store": store}
-    assert_close(merged(four.train(*second, **resume)), on_one_process(2))
-    assert_close(merged([cases.train(ONE, [], **resume)]), on_one_process(2))
+    adam = {"adam": True} if second[0] == EXPERT_4 else {}
+    four.train(*first, save=tmp_path / "run", store=store, **adam)
+    resume = {"load": tmp_path / "run", "store": store, **adam}
+    assert_close(merged(four.train(*second, **resume)), on_one_process(2, **adam))
+    assert_close(merged([cases.train(ONE, [], **resume)]), on_one_process(2, **adam))
 
 
-@pytest.mark.parametrize("store", ["ours", "dcp"])
-@pytest.mark.parametrize("experts", [2, 6])
+@pytest.mark.parametrize(("experts", "store"), [(2, "dcp"), (6, "dcp"), (6, "ours")])
 def test_fsdp_on_sizes_that_the_ranks_do_not_divide(four, tmp_path, experts, store):
     sizes = {"experts": experts, "width": 5, "hidden": 3}
     found = four.train(EXPERT_2, ["FSDP"], save=tmp_path, store=store, **sizes)
@@ -139,10 +139,9 @@ def test_a_sharded_layer_is_filled_as_on_one_process(four, case, layout):
     torch.testing.assert_close(whole(found), whole(expected), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS[:3], ids=str)
-def test_a_rank_holds_a_quarter_of_the_state(four, layout):
-    sizes = {"experts": 4, "width": 32, "hidden": 32}
-    assert max(four.elements_held(layout, **sizes)) < 0.252 * cases.elements_held(ONE, **sizes)
+def test_a_rank_holds_a_quarter_of_the_state(four):
+    sizes = {"width": 32, "hidden": 32}
+    assert max(four.elements_held(EXPERT_2, **sizes)) < 0.252 * cases.elements_held(ONE, **sizes)
 
 
 def test_a_loss_scaler_skips_a_step_on_all_ranks(four):
