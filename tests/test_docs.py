@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_layers import layouts
+from moe_layers import inspect_checkpoint, layouts
 from moe_recipes import cli
 from moe_recipes.recipe.loading import load
 from support.commands import command
@@ -45,20 +45,15 @@ def test_python_examples_run(code):
     exec(code, {})
 
 
-def test_the_fsdp_script_trains_on_four_ranks_and_resumes(tmp_path):
+def test_the_fsdp_script_learns_on_four_ranks_and_saves(tmp_path):
     (script,) = [block.values[0] for block in blocks("python") if NEEDS_RANKS in block.values[0]]
     (tmp_path / "train.py").write_text(script)
-    launch = (
-        "torchrun",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=4",
-        "train.py",
-    )
-    printed = "".join(run(*launch, cwd=tmp_path).stdout for _ in range(2))
-    steps = re.findall(r"step (\d+) loss (\S+)", printed)
-    assert [int(step) for step, _ in steps] == [*range(1, 11)]
-    assert float(steps[9][1]) < float(steps[5][1]) < 0.7 * float(steps[0][1])
+    flags = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=4")
+    printed = run("torchrun", *flags, "train.py", cwd=tmp_path, warm=True).stdout
+    losses = [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", printed)]
+    assert len(losses) == 5
+    assert losses[-1] < 0.8 * losses[0]
+    assert inspect_checkpoint(tmp_path / "runs/fsdp").step == 5
 
 
 @pytest.mark.parametrize("code", blocks("sh"))

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -48,7 +49,8 @@ def _memory(value: Any) -> tuple[Any, ...] | None:
     if type(value) not in (Tensor, nn.Parameter) and not is_dtensor(value):
         return None
     local = local_of(value)
-    return None if local.is_sparse or local.is_meta else (local.data_ptr(), value.shape)
+    address = local.layout == torch.strided and local.data_ptr()  # 0 if it has no memory
+    return (address, value.shape) if address else None
 
 
 def _split() -> dict[Tensor, ParameterShard]:

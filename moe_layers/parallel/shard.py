@@ -323,7 +323,6 @@ class ShardedModule(nn.Module):
                 shard = self._shard_by_name(name, parameter)
                 set_shard(parameter, shard)
             self._shards_by_name[name] = shard
-            self._refuse_foreign_fsdp(name, parameter)
 
     def _shard_by_name(self, name: str, tensor: Tensor) -> ParameterShard:
         """`w_in_mask` and `parametrizations.w_in.0.delta` lie as `w_in` does, if shaped like it."""
@@ -365,6 +364,8 @@ class ShardedModule(nn.Module):
         super().__setattr__(name, value)
         if name == "_is_fsdp_managed_module":
             self.mark_parameters()
+            for path, parameter in self.named_parameters():
+                self._refuse_foreign_fsdp(path, parameter)
 
     @property
     def place(self) -> dict[str, list[int]] | None:

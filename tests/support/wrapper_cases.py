@@ -74,10 +74,10 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, groups, width=WIDTH, **sizes):
+    def __init__(self, groups, width=WIDTH, depth=1, **sizes):
         super().__init__()
         self.embed = nn.Embedding(11, width)
-        self.blocks = nn.ModuleList(Block(groups, width=width, **sizes) for _ in range(2))
+        self.blocks = nn.ModuleList(Block(groups, width=width, **sizes) for _ in range(depth))
         self.head = nn.Linear(width, 11)
 
     def forward(self, tokens):
@@ -430,7 +430,7 @@ def overflow_under_fsdp():
     scaler, before = torch.amp.GradScaler("cpu"), local_of(model.head.weight).clone()
     scaler.scale(model(torch.arange(9)[None])).backward()
     if dist.get_rank() == 3:
-        local_of(model.blocks[1].moe.experts.w_in.grad).fill_(torch.inf)
+        local_of(model.blocks[0].moe.experts.w_in.grad).fill_(torch.inf)
     sync_gradients(model, groups)
     scaler.step(optimizer)
     return torch.equal(local_of(model.head.weight), before)

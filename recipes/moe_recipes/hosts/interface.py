@@ -244,7 +244,7 @@ class Host(ABC):
         raise self._lacks("cannot run `moe-layers plan`", "weights")
 
     def approximate_weights(self, recipe: Recipe, vocab_size: int) -> list[Weight]:
-        """Like `weights`, for the check of memory before each run. Override it to be quicker."""
+        """As `weights(recipe, vocab_size)`, for each run's check of memory. It may be quicker."""
         return self.weights(recipe, vocab_size)
 
     def footprint(self, recipe: Recipe) -> Footprint:

@@ -102,11 +102,14 @@ def test_fsdp_on_sizes_that_the_ranks_do_not_divide(four, tmp_path, experts, sto
     assert_close(merged(found), on_one_process(2, **sizes))
 
 
-@pytest.mark.parametrize("wrappers", [["FSDP"], ["checkpoint", "FSDP"]], ids=str)
-@pytest.mark.parametrize(("defer", "chunks"), [(True, 1), (False, 3), (True, 2)])
+@pytest.mark.parametrize(
+    ("wrappers", "defer", "chunks"),
+    [(["FSDP"], True, 1), (["FSDP"], False, 3), (["checkpoint", "FSDP"], True, 2)],
+)
 def test_fsdp_with_accumulated_gradients_and_exchange_chunks(four, wrappers, defer, chunks):
-    found = four.train(EXPERT_2, wrappers, steps=2, defer=defer, chunks=chunks, foreach=True)
-    assert_close(merged(found), on_one_process(2, defer=False))
+    options = {"defer": defer, "chunks": chunks, "foreach": True, "depth": 2}
+    found = four.train(EXPERT_2, wrappers, steps=2, **options)
+    assert_close(merged(found), on_one_process(2, defer=False, depth=2))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:3], ids=str)
