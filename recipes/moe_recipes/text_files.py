@@ -96,6 +96,8 @@ def _encoding_of(start: bytes) -> str:
     encoding = json.detect_encoding(start)  # the standard library's reader of byte-order marks
     if encoding.endswith(("-le", "-be")):  # no mark: a guess from zero bytes, as token files have
         raise ConfigError(f"line 1 {_ZERO_BYTE}")
+    if encoding == "utf-8" and b"\0\0" in start:
+        raise ConfigError("it is a binary file with zero bytes, not text: leave it out")
     return encoding
 
 

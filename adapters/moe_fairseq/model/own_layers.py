@@ -26,17 +26,18 @@ _awaited: dict[MoE, tuple[LayerLoss, Tensor]] = {}
 
 
 @contextlib.contextmanager
-def collecting(layers: list[MoE]) -> Iterator[Reports]:
+def collecting(layers: list[MoE], has_loss: Callable[[MoE], bool]) -> Iterator[Reports]:
     """Collect the reports of a model's layers, be they in our architectures or anywhere else.
 
     Args:
         layers: All of the model's. Others that run, such as a teacher's, are left out.
+        has_loss: Whether any of a layer's losses has a weight.
 
     Yields:
         A list that has an entry for each call once the context has ended.
 
     Raises:
-        ConfigError: A layer was run in a way that passes its hooks by.
+        ConfigError: A layer with a loss was run in a way that passes its hooks by.
     """
     for layer in layers:
         if not reports.has_publisher(layer):
@@ -52,7 +53,7 @@ def collecting(layers: list[MoE]) -> Iterator[Reports]:
         _routers_called.reset(token)
     collected[:] = [(layer, report) for layer, report in collected if layer in layers]
     heard = {layer for layer, _ in collected}
-    if any(layer.router in called and layer not in heard for layer in layers):
+    if any(layer.router in called and layer not in heard and has_loss(layer) for layer in layers):
         raise ConfigError(
             "the model runs an MoE layer by `layer.forward(x)` or `layer.start(x)`, so the "
             "criterion would miss its balance loss: call `layer(x)`"

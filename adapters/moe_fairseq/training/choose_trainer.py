@@ -1,5 +1,8 @@
 """Gives every model that holds our layers our trainers. Stock models keep the stock one."""
 
+import logging
+
+from fairseq.distributed import FullyShardedDataParallel
 from fairseq.trainer import Trainer
 from torch import nn
 
@@ -8,6 +11,8 @@ from moe_fairseq.model.architectures import MoEModel, moe_layers_of
 from moe_fairseq.training.split_trainer import SplitExpertsTrainer
 from moe_fairseq.training.trainer import MoETrainer
 from moe_layers import MoE, SparseAttention
+
+logger = logging.getLogger(__name__)
 
 
 def trainer_for(asked: type, model: nn.Module, criterion: nn.Module | None) -> type:
@@ -26,7 +31,15 @@ def trainer_for(asked: type, model: nn.Module, criterion: nn.Module | None) -> t
         if asked is Trainer:
             return SplitExpertsTrainer
         return type(asked.__name__, (asked, SplitExpertsTrainer), {})
-    has_ours = any(isinstance(one, MoEModel | MoE | SparseAttention) for one in model.modules())
+    is_own = not any(isinstance(one, MoEModel) for one in model.modules())
+    if is_own and isinstance(model, FullyShardedDataParallel):  # ours needs whole parameters
+        if any(x.config.routing.balancing_bias or x.config.losses.global_batch for x in layers):
+            logger.warning(
+                "moe-layers: --ddp-backend fully_sharded keeps fairseq's own trainer, so your "
+                "task must call moe_layers.update_balance after each step"
+            )
+        return asked
+    has_ours = not is_own or any(isinstance(one, MoE | SparseAttention) for one in model.modules())
     return MoETrainer if has_ours and asked is Trainer else asked
 
 

@@ -68,7 +68,7 @@ class WithGateLoss:
             The loss, the sample size, and the log for `reduce_metrics`.
         """
         layers = moe_layers_of(model)
-        with own_layers.collecting(layers) as collected:
+        with own_layers.collecting(layers, self._has_loss) as collected:
             inner, sample_size, log = super().forward(model, sample, reduce)  # type: ignore[misc]
         zero = inner.new_zeros((), dtype=torch.float32)
         share = 1 / max(len(collected), 1) if self.averages_layers else 1
@@ -88,10 +88,16 @@ class WithGateLoss:
         own_layers.backpropagate_when_recomputed(total, collected, self._weighted_losses, weight)
         return total, sample_size, log
 
-    def _weighted_losses(self, layer: MoE, report: RouterReport) -> Tensor:
+    def _balance_weight(self, layer: MoE) -> float:
         given = self.gate_loss_weight
-        weight = layer.config.losses.balance if given is None else given
-        return weight * report.balance_loss + report.other_losses
+        return layer.config.losses.balance if given is None else given
+
+    def _has_loss(self, layer: MoE) -> bool:
+        weights = vars(layer.config.losses) | {"balance": self._balance_weight(layer)}
+        return any(weight for weight in weights.values() if not isinstance(weight, str))
+
+    def _weighted_losses(self, layer: MoE, report: RouterReport) -> Tensor:
+        return self._balance_weight(layer) * report.balance_loss + report.other_losses
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:

@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import filecmp
 import functools
 import hashlib
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,7 @@ _HELD_OUT_KEYS = {
 _BEGINNING_CHARACTERS = 1 << 18
 _MOST_REPEATED_TOKENS = 1 << 25
 _MOST_NAMES = 8
+_PAIR_OF_SENTENCES = re.compile(r".*(\t| \|\|\| )")
 
 Pair = tuple[Sequence[int], Sequence[int]]
 
@@ -122,8 +125,11 @@ class Corpus:
             return stated or formats.format_in_0_1(path)
         if path not in self._formats:
             with self._naming(key, path):
-                self._formats[path] = formats.format_of(path, stated)
+                self._formats[path] = formats.format_of(path, stated, self._field(key))
         return self._formats[path]
+
+    def _field(self, key: str) -> str:
+        return str(getattr(self._recipe.data, formats.field_key(self._recipe.data, key)))
 
     def sources(self) -> Iterator[str]:
         """Yield lines that say which files are read, in which format, and which are not."""
@@ -132,8 +138,7 @@ class Corpus:
             for path in paths:
                 by_format[self.format_of(key, path)].append(path)
             for format, files in by_format.items():
-                field = getattr(self._recipe.data, formats.field_key(self._recipe.data, key))
-                part = "" if format == "text" else f"{field!r} of "
+                part = "" if format == "text" else f"{self._field(key)!r} of "
                 yield f"{key} reads {part}{_listed(files, f'{formats.NAMES[format]} file')}"
         if self._not_data:
             names = _listed([*dict.fromkeys(self._not_data)], "file")
@@ -145,6 +150,8 @@ class Corpus:
             if keys[0] in self.files and self.version > 1:
                 self._refuse_copying(*keys)
         for key, paths in self.files.items():
+            if key in _HELD_OUT_KEYS and self.version > 1:
+                self._refuse_unused_column(key)
             for path in paths:
                 if self.format_of(key, path) != "text":
                     next(self._lines(key, path), None)
@@ -156,18 +163,27 @@ class Corpus:
                 names = value_at(self._recipe, key)
                 raise ConfigError(f"{key}={names}: it is empty: give a file with text in it")
 
+    def _refuse_unused_column(self, key: str) -> None:
+        name, field = formats.field_key(self._recipe.data, key), self._field(key)
+        asks_for_one = name != "text_key" or field.isdecimal()
+        if asks_for_one and all(self.format_of(key, path) == "text" for path in self.files[key]):
+            raise ConfigError(
+                f"data.{name}={field} names a column, but {key} is read as plain text: set "
+                f"data.format to csv, tsv or jsonl, or leave data.{name} out"
+            )
+
     def _refuse_copying(self, source: str, target: str) -> None:
         data = self._recipe.data
         for path, other in zip(self.files[source], self.files[target], strict=False):
-            if path.resolve() != other.resolve():
-                continue
-            if self.format_of(source, path) != "text":
-                if (data.source_key or data.text_key) != (data.target_key or data.text_key):
+            if "text" not in (self.format_of(source, path), self.format_of(target, other)):
+                if self._field(source) != self._field(target):
                     continue
-            elif data.format or "\t" not in formats.beginning_of(path).partition("\n")[0]:
+            elif data.format or not _PAIR_OF_SENTENCES.match(formats.beginning_of(path)):
+                continue
+            if not filecmp.cmp(path, other, shallow=False):
                 continue
             raise ConfigError(
-                f"{source} and {target} are both {path}, so the model would learn to copy: name "
+                f"{source} and {target} both hold {path}, so the model would learn to copy: name "
                 "its columns with data.source_key and data.target_key (numbers from 1, if it has "
                 "no header), and set data.format if its name does not tell it"
             )

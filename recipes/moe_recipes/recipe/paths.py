@@ -10,6 +10,7 @@ from moe_layers.options import ConfigError, suggest
 # What a data set's folder holds beside its data.
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.(md|txt|rst|cff))?"
+    r"|readme[._-][\w-]+\.(md|rst)|licen[cs]e-(apache|mit)|data(set)?[_-]?card\.md|.+\.dvc"
     r"|dataset_(infos?|dict)\.json|(md5|sha\d+)sums(\.txt)?|thumbs\.db|desktop\.ini|__macosx",
     re.IGNORECASE,
 )

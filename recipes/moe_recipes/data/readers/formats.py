@@ -20,8 +20,10 @@ _BY_NAME = {
     "tsv": rf"\.(?:tsv|tab){_ENDINGS}",
 }
 _JSON_LINES_IN_0_1 = r"\.(jsonl|ndjson|json)(\.(gz|bz2|xz|zstd?))?$"
+_ANNEX_POINTER = re.compile(r"/annex/objects/\S+\n?\Z")
 _POINTER = re.compile(r"version https://\S+/spec/v1\n(?:.*\n)*?oid sha256:")
 _JSON_OBJECT = re.compile(r'\s*\{ *"[^"\n]*" *:(?:.*\} *\n|.*\Z)')
+_OTHER_JSON = re.compile(r'\s*(?:\[\s*\{|\{ *\n)\s*"[^"\n]*" *:')  # an array, or indented
 
 
 def beginning_of(path: Path) -> str:
@@ -31,18 +33,21 @@ def beginning_of(path: Path) -> str:
         return next(blocks, "")
 
 
-def format_of(path: Path, stated: str | None) -> str:
+def format_of(path: Path, stated: str | None, column: str) -> str:
     """Return a key of `NAMES`. A file that would be misread is refused.
 
     Args:
         path: a file of the corpus.
         stated: `data.format`.
+        column: the one that would be read, if it is a table.
     """
     if _POINTER.match(beginning := beginning_of(path)):
         raise ConfigError(
             "it is a Git LFS pointer, and the data itself was never downloaded: "
             "run `git lfs pull`, or leave the file out"
         )
+    if _ANNEX_POINTER.match(beginning):
+        raise ConfigError("it is a git-annex pointer: run `git annex get`, or leave the file out")
     named = (name for name, pattern in _BY_NAME.items() if re.search(pattern, path.name.lower()))
     if found := stated or next(named, None):
         return found
@@ -50,6 +55,16 @@ def format_of(path: Path, stated: str | None) -> str:
         raise ConfigError(
             "it begins like JSON Lines, but its name does not say so: set data.format=jsonl, "
             "or data.format=text to train on the JSON itself"
+        )
+    if _OTHER_JSON.match(beginning):
+        raise ConfigError(
+            "it begins like a JSON array or indented JSON: write one object on each line of a "
+            ".jsonl file, or set data.format=text to train on the JSON itself"
+        )
+    if tables.has_header(beginning, column):
+        raise ConfigError(
+            f"it begins like a table with the column {column!r}, but its name does not say so: "
+            "set data.format=csv or tsv, or data.format=text to train on the whole table"
         )
     return "text"
 

@@ -1,6 +1,7 @@
 """Corpora in CSV and TSV: one column of each row."""
 
 import csv
+import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -37,6 +38,17 @@ def tsv_texts(lines: Iterator[str], column: str, key: str, stated: bool) -> Iter
     if not stated and not column.isdecimal() and f'"{column}"' in first.split("\t"):
         return csv_texts(lines, column, key)
     return _column(_plain_rows(lines, stated), column, key, f"mend or remove it. {_IF_QUOTED}")
+
+
+def has_header(beginning: str, column: str) -> bool:
+    """Return whether a text's first line names `column` among others, above a row as wide."""
+    lines = io.StringIO(beginning).readlines()
+    for delimiter in _DELIMITERS:
+        rows = csv.reader(lines, delimiter=delimiter)
+        header, row = next(rows, []), next(rows, [])
+        if 1 < len(header) == len(row) and column.casefold() in map(str.casefold, header):
+            return not column.isdecimal()
+    return False
 
 
 def _quoted_rows(lines: Iterator[str], column: str) -> Rows:

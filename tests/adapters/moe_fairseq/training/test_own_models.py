@@ -1,13 +1,19 @@
 """A user's own fairseq model that holds `MoE`, in any wrapper and with any groups."""
 
+import dataclasses
 import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
 from fairseq import checkpoint_utils
+from fairseq.distributed import FullyShardedDataParallel
+from fairseq.trainer import Trainer
+from torch import nn
 
 from moe_fairseq.model.architectures import moe_layers_of
+from moe_fairseq.training.choose_trainer import trainer_for
+from moe_layers import Losses
 from moe_layers.checkpoint.model_state import by_plain_name
 from support import fairseq_cases
 from support.fairseq_runs import OWN, USER_DIR, build
@@ -85,6 +91,20 @@ def test_a_call_that_passes_the_hooks_by_is_refused(data):
     block.forward = lambda x, padding: block.mixture.forward(x, padding).hidden
     with pytest.raises(ValueError, match=r"miss its balance loss: call `layer\(x\)`"):
         criterion(model, batch)
+    criterion.gate_loss_weight = 0
+    with pytest.raises(ValueError, match="miss its balance loss"):  # its z-loss
+        criterion(model, batch)
+    block.mixture.config = dataclasses.replace(block.mixture.config, losses=Losses())
+    loss, _, log = criterion(model, batch)
+    assert loss == log["inner_loss"]
+
+
+def test_under_fairseqs_fsdp_it_keeps_the_stock_trainer(data, caplog):
+    """The wrapper's constructor needs a GPU, so only the choice of the trainer is tested."""
+    nn.Module.__init__(wrapper := object.__new__(FullyShardedDataParallel))
+    wrapper.inner, criterion, _ = build(data, f"{OWN} --blocks 1")
+    assert trainer_for(Trainer, wrapper, criterion) is Trainer
+    assert "must call moe_layers.update_balance" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,12 @@ def test_the_format_key_settles_any_other_name(tmp_path):
     assert documents(path.rename(tmp_path / "a.jsonl"), "data.format=text") == [LINES.decode()]
 
 
+@pytest.mark.parametrize("start", ["Word, text, more\nand, so, on\n", "[1] {a}: b\n", '"text'])
+def test_prose_is_taken_for_no_table_and_no_json(tmp_path, start):
+    (path := tmp_path / "a.txt").write_text(text := start + "Text. " * 9000)
+    assert documents(path) == [text]
+
+
 @pytest.mark.parametrize("delimiter", ",;\t|")
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 def test_a_column_of_a_csv_file_gives_the_documents(tmp_path, delimiter, quoting):
@@ -88,6 +94,13 @@ def test_one_file_holds_both_languages(tmp_path):
         other.write_text(rows)
         with pytest.raises(ValueError, match=r"learn to copy.*data\.source_key and data\.target"):
             pairs(other)
+    for text in (rows, rows.replace("\t", " ||| ")):
+        for name in ("a.txt", "copy.txt"):
+            (tmp_path / name).write_text(text)
+        with pytest.raises(ValueError, match="learn to copy"):
+            pairs(other, f"data.target={tmp_path / 'copy.txt'}")
+    with pytest.raises(ValueError, match=r"data\.text_key=2 names a column.*set data\.format"):
+        documents(other, "data.text_key=2")
 
     write_table(path, [("en", "de"), *PAIRS], delimiter="\t")
     with pytest.raises(ValueError, match="line 2 has quotes around a cell"):
@@ -104,10 +117,17 @@ def test_one_file_holds_both_languages(tmp_path):
 def test_a_run_says_what_it_reads_of_a_folder(tmp_path, capsys):
     (folder := tmp_path / "set").mkdir()
     (folder / "a.jsonl").write_bytes(LINES)
-    for name in ("README.md", "LICENSE", ".gitattributes", "dataset_infos.json"):
+    for name in (
+        "README.md",
+        "README_zh.md",
+        "LICENSE",
+        ".gitattributes",
+        "a.dvc",
+        "dataset_infos.json",
+    ):
         (folder / name).write_text(name * 999)
     assert documents(folder) == documents(folder / "*") == TEXTS
-    assert documents(folder / "*.md") == ["README.md" * 999]
+    assert documents(folder / "*E.md") == ["README.md" * 999]
     command("prepare", "fairseq_lm_tiny", f"data.text={folder}", f"out={tmp_path}/run")
     reads, left_out = capsys.readouterr().err.splitlines()[:2]
     assert reads == f"data: data.text reads 'text' of 1 JSON Lines file: {folder}/a.jsonl"
@@ -133,6 +153,11 @@ WRONG = {
     "z.pdf": (b"%PDF-1.7\n%\xe2\xe3", "a PDF file"),
     "z.arrow": (b"\xff\xff\xff\xff\x78\0\0\0", "an Arrow file"),
     "z.tar.gz": (tar(), "a tar archive"),
+    "z.bmp": (b"BM6\xff\0\0\0\0", "a binary file"),
+    "z.txt": (b"/annex/objects/SHA256E-s9--00.txt\n", "git annex get"),
+    "z.dat": (json.dumps([{"text": "a"}], indent=2).encode(), "like a JSON array"),
+    "z1.dat": (json.dumps({"text": "a"}, indent=2).encode(), "or indented JSON"),
+    "z.csv.aa": (b"id,text\n1,a", "like a table with the column 'text'"),
     "z.zip": (zipped(), "a ZIP file"),
     "z.json": (json.dumps([{"text": "a"}], indent=2).encode(), "a JSON array"),
     "z1.json": (json.dumps({"text": "a"}, indent=2).encode(), "it is indented JSON"),
