@@ -21,7 +21,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,7 @@ _STORAGES = {
     "BoolStorage": torch.bool, "ComplexFloatStorage": torch.complex64,
     "ComplexDoubleStorage": torch.complex128,
 }  # fmt: skip
+_IS_FOLDER = 0x10  # among a zip member's attributes
 _EXTRA_STATE = "_extra_state"  # ends the key of what `Module.get_extra_state` returns
 _STORAGE_NAMES = {dtype: name for name, dtype in _STORAGES.items()}
 
@@ -69,6 +70,11 @@ class _Window(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         left = max(self._length - self.tell(), 0)
         return bytes(self._file.read(left if size < 0 else min(size, left)))
+
+    def readinto(self, buffer: Any) -> int:
+        found = self.read(len(buffer))
+        buffer[: len(found)] = found
+        return len(found)
 
 
 @contextlib.contextmanager
@@ -267,6 +273,16 @@ def left_out(content: Any, state: dict[str, Any]) -> list[str]:
     return list(walk(content, ""))
 
 
+def _verify_directory(members: zipfile.ZipFile, window: _Window) -> None:
+    """It has no checksum, and torch heeds fields of it that `zipfile` does not."""
+    for member in members.infolist():
+        # torch.load leaves the tensor of such a "folder" uninitialised, without a word.
+        if member.external_attr & _IS_FOLDER and not member.is_dir():
+            raise ValueError(f"{member.filename} is marked as a folder")
+    window.seek(0)
+    torch._C.PyTorchFileReader(cast(IO[bytes], window))
+
+
 def verify(*archives: Archive | Path) -> None:
     """Read every byte, and compare the checksums.
 
@@ -277,7 +293,9 @@ def verify(*archives: Archive | Path) -> None:
         DamagedError: a checksum is wrong.
     """
     for archive in archives:
-        with _opened(Archive(archive) if isinstance(archive, Path) else archive) as (members, _):
+        with _opened(Archive(archive) if isinstance(archive, Path) else archive) as opened:
+            _verify_directory(*opened)
+            members = opened[0]
             # torch can be told to write no checksums.
             for member in (member for member in members.infolist() if member.CRC):
                 with members.open(member) as content:

@@ -1,5 +1,6 @@
 """A flipped bit is found in a host's checkpoint, also in those of version 0.1."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -24,6 +25,16 @@ def test_a_flipped_bit_in_a_file_is_found(tmp_path):
     flip_bit(path)
     with pytest.raises(DamagedError, match=r"model\.pt"):
         checksums.verify(path)
+
+
+def test_a_flipped_bit_in_the_zip_directory_is_found_or_harmless(tmp_path):
+    torch.save(weight := torch.randn(40), path := tmp_path / "model.pt")
+    whole = path.read_bytes()
+    for at in range(whole.index(b"PK\1\2"), len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :])
+        with contextlib.suppress(DamagedError):
+            checksums.verify(path)
+            assert torch.equal(torch.load(path), weight), at
 
 
 def test_exactly_one_rank_finds_a_flipped_bit_in_a_tensor(folder):
