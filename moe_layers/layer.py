@@ -10,6 +10,7 @@ from moe_layers import stamp
 from moe_layers.compat import state_dicts
 from moe_layers.compat.ddp import protect_experts_from_ddp
 from moe_layers.config import MoEConfig
+from moe_layers.experts.decoding import Decoder, runs_bare
 from moe_layers.experts.init import Init, initialize
 from moe_layers.experts.module import Experts, SharedGradients
 from moe_layers.experts.shared import SharedCall, SharedExpert
@@ -75,6 +76,7 @@ class MoE(nn.Module):
     """
 
     _stamps = (stamp.KEY,)  # entries of the state dict that are neither parameters nor buffers
+    _decoder: Decoder | None = None
 
     def __init__(
         self,
@@ -152,8 +154,23 @@ class MoE(nn.Module):
         Returns:
             A `MoEOutput`, whose `hidden` is shaped like `x`.
         """
+        if experts is None and runs_bare(x) and (decoded := self._decode(x, padding_mask)):
+            return decoded
         call = self.start(x, padding_mask, experts=experts)
         return call.finish(run_stages(call.chunks, call.run_experts))
+
+    def _decode(self, x: Tensor, padding_mask: Tensor | None) -> MoEOutput | None:
+        parts, decoder = self._modules, self._decoder
+        router, experts = parts["router"], parts["experts"]
+        if type(self.dispatcher) is not Local or (type(router), type(experts)) != (Router, Experts):
+            return None
+        if decoder is None or decoder.config is not router.config:  # type: ignore[union-attr]
+            decoder = self._decoder = Decoder(self.router, self.experts)
+        if (found := decoder(parts, x, padding_mask)) is None:
+            return None
+        hidden, route, (aux_loss, balance, z), losses = found
+        stats = MoEStats(route, losses, "cpp", Traffic(x.device))
+        return MoEOutput(hidden, aux_loss, stats, balance, z, route)
 
     def start(
         self, x: Tensor, padding_mask: Tensor | None = None, *, experts: Tensor | None = None
@@ -251,7 +268,7 @@ class MoE(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A layer that was pickled whole may be older than its attribute `dispatcher`."""
-        super().__setstate__({"dispatcher": Local()} | state)
+        super().__setstate__({"dispatcher": Local()} | state | {"_decoder": None})
         self._apply_patches()
 
     def extra_repr(self) -> str:

@@ -18,15 +18,18 @@ class MoEStats:
     def __init__(
         self, route: Route, losses: dict[str, Tensor], backend: str, traffic: Traffic
     ) -> None:
-        # Detached, so that keeping statistics does not keep the graph.
-        self._route = route.updated(
-            scores=route.scores.detach(),
-            probs=route.probs.detach(),
-            log_partition=None,
-            evidence=None,
-            output_weights=None,
-        )
-        self.losses = {name: loss.detach() for name, loss in losses.items()}  # unweighted
+        if (
+            route.probs.requires_grad
+            or route.scores.requires_grad
+            or route.output_weights is not None
+        ):
+            # Keeping statistics must not keep the graph.
+            route = route.updated(
+                scores=route.scores.detach(), probs=route.probs.detach(), log_partition=None,
+                evidence=None, output_weights=None,
+            )  # fmt: skip
+            losses = {name: loss.detach() for name, loss in losses.items()}
+        self._route, self.losses = route, losses  # unweighted
         self.backend = backend
         self._traffic = traffic
 

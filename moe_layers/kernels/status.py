@@ -16,7 +16,7 @@ OPS = {
     "experts": ("triton", "cpp", "torch"),
     "attention": ("triton", "cpp", "torch"),
     "combine": ("triton", "cpp", "torch"),
-    "router": ("triton", "torch"),
+    "router": ("triton", "cpp", "torch"),
 }
 BUILT, BUILDABLE, UNAVAILABLE = "built", "can be built", "unavailable"
 
@@ -41,7 +41,7 @@ def _check(op: str, backend: str, device: torch.device) -> None:
         elif op == "combine":
             combine.choose_backend("auto", device, dtype, 256, 2)
         else:
-            router.is_available("auto", device, 8, False, False, *router.Rule(2, "softmax", True))
+            router.choose_backend("auto", device, 8, False, False, *router.Rule(2, "softmax", True))
     if reason := select.failures.get((backend, op)):
         raise BackendError(reason)
 
@@ -52,6 +52,7 @@ def _cpp(op: str, build: bool) -> tuple[str, str]:
         _check(op, "cpp", torch.device("cpu"))
         if build and op == "experts":
             cpp.has_bf16_library(op)
+            cpp.load_library("decoding")
         return BUILT, f"and equal to PyTorch, in {library}"
     cpp.try_compiler()
     try:

@@ -39,7 +39,8 @@ def router_losses(router: Router, route: Route, shape: Sequence[int]) -> dict[st
     if route.fused_load is None:
         losses = {"balance": _balance(load, mean_probs)}
     else:
-        losses = {"balance": balance_loss(load, prob_sums, counted.shape[1])}
+        backend = router.fused_backend(load.device, route.padding is not None)
+        losses = {"balance": balance_loss(load, prob_sums, counted.shape[1], backend)}
     if weights.sequence:
         losses["sequence"] = _within_sequences(counted, probs, shape, group)
     if weights.global_batch and router.balancing is not None:

@@ -9,18 +9,19 @@ from moe_layers.kernels import dropout
 from moe_layers.kernels.cpp_backend.build import has_bf16_library
 from moe_layers.kernels.cpp_backend.call import DTYPES, call, require
 from moe_layers.kernels.cpp_backend.memory import fresh, recycled
+from moe_layers.kernels.cpp_backend.router import sort_choices
 from moe_layers.kernels.ops.accumulation import Buffer
 from moe_layers.kernels.ops.experts import Buffers, Gradients, Wanted, Work
-from moe_layers.kernels.plans.experts import sort_choices
 
 # The order of `Function` in activations.h.
-_FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "squared_relu")
+FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "squared_relu")
 
 plan = sort_choices
 
 
 def prepare(device: torch.device) -> None:
     require("experts", device)
+    require("router", device)
 
 
 def _operand_dtype(work: Work) -> torch.dtype:
@@ -38,7 +39,7 @@ def _run(function: str, work: Work, pre: Tensor | None, *rest: Tensor | int | No
     keys = None if work.keys is None else work.plan.by_row(work.keys)
     call(
         "experts" if dtype == torch.float32 else "experts_bf16", function,
-        torch.get_num_threads(), DTYPES.index(work.x.dtype), _FUNCTIONS.index(work.function),
+        torch.get_num_threads(), DTYPES.index(work.x.dtype), FUNCTIONS.index(work.function),
         work.gated, len(work.x), width, hidden, count,
         dropout.threshold(work.dropout), 1 / (1 - work.dropout),
         work.x.to(dtype), work.plan.by_row(work.scores), work.w_in, work.b_in, work.w_out,

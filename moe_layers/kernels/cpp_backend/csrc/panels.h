@@ -69,6 +69,11 @@ struct Along {
   }
 
   // Lane l is the dot product of `row` with column(v, l).
+  INLINE Vec dot_products(Array row, int v) const {
+    const Dtype dtype = column(0, 0).dtype;
+    return dtype == kFloat32 ? dot_products<kFloat32>(row, v) : dtype == kBFloat16 ? dot_products<kBFloat16>(row, v) : dot_products<kFloat16>(row, v);
+  }
+
   template <Dtype Type>
   INLINE Vec dot_products(Array row, int v) const {
     const void* starts[kLanes];
@@ -97,14 +102,8 @@ template <class Row, class Weights, class Finish>
 void unpacked_product(i64 count, const Row& row, const Weights& weights, const Finish& finish) {
   thread_local Scratch<Line> memory;
   Line* out = memory.take(count);
-  const Dtype dtype = weights.column(0, 0).dtype;
   for (int v = 0; v < kPanelVectors; ++v) {
-    for (i64 r = 0; r < count; ++r) {
-      out[r].part[v] = weights.lanes(v) <= 0 ? Vec{}
-                       : dtype == kFloat32   ? weights.template dot_products<kFloat32>(row(r), v)
-                       : dtype == kBFloat16  ? weights.template dot_products<kBFloat16>(row(r), v)
-                                             : weights.template dot_products<kFloat16>(row(r), v);
-    }
+    for (i64 r = 0; r < count; ++r) out[r].part[v] = weights.lanes(v) > 0 ? weights.dot_products(row(r), v) : Vec{};
   }
   for (i64 r = 0; r < count; ++r) finish(r, out[r]);
 }

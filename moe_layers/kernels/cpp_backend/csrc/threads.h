@@ -21,7 +21,7 @@ void parallel_for(i64 threads, i64 count, const Task& task) {
     }
   };
 #if defined(_OPENMP)
-#pragma omp parallel num_threads(threads) if (count > 1)
+#pragma omp parallel num_threads(threads) if (count > 1 && threads > 1)
   work();
 #else
   std::vector<std::thread> helpers;
