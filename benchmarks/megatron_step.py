@@ -1,4 +1,4 @@
-"""A whole Megatron training step on the fine shape, with our layer and with Megatron's own."""
+"""A whole Megatron training step of four microbatches on the fine shape, with and without us."""
 
 import argparse
 import statistics
@@ -12,7 +12,7 @@ from moe_recipes.data.corpus import Corpus
 from moe_recipes.recipe.loading import load
 
 MODEL = (
-    "--vocab-size 256 --seq-length 256 --micro-batch-size 8 --global-batch-size 8 --num-layers 2 "
+    "--vocab-size 256 --seq-length 256 --micro-batch-size 8 --global-batch-size 32 --num-layers 2 "
     "--hidden-size 512 --num-attention-heads 8 --swiglu --disable-bias-linear --hidden-dropout 0 "
     "--attention-dropout 0 --num-experts 64 --moe-router-topk 8 --moe-ffn-hidden-size 128 "
     "--moe-aux-loss-coeff 0.01 --moe-token-dispatcher-type allgather --train-iters 100 --lr 1e-4"
@@ -21,7 +21,7 @@ MODEL = (
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     compat.install()
     from megatron.core import parallel_state

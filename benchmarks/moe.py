@@ -4,8 +4,12 @@
 """
 
 import argparse
+import contextlib
 import json
 import logging
+import os
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -16,19 +20,40 @@ from moe_recipes.bench import layer, race
 
 # tokens, model_dim, hidden_dim, experts, k
 COARSE, FINE = (2048, 512, 1024, 8, 2), (2048, 512, 128, 64, 8)
+QWEN, WIDE, SMALL = (1024, 2048, 768, 16, 4), (512, 4096, 1792, 8, 2), (1, 256, 512, 8, 2)
 ALONE, DECODING = {"peers": ()}, {"backward": False}
 CASES = {
     "coarse": (COARSE, {"crowded": True}),
     "fine": (FINE, {}),
     "between": ((2048, 512, 384, 24, 4), {}),
     "odd widths": ((1900, 600, 280, 20, 3), {}),
+    "Qwen3's widths": (QWEN, {}),
+    "wide": (WIDE, {}),
     "ten times the tokens": ((20480, *FINE[1:]), ALONE | {"rounds": 3}),
     "eight times the experts": ((2048, 512, 128, 512, 8), ALONE | {"rounds": 5}),
+    "small, 1 token": (SMALL, DECODING),
+    "small, 4 tokens": ((4, *SMALL[1:]), DECODING),
+    "small, 16 tokens": ((16, *SMALL[1:]), DECODING),
     "coarse, 1 token": ((1, *COARSE[1:]), DECODING),
     "coarse, 16 tokens": ((16, *COARSE[1:]), DECODING),
     "fine, 1 token": ((1, *FINE[1:]), DECODING),
     "fine, 16 tokens": ((16, *FINE[1:]), DECODING),
+    "Qwen3's widths, 1 token": ((1, *QWEN[1:]), DECODING),
+    "wide, 1 token": ((1, *WIDE[1:]), DECODING),
 }
+
+
+@contextlib.contextmanager
+def busy(count):
+    """Other processes that want a core each, and end with this one."""
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(10**5))"
+    others = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for other in others:
+            other.kill()
+            other.wait()
 
 
 def chart(reports, path):
@@ -38,7 +63,7 @@ def chart(reports, path):
         name: report["results"] for name, report in reports.items() if len(report["results"]) > 3
     }
     names = [name for name in next(iter(shown.values())) if not name.startswith("our")]
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure = Figure(figsize=(14, 4), layout="constrained")
     axes, width = figure.subplots(), 0.85 / len(names)
     for number, name in enumerate(names):
         ratios = [
@@ -59,6 +84,7 @@ def main():
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--busy", type=int, default=0, help="run beside this many busy processes")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path, help="a PNG file")
     args = parser.parse_args()
@@ -70,9 +96,9 @@ def main():
     reports = {}
     for name, ((tokens, *sizes), options) in cases.items():
         how = (getattr(torch, args.dtype), torch.device(args.device))
-        reports[name] = layer.measure(
-            MoEConfig(*sizes), tokens, *how, **{"rounds": args.rounds} | options
-        )
+        with busy(args.busy):
+            options = {"rounds": args.rounds} | options
+            reports[name] = layer.measure(MoEConfig(*sizes), tokens, *how, **options)
         print(f"{name}: {race.table(reports[name])}\n", flush=True)
     if args.json:
         args.json.write_text(json.dumps(reports, indent=1))

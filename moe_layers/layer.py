@@ -168,7 +168,7 @@ class MoE(nn.Module):
             decoder = self._decoder = Decoder(self.router, self.experts)
         if (found := decoder(parts, x, padding_mask)) is None:
             return None
-        hidden, route, (aux_loss, balance, z), losses = found
+        hidden, route, (aux_loss, balance, z, _), losses = found
         stats = MoEStats(route, losses, "cpp", Traffic(x.device))
         return MoEOutput(hidden, aux_loss, stats, balance, z, route)
 

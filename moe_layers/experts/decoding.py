@@ -6,7 +6,7 @@ checks, and leaves whatever is unusual to the layer's ordinary path, with that p
 
 import functools
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from moe_layers.kernels.cpp_backend.experts import FUNCTIONS
 from moe_layers.kernels.cpp_backend.router import fields_of
 from moe_layers.kernels.ops.router import Rule
 from moe_layers.options import BackendError
+from moe_layers.parallel.groups import size_of
 from moe_layers.routing.route import LossInputs, Route
 from moe_layers.routing.router import Router
 
@@ -29,8 +30,9 @@ MOST_TOKENS = 16
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _FIELDS = struct.Struct("29q4d8q")  # those of `Decoding`
 _NO_RESULTS = (0,) * 8
-_FLOATS: dict[str, Any] = {"dtype": torch.float32, "device": torch.device("cpu")}
-_LONGS: dict[str, Any] = _FLOATS | {"dtype": torch.int64}
+_GATED, _UNGATED = (fields_of(Rule(1, score, False), 1) for score in ("sigmoid", "softmax"))
+_floats = torch.empty(0, dtype=torch.float32, device="cpu").new_empty
+_longs = torch.empty(0, dtype=torch.int64, device="cpu").new_empty
 _C = torch._C
 
 
@@ -76,16 +78,26 @@ def _address(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype) -> int:
 
 def _of_experts(experts: Experts, dtype: torch.dtype) -> tuple[int, ...]:
     """The fields from `w_in` to `gated`."""
-    config, own, inner = experts.config, experts._parameters, experts._modules
+    config, own = experts.config, experts._parameters
     count, width, hidden = config.num_experts, config.model_dim, config.hidden_dim
     function, gated = ACTIVATIONS[config.activation]
-    biases: Any = (inner["in_proj"], inner["out_proj"])
     return (
         _address(own["w_in"], (count, hidden << gated, width), dtype),
         _address(own["w_out"], (count, width, hidden), dtype),
-        _address(biases[0]._parameters["bias"], (count, hidden << gated), dtype) if config.bias else 0,
-        _address(biases[1]._parameters["bias"], (count, width), dtype) if config.bias else 0,
+        _address(experts.b_in, (count, hidden << gated), dtype) if config.bias else 0,
+        _address(experts.b_out, (count, width), dtype) if config.bias else 0,
         _CODES[dtype], width, hidden, FUNCTIONS.index(function), gated,
+    )  # fmt: skip
+
+
+def _of_shared(shared: SharedExpert, dtype: torch.dtype) -> tuple[float, ...]:
+    """From `rule` on. It is a layer of one expert, whose score is a sigmoid, or else 1."""
+    gate = None if shared.gate is None else _plain(shared.gate, _Gate).weight
+    expert = _plain(shared.expert, Experts)
+    return (
+        *(_UNGATED if gate is None else _GATED), 0,
+        _address(gate, (1, expert.config.model_dim), dtype), 0, _CODES[dtype],
+        *_of_experts(expert, dtype), 1, 1.0, 0.0, 0.0, 0.0, *_NO_RESULTS,
     )  # fmt: skip
 
 
@@ -95,6 +107,13 @@ def _kernel() -> Any:
         return load_library("decoding").decoding_forward
     except BackendError:
         return None
+
+
+class Decoded(NamedTuple):
+    hidden: Tensor
+    route: Route
+    totals: tuple[Tensor, ...]  # by `Loss` in decoding.cpp: the weighted sum, balance, z, sequence
+    losses: dict[str, Tensor]
 
 
 class Decoder:
@@ -110,7 +129,8 @@ class Decoder:
         unusual = (
             routing.score == "cosine" or routing.weigh == "input" or config.capacity
             or config.shared.gate == "residual" or config.noise.output_masking
-            or losses.load_importance or router.groups.sequence or router.groups.splits_experts
+            or losses.load_importance or size_of(router.groups.sequence) > 1
+            or router.groups.splits_experts
         )  # fmt: skip
         self._serves = (
             not unusual
@@ -119,98 +139,64 @@ class Decoder:
             and router.fused_backend(cpu, padded=False) == "cpp"
             and _kernel() is not None
         )
-        self._same_in_training = not (config.dropout or config.tallies_steps)
-        self._same_in_training &= config.noise == Noise()
-        self._rule = fields_of(
-            router._rule()._replace(renormalize=config.renormalizes), config.num_experts
-        )
-        self._counted = 1 if losses.counting == "first" else config.top_k
+        is_random = config.dropout or config.noise != Noise()
+        self._same_in_training = not (is_random or config.tallies_steps)
+        rule = router._rule()._replace(renormalize=config.renormalizes)
+        self._rule = fields_of(rule, config.num_experts)
+        counted = 1 if losses.counting == "first" else config.top_k
         # Outside training, the global batch's loss is the balance loss.
-        self._weights = (
-            routing.scale,
-            losses.balance + losses.global_batch,
-            losses.z,
-            losses.sequence,
-        )
-        named = {"balance": 1, "sequence": 3, "global_batch": 1, "z": 2}
-        self._losses = {
-            name: at for name, at in named.items() if name == "balance" or getattr(losses, name)
-        }
+        balance = losses.balance + losses.global_batch
+        self._settings = counted, routing.scale, balance, losses.z, losses.sequence
+        optional = {"sequence": 3, "global_batch": 1, "z": 2}
+        self._losses = {"balance": 1} | {n: at for n, at in optional.items() if getattr(losses, n)}
 
-    def __call__(
-        self, parts: dict[str, Any], x: Tensor, padding: Tensor | None
-    ) -> tuple[Tensor, Route, tuple[Tensor, ...], dict[str, Tensor]] | None:
-        """The output, the route, `(aux, balance, z)` and the losses by name; None if unusual."""
+    def __call__(self, parts: dict[str, Any], x: Tensor, padding: Tensor | None) -> Decoded | None:
+        """`parts` are the layer's submodules. None leaves the call to the ordinary path."""
         try:
             return self._decode(parts, x, padding) if self._serves else None
-        except (_UnusualError, KeyError):
+        except (_UnusualError, KeyError):  # a weight is no parameter, or has another dtype
             return None
 
-    def _decode(self, parts: dict[str, Any], x: Tensor, padding: Tensor | None) -> Any:
+    def _decode(self, parts: dict[str, Any], x: Tensor, padding: Tensor | None) -> Decoded:
         config, router = self.config, _plain(parts["router"], Router)
         experts, shared = _plain(parts["experts"], Experts), parts.get("shared")
-        # An autograd.Function, such as reentrant checkpointing, will run this call again with
-        # gradients, and must then find the same choices.
         if router.training or experts.training:
+            # Reentrant checkpointing will repeat this call with gradients, and needs its choices.
             repeats = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
             if repeats or not self._same_in_training:
                 raise _UnusualError
         shape, count, k, width = x.shape, config.num_experts, config.top_k, config.model_dim
         weight, dtype = router._parameters["weight"], experts._parameters["w_in"].dtype
         mixed = torch.is_autocast_enabled("cpu")
-        if (
-            shape[-1] != width
-            or dtype not in _CODES
-            or weight.dtype not in _CODES
-            or not (mixed or dtype is x.dtype)
-        ):
+        if shape[-1] != width or not (mixed or dtype is x.dtype):
             raise _UnusualError
         x, tokens = x.contiguous(), x.numel() // width
-        y = torch.empty_like(x, dtype=torch.get_autocast_dtype("cpu") if mixed else dtype)
-        balancing = router.balancing
+        y = x.new_empty(shape, dtype=torch.get_autocast_dtype("cpu") if mixed else dtype)
         common = (
             torch.get_num_threads(), tokens, shape[-2] if len(shape) > 1 else 1,
             _address(x, shape, x.dtype), _CODES[x.dtype], y.data_ptr(), _CODES[y.dtype],
             _address(padding, shape[:-1], torch.bool),
         )  # fmt: skip
-        of_shared = None if shared is None else self._of_shared(_plain(shared, SharedExpert), dtype)
-        new = torch.empty
-        logits, probs = new(tokens, count, **_FLOATS), new(tokens, count, **_FLOATS)
-        scores, partition, found = (
-            new(tokens, k, **_FLOATS),
-            new(tokens, **_FLOATS),
-            new(4, **_FLOATS),
-        )
-        chosen, counted, demand = (
-            new(tokens, k, **_LONGS),
-            new(tokens, k, **_LONGS),
-            new(count, **_LONGS),
-        )
+        of_shared = None if shared is None else _of_shared(_plain(shared, SharedExpert), dtype)
+        logits, probs, scores, partition, totals, chosen, counted, demand = results = (
+            _floats(tokens, count), _floats(tokens, count), _floats(tokens, k), _floats(tokens),
+            _floats(4), _longs(tokens, k), _longs(tokens, k), _longs(count),
+        )  # fmt: skip
+        steering = router.balancing.bias if config.routing.balancing_bias else None
         _run(
-            *common, *self._rule,
-            0 if balancing is None else _address(balancing.bias, (count,), torch.float32),
+            *common, *self._rule, _address(steering, (count,), torch.float32),
             _address(weight, (count, width), weight.dtype),
             _address(router.bias, (count,), weight.dtype), _CODES[weight.dtype],
-            *_of_experts(experts, dtype), self._counted, *self._weights,
-            *map(Tensor.data_ptr, (logits, probs, scores, partition, found, chosen, counted, demand)),
+            *_of_experts(experts, dtype), *self._settings, *map(Tensor.data_ptr, results),
         )  # fmt: skip
         if of_shared:
-            _run(*common, *of_shared, 1, 1.0, 0.0, 0.0, 0.0, *_NO_RESULTS)
-        losses = found.unbind()
+            _run(*common, *of_shared)
         route = Route(
             chosen, scores, probs, partition if config.losses.z else None, demand,
             None if padding is None else padding.reshape(-1), LossInputs(counted, logits, logits),
         )  # fmt: skip
-        return y, route, losses[:3], {name: losses[at] for name, at in self._losses.items()}
-
-    def _of_shared(self, shared: SharedExpert, dtype: torch.dtype) -> tuple[int, ...]:
-        """It is a layer of one expert, whose score is a sigmoid, or without a gate a softmax."""
-        gate = None if shared.gate is None else _plain(shared.gate, _Gate).weight
-        return (
-            *fields_of(Rule(1, "softmax" if gate is None else "sigmoid", False), 1), 0,
-            _address(gate, (1, self.config.model_dim), dtype), 0, _CODES[dtype],
-            *_of_experts(_plain(shared.expert, Experts), dtype),
-        )  # fmt: skip
+        each = totals.unbind()
+        return Decoded(y, route, each, {name: each[at] for name, at in self._losses.items()})
 
 
 def _run(*fields: float) -> None:

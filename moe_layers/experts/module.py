@@ -33,7 +33,9 @@ class _ScaleGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.scale, None
+        # The kernels' own new tensor: a second one of that size would cost its page faults.
+        in_place = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        return grad.mul_(ctx.scale) if in_place else grad * ctx.scale, None
 
 
 class SharedGradients(dict[Tensor, tuple[Tensor, Accumulator]]):

@@ -51,10 +51,18 @@ def _multiplies_bf16() -> bool:
     return supported and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def _l2_kibibytes() -> int:
+    """One thread's share, where the threads of a core have a common cache."""
+    found = torch.cpu.get_capabilities()
+    sharing = found.get("num_logical_cores", 1) // (found.get("num_physical_cores") or 1)
+    return int(found.get("l2_cache_size", 0)) // max(sharing, 1) >> 10
+
+
 def _flags(name: str) -> list[str]:
     vectors = _X86_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())
     pairs = ["-mavx512bf16"] if name.endswith("_bf16") and _multiplies_bf16() else []
-    return [*_FLAGS, *vectors, *pairs]
+    cache = [f"-DMOE_L2_KIB={_l2_kibibytes()}"] if name.startswith("experts") else []
+    return [*_FLAGS, *vectors, *pairs, *cache]
 
 
 def library_path(name: str, compiler: list[str]) -> Path:

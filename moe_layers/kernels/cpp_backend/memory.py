@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MOST_KEPT_BYTES = 256 << 20
+MOST_KEPT_BYTES = 256 << 20  # beyond the most that was in use at one time
 _HUGE_PAGE = 2 << 20
 # The blocks last used, oldest first. One is idle once its lease has died, and belongs to the thread
 # that removes that lease from here. No finalizer runs then, because it would swallow a Ctrl-C.
 _leases: dict[mmap.mmap, weakref.ref[memoryview]] = {}
+_most_in_use = 0
 
 
 @functools.cache
@@ -44,7 +45,7 @@ def recycled(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Ten
     """
     shape, dtype = shape or tuple(like.shape), dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize
-    if not _HUGE_PAGE <= size <= MOST_KEPT_BYTES or (lease := _lease(size)) is None:
+    if size < _HUGE_PAGE or (lease := _lease(size)) is None:
         return _with_huge_pages(like.new_empty(shape, dtype=dtype))
     storage = torch.frombuffer(lease, dtype=torch.uint8, count=size).untyped_storage()
     return like.new_empty(0, dtype=dtype).set_(storage, 0, shape)  # type: ignore[call-overload]
@@ -52,7 +53,9 @@ def recycled(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Ten
 
 def release() -> None:
     """Give all idle memory back to the system."""
+    global _most_in_use
     _leases.clear()
+    _most_in_use = 0
 
 
 def _lease(size: int) -> memoryview | None:
@@ -60,10 +63,20 @@ def _lease(size: int) -> memoryview | None:
         return None
     lease = memoryview(block)
     _leases[block] = weakref.ref(lease)
-    # One that is forgotten while in use goes back to the system after that.
-    while sum(map(len, known := [*_leases])) > MOST_KEPT_BYTES:
-        _leases.pop(known[0], None)
     return lease
+
+
+def _make_room(size: int) -> None:
+    """Forget the oldest idle blocks. A step's gradients, however large, all serve the next step."""
+    global _most_in_use
+    known = [*_leases.items()]
+    idle = [block for block, lease in known if lease() is None]
+    held = size + sum(len(block) for block, _ in known)
+    _most_in_use = max(_most_in_use, held - sum(map(len, idle)))
+    for block in idle:
+        if held > _most_in_use + MOST_KEPT_BYTES:
+            held -= len(block)
+            _leases.pop(block, None)
 
 
 def _idle_block(size: int) -> mmap.mmap | None:
@@ -76,6 +89,7 @@ def _idle_block(size: int) -> mmap.mmap | None:
 
 
 def _new_block(size: int) -> mmap.mmap | None:
+    _make_room(size)
     try:
         block = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except OSError:

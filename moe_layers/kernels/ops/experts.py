@@ -23,6 +23,8 @@ from moe_layers.kernels.ops.derivatives import not_differentiable
 from moe_layers.kernels.plans.experts import Plan
 from moe_layers.kernels.precision import at_least_fp32, no_autocast
 
+_FEW_ROWS = 16  # for each expert; with more, hardly any is idle
+
 
 class Work(NamedTuple):
     """A back end's operands: contiguous, and in the compute dtype but for the fp32 scores."""
@@ -81,13 +83,23 @@ class Operands(NamedTuple):
     def differentiable(self) -> tuple[Any, ...]:
         return self.x, self.scores, self.w_in, self.b_in, self.w_out, self.b_out
 
-    def work(self, plan: Plan) -> Work:
+    def work(self, plan: Plan, skips_idle: bool = False) -> Work:
         def cast(tensor: Any, dtype: torch.dtype = self.dtype) -> Any:
             return None if tensor is None else tensor.to(dtype).contiguous()
 
+        def cast_busy(weights: Tensor) -> Any:
+            """On a GPU, asking which experts are idle would make the host wait."""
+            few = weights.is_cpu and len(plan.choices) < _FEW_ROWS * len(weights)
+            if weights.dtype == self.dtype or not (few and skips_idle):
+                return cast(weights)
+            busy = weights.new_empty(weights.shape, dtype=self.dtype)
+            for expert in plan.offsets.diff().nonzero().flatten().tolist():
+                busy[expert] = weights[expert]
+            return busy
+
         return Work(
             cast(self.x), cast(self.scores, at_least_fp32(self.dtype)),
-            cast(self.w_in), cast(self.b_in), cast(self.w_out),
+            cast_busy(self.w_in), cast(self.b_in), cast_busy(self.w_out),
             plan, self.keys, *ACTIVATIONS[self.activation], self.dropout,
         )  # fmt: skip
 
@@ -108,7 +120,7 @@ def _forward(
         plan = module.plan(experts, len(operands.w_in), max_rows)
         if max_rows is not None:  # the kernels would run past their buffers
             torch._assert_async(plan.offsets[-1] <= max_rows, "more choices than max_rows")
-        y, pre = module.forward(operands.work(plan), keep)
+        y, pre = module.forward(operands.work(plan, backend == "cpp"), keep)
         if operands.b_out is not None:
             output_bias.add_(y, operands.b_out, operands.scores, plan.with_rows(len(y)))
     return y, pre, *plan
@@ -126,8 +138,9 @@ def _backward(
     """The `wanted` ones of the gradients of the first operands. One in a buffer is None."""
     plan, grad_b_out = plan.with_rows(len(grad)), None
     with no_autocast(grad.device):
+        work = operands.work(plan, backend == "cpp")
         found = select.load(backend, "experts").backward(
-            operands.work(plan), pre, grad.contiguous(), Wanted(wanted[0], *wanted[2:5]), buffers
+            work, pre, grad.contiguous(), Wanted(wanted[0], *wanted[2:5]), buffers
         )
         if operands.b_out is not None:
             more, grad_b_out = output_bias.gradients(grad, operands.b_out, operands.scores, plan)

@@ -42,7 +42,7 @@ def add_parser(commands: Any) -> None:
         kind.add_argument("--backend", choices=BACKENDS, default="auto")
         kind.add_argument("--forward-only", action="store_true", help="as in decoding")
         kind.add_argument("--peers", nargs="*", help="only these (default: all that are installed)")
-        kind.add_argument("--tune", action="store_true", help="on a GPU: time tiles, keep the best")
+        kind.add_argument("--tune", action="store_true", help="time the candidates, keep the best")
         kind.add_argument(
             "--cuda-graph", action="store_true", help="also time it in a CUDA graph, without Python"
         )
@@ -83,8 +83,12 @@ def run(args: argparse.Namespace) -> int:
     if args.cuda_graph and device.type != "cuda":
         raise ConfigError("--cuda-graph needs --device cuda: leave it out on a CPU")
     has_tiles = device.type == "cuda" or args.backend == "triton"  # in Triton's interpreter
-    if args.tune and (not has_tiles or dtype == torch.float32):
-        raise ConfigError("--tune needs --device cuda and a half --dtype: nothing else has tiles")
+    has_matmuls = not has_tiles and args.kind == "layer" and args.backend != "torch"
+    if args.tune and not (has_matmuls or (has_tiles and dtype != torch.float32)):
+        raise ConfigError(
+            "--tune needs --device cuda and a half --dtype, or the layer's cpp back end: "
+            "nothing else has candidates"
+        )
     if args.tune:
         os.environ["MOE_LAYERS_TUNE"] = "1"
     logging.disable(logging.WARNING)  # the peers'

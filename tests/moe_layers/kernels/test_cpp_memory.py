@@ -31,9 +31,20 @@ def test_memory_serves_again_only_when_nothing_refers_to_it(keep):
 
 
 def test_what_is_kept_is_bounded():
-    tensors = [memory.recycled(LIKE, size * SIZE) for size in range(1, 20)]
-    assert 0 < sum(map(len, memory._leases)) <= memory.MOST_KEPT_BYTES
-    assert tensors[0].fill_(1).sum() == SIZE, "a forgotten block lasts while it is used"
+    first = memory.recycled(LIKE, SIZE)
+    for size in range(2, 60, 3):
+        memory.recycled(LIKE, size * SIZE)
+    assert 0 < sum(map(len, memory._leases)) <= memory.MOST_KEPT_BYTES + 4 * 60 * SIZE
+    memory.release()
+    assert first.fill_(1).sum() == SIZE, "a forgotten block lasts while it is used"
+
+
+def test_gradients_of_any_size_serve_the_next_step():
+    def step():
+        gradients = [memory.recycled(LIKE, size * SIZE) for size in (100, 50, 100, 50)]
+        return {gradient.data_ptr() for gradient in gradients}, {*memory._leases}
+
+    assert step() == step()
 
 
 def test_freeing_runs_no_python_code_that_could_swallow_an_interrupt():

@@ -25,6 +25,7 @@ struct Problem {
   const uint32_t* keys;
   void* pre;           // [R, P]; null when no backward pass will follow
   void* activations;   // [R, H] scratch: activation x dropout x score
+  const void* by_torch;  // the pass's first product, if torch has computed it: [R, P], or [R, H]
 
   bool decodes() const { return !pre && num_tokens <= 16; }
   i64 projected() const { return gated ? 2 * hidden : hidden; }
@@ -44,7 +45,7 @@ struct Problem {
 };
 
 struct Forward : Problem {
-  void* y;
+  void* y;  // null if torch is to compute it
 };
 
 struct WeightGradient {
@@ -96,6 +97,16 @@ auto across(Array matrices, i64 expert, i64 depth, i64 width, i64 column) {
   return Across{depth, width - column, [=](i64 d) { return corner + d * width; }};
 }
 
+// As `product`, where load(r, v) reads a result that is there already.
+template <class Finish, class Load>
+void given_product(i64 count, const Finish& finish, const Load& load) {
+  for (i64 r = 0; r < count; ++r) {
+    Line line;
+    for (int v = 0; v < kPanelVectors; ++v) line.part[v] = load(r, v);
+    finish(r, line);
+  }
+}
+
 // pre = x[token] @ w_in.T + b_in, then the activation. With a gate, a panel's first half holds
 // gate columns and its second half the columns that they gate.
 void project_in(const Problem& p) {
@@ -137,6 +148,11 @@ void project_in(const Problem& p) {
         operand(p.activations).store(row * p.hidden + unit, value, left);
       }
     };
+    if (p.by_torch) {
+      return given_product(block.count, activate, [&](i64 r, int v) {
+        return p.typed(p.by_torch).load(projection_of(block.first + r, column, v), weights.lanes(v));
+      });
+    }
     if (p.decodes()) return unpacked_product(block.count, token, weights, activate);
     product(block.count, token, weights, next, touch, activate);
   });
@@ -216,6 +232,11 @@ void activation_gradient(const Backward& p) {
       }
       score_parts[column / kPanel * used_rows + row] = sum_lanes(score_part);
     };
+    if (p.by_torch) {
+      return given_product(block.count, differentiate, [&](i64 r, int v) {
+        return p.typed(p.by_torch).load((block.first + r) * p.hidden + column + v * kLanes, p.hidden - column - v * kLanes);
+      });
+    }
     product(block.count, [&](i64 r) { return p.token_of(p.grad, block.first + r); }, weights, next, touch, differentiate);
   });
   for (i64 panel = 0; panel < panels; ++panel) {
@@ -227,7 +248,8 @@ void activation_gradient(const Backward& p) {
 template <class Left, class Right>
 void weight_gradient(const Problem& p, const WeightGradient& out, i64 height, i64 width, const Left& left,
                      const Right& right) {
-  constexpr i64 kHeight = 288, kPanels = 512 / kPanel, kDepth = 320;
+  // The transposed rows take most of the L2 cache, and each panel is packed once for all of them.
+  constexpr i64 kHeight = 144 * std::clamp<i64>(kL2Bytes >> 18, 1, 8), kPanels = 512 / kPanel, kDepth = 320;
   constexpr i64 kStride = kDepth / kLanes + 1;  // an odd stride spreads rows over the cache's sets
   const i64 down = ceil_div(height, kHeight), across = ceil_div(width, kPanels * kPanel);
   const i64 step = ceil_div(ceil_div(height, down), kLanes) * kLanes;
@@ -296,6 +318,7 @@ void sum_bias_gradients(const Backward& p) {
 
 void forward(const Forward& p) {
   project_in(p);
+  if (!p.y) return;
   project_and_combine<true>(p, p.activations, p.hidden, p.y, [&](i64 expert, i64 column) {
     const Array corner = p.typed(p.w_out) + (expert * p.width + column) * p.hidden;
     return Along{p.hidden, [&, column](int v) { return p.width - column - v * kLanes; },

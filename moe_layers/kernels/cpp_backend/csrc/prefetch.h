@@ -14,15 +14,12 @@ class Prefetches {
 
   INLINE void clear() { size_ = done_ = 0; }
 
-  INLINE void request_two() {
-    if (done_ >= size_) return;
-    __builtin_prefetch(lines_[done_], 0, 2);
-    __builtin_prefetch(lines_[std::min(done_ + 1, size_ - 1)], 0, 2);
-    done_ += 2;
+  INLINE void request() {
+    if (done_ < size_) __builtin_prefetch(lines_[done_++], 0, 2);
   }
 
  private:
-  static constexpr i64 kRoom = 256;
+  static constexpr i64 kRoom = 4 * kPanelVectors * kLanes;
   const char* lines_[kRoom];
   i64 size_ = 0, done_ = 0;
 };

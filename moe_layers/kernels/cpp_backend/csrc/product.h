@@ -74,17 +74,27 @@ INLINE void multiply_tile(const float* const* rows, i64 first, i64 depth, const 
   const float* strip[Rows];
   Vec sums[Rows][kTileVectors] = {};
   for (int r = 0; r < Rows; ++r) strip[r] = rows[r] + first;
-  for (i64 d = 0; d < depth;) {
-    soon.request_two();
-    for (const i64 pause = std::min(d + 16, depth); d < pause; ++d) {
-#pragma GCC unroll 8
-      for (int r = 0; r < Rows; ++r) {
-        const float factor = strip[r][d];
-#pragma GCC unroll 4
-        for (int v = 0; v < kTileVectors; ++v) sums[r][v] = multiply_add(sums[r][v], factor, tile[d][v]);
-      }
+  const auto step = [&](i64 d) __attribute__((always_inline)) {
+    // The panel comes from the L2 cache. A step of several lines outruns the processor's prefetcher.
+    for (size_t at = 0; sizeof(Panel::Tile) > 64 && at < sizeof(Panel::Tile); at += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(tile + d) + 1024 + at);
     }
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+      const float factor = strip[r][d];
+#pragma GCC unroll 4
+      for (int v = 0; v < kTileVectors; ++v) sums[r][v] = multiply_add(sums[r][v], factor, tile[d][v]);
+    }
+  };
+  // A line is requested for each so many multiplications, however wide the vectors are.
+  constexpr int kSteps = 128 / (kTileVectors * kLanes);
+  i64 d = 0;
+  for (; d + kSteps <= depth; d += kSteps) {
+    soon.request();
+#pragma GCC unroll 16
+    for (int i = 0; i < kSteps; ++i) step(d + i);
   }
+  for (; d < depth; ++d) step(d);
 #pragma GCC unroll 8
   for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4

@@ -21,7 +21,14 @@ constexpr int kLanes = 4, kTileVectors = 4;
 #else
 constexpr int kLanes = 4, kTileVectors = 2;
 #endif
-constexpr int kPanelVectors = 64 / kLanes;
+
+// One thread's share of the L2 cache, which build.py gives the experts. Rows are read once for each
+// panel, so a wider one, where it fits, halves what comes from the slower caches.
+#if !defined(MOE_L2_KIB)
+#define MOE_L2_KIB 256
+#endif
+constexpr i64 kL2Bytes = MOE_L2_KIB * 1024;
+constexpr int kPanelVectors = (kL2Bytes >= 1 << 19 ? 128 : 64) / kLanes;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
