@@ -6,6 +6,7 @@ checks, and leaves whatever is unusual to the layer's ordinary path, with that p
 
 import functools
 import struct
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -13,16 +14,16 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as every_module
 
-from moe_layers.config import ACTIVATIONS, Noise
+from moe_layers.config import ACTIVATIONS, MoEConfig, Noise, Routing
 from moe_layers.experts.module import Experts
 from moe_layers.experts.shared import SharedExpert, _Gate
 from moe_layers.kernels.cpp_backend.build import load_library
 from moe_layers.kernels.cpp_backend.call import DTYPES
 from moe_layers.kernels.cpp_backend.experts import FUNCTIONS
-from moe_layers.kernels.cpp_backend.router import fields_of
-from moe_layers.kernels.ops.router import Rule
+from moe_layers.kernels.precision import no_autocast
 from moe_layers.options import BackendError
-from moe_layers.parallel.groups import size_of
+from moe_layers.parallel.groups import Groups, size_of
+from moe_layers.routing.choices import group_rank_by
 from moe_layers.routing.route import LossInputs, Route
 from moe_layers.routing.router import Router
 
@@ -30,7 +31,7 @@ MOST_TOKENS = 16
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _FIELDS = struct.Struct("29q4d8q")  # those of `Decoding`
 _NO_RESULTS = (0,) * 8
-_GATED, _UNGATED = (fields_of(Rule(1, score, False), 1) for score in ("sigmoid", "softmax"))
+_SCORES = {"softmax": 0, "softmax_after_top_k": 1, "sigmoid": 2}  # `Score` in router.h
 _floats = torch.empty(0, dtype=torch.float32, device="cpu").new_empty
 _longs = torch.empty(0, dtype=torch.int64, device="cpu").new_empty
 _C = torch._C
@@ -95,7 +96,7 @@ def _of_shared(shared: SharedExpert, dtype: torch.dtype) -> tuple[float, ...]:
     gate = None if shared.gate is None else _plain(shared.gate, _Gate).weight
     expert = _plain(shared.expert, Experts)
     return (
-        *(_UNGATED if gate is None else _GATED), 0,
+        1, 1, _SCORES["softmax" if gate is None else "sigmoid"], False, 1, 1, 1, 0,
         _address(gate, (1, expert.config.model_dim), dtype), 0, _CODES[dtype],
         *_of_experts(expert, dtype), 1, 1.0, 0.0, 0.0, 0.0, *_NO_RESULTS,
     )  # fmt: skip
@@ -136,13 +137,15 @@ class Decoder:
             not unusual
             and config.backend in ("auto", "cpp")
             and experts.backend(torch.float32, cpu) == "cpp"
-            and router.fused_backend(cpu, padded=False) == "cpp"
             and _kernel() is not None
+            and (config.backend == "cpp" or _passes_self_check())
         )
         is_random = config.dropout or config.noise != Noise()
         self._same_in_training = not (is_random or config.tallies_steps)
-        rule = router._rule()._replace(renormalize=config.renormalizes)
-        self._rule = fields_of(rule, config.num_experts)
+        self._rule = (
+            config.num_experts, config.top_k, _SCORES.get(routing.score, 0), config.renormalizes,
+            routing.groups, routing.top_groups, group_rank_by(routing, config.top_k),
+        )  # fmt: skip
         counted = 1 if losses.counting == "first" else config.top_k
         # Outside training, the global batch's loss is the balance loss.
         balance = losses.balance + losses.global_batch
@@ -197,6 +200,32 @@ class Decoder:
         )  # fmt: skip
         each = totals.unbind()
         return Decoded(y, route, each, {name: each[at] for name, at in self._losses.items()})
+
+
+@functools.cache
+def _passes_self_check() -> bool:
+    """As for every kernel, `auto` first compares it with the ordinary path on a fixed problem."""
+    source = torch.Generator().manual_seed(0)
+    place: dict[str, Any] = {"device": "cpu", "dtype": torch.float32}
+    for routing in Routing(), Routing(score="sigmoid", groups=3, top_groups=2):
+        config = MoEConfig(44, 20, 21, 4, bias=True, routing=routing, backend="cpp")
+        router, experts = Router(config, Groups(), **place), Experts(config, Groups(), **place)
+        x = experts.w_in.new_empty(5, config.model_dim)
+        for tensor in (x, *router.parameters(), *experts.parameters()):
+            tensor.normal_(std=0.5, generator=source)
+        with no_autocast(x.device):
+            parts = {"router": router.eval(), "experts": experts.eval()}
+            found, route = Decoder(router, experts)(parts, x, None), router(x)
+            expected = experts(x, route.experts, route.scores, dtype=x.dtype)
+        if found is None or not (found.hidden - expected).norm() <= 1e-2 * expected.norm():
+            warnings.warn(
+                "moe-layers: the decoding kernel fails its self-check, so the slower path runs; "
+                "please report this, with your compiler and versions",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            return False
+    return True
 
 
 def _run(*fields: float) -> None:

@@ -16,7 +16,7 @@ OPS = {
     "experts": ("triton", "cpp", "torch"),
     "attention": ("triton", "cpp", "torch"),
     "combine": ("triton", "cpp", "torch"),
-    "router": ("triton", "cpp", "torch"),
+    "router": ("triton", "torch"),
 }
 BUILT, BUILDABLE, UNAVAILABLE = "built", "can be built", "unavailable"
 
@@ -41,7 +41,7 @@ def _check(op: str, backend: str, device: torch.device) -> None:
         elif op == "combine":
             combine.choose_backend("auto", device, dtype, 256, 2)
         else:
-            router.choose_backend("auto", device, 8, False, False, *router.Rule(2, "softmax", True))
+            router.is_available("auto", device, 8, False, False, *router.Rule(2, "softmax", True))
     if reason := select.failures.get((backend, op)):
         raise BackendError(reason)
 

@@ -29,15 +29,21 @@ def score(logits: Tensor, kind: str) -> Scores:
     return Scores(logits if kind == "softmax_after_top_k" else probs, probs)
 
 
+def _picked(logits: Tensor, experts: Tensor) -> Tensor:
+    """`logits.gather(1, experts)`, which would keep all logits for backward."""
+    rows = torch.arange(logits.shape[0], device=logits.device)[:, None] * logits.shape[1]
+    return logits.flatten().index_select(0, (rows + experts).flatten()).view_as(experts)
+
+
 def renormalized(logits: Tensor, experts: Tensor, kind: str) -> Tensor:
     """[T, k]: the scores of `experts`, scaled to sum to 1."""
-    return _log_scores(logits.gather(1, experts), kind).softmax(-1)
+    return _log_scores(_picked(logits, experts), kind).softmax(-1)
 
 
 def renormalized_after_drop(logits: Tensor, experts: Tensor, kind: str) -> Tensor:
     """Like `renormalized`, where a choice may be E, which gets 0."""
     dropped = experts == logits.shape[1]
-    logs = _log_scores(logits.gather(1, experts.masked_fill(dropped, 0)), kind)
+    logs = _log_scores(_picked(logits, experts.masked_fill(dropped, 0)), kind)
     shares = logs.masked_fill(dropped, torch.finfo(logs.dtype).min).softmax(-1)
     return shares.masked_fill(dropped, 0)
 

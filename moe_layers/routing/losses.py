@@ -39,8 +39,7 @@ def router_losses(router: Router, route: Route, shape: Sequence[int]) -> dict[st
     if route.fused_load is None:
         losses = {"balance": _balance(load, mean_probs)}
     else:
-        backend = router.fused_backend(load.device, route.padding is not None)
-        losses = {"balance": balance_loss(load, prob_sums, counted.shape[1], backend)}
+        losses = {"balance": balance_loss(load, prob_sums, counted.shape[1])}
     if weights.sequence:
         losses["sequence"] = _within_sequences(counted, probs, shape, group)
     if weights.global_batch and router.balancing is not None:

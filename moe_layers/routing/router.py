@@ -78,22 +78,22 @@ class Router(nn.Module):
             routing.groups, routing.top_groups, choices.group_rank_by(routing, k),
         )  # fmt: skip
 
-    def fused_backend(self, device: torch.device, padded: bool) -> str:
-        """That of the fused router for fp32 logits, or `torch` if there is none."""
-        config, biased = self.config, self._balancing_bias is not None
-        kind = (config.num_experts, padded, biased, *self._rule())
-        return fused.choose_backend(config.backend, device, *kind)
-
     def _fuses(self, logits: Tensor, padding: Tensor | None, source: RandomSource | None) -> bool:
         if (source and self._samples) or exporting() or logits.dtype != torch.float32:
             return False
-        return self.fused_backend(logits.device, padding is not None) != "torch"
+        config, biased = self.config, self._balancing_bias is not None
+        return fused.is_available(
+            config.backend,
+            logits.device,
+            config.num_experts,
+            padding is not None,
+            biased,
+            *self._rule(),
+        )
 
     def _fused(self, logits: Tensor, padding: Tensor | None) -> Route:
-        bias, backend = self._balancing_bias, self.fused_backend(logits.device, padding is not None)
-        found = fused.route(
-            logits, padding, None if bias is None else bias.float(), self._rule(), backend
-        )
+        bias = self._balancing_bias
+        found = fused.route(logits, padding, None if bias is None else bias.float(), self._rule())
         counted = found.unsteered if self.is_steered else found.experts
         return Route(
             found.experts, found.scores, found.probs,

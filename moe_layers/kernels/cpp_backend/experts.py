@@ -12,19 +12,26 @@ from moe_layers.kernels.cpp_backend.build import has_bf16_library
 from moe_layers.kernels.cpp_backend.call import DTYPES, call, require
 from moe_layers.kernels.cpp_backend.matmuls import Matmul
 from moe_layers.kernels.cpp_backend.memory import fresh, recycled
-from moe_layers.kernels.cpp_backend.router import sort_choices
 from moe_layers.kernels.ops.accumulation import Buffer
 from moe_layers.kernels.ops.experts import Buffers, Gradients, Wanted, Work
+from moe_layers.kernels.plans.experts import Plan
 
 # The order of `Function` in activations.h.
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "squared_relu")
 
-plan = sort_choices
-
 
 def prepare(device: torch.device) -> None:
     require("experts", device)
-    require("router", device)
+
+
+def plan(experts: Tensor, num_experts: int, max_rows: int | None = None) -> Plan:
+    """As `sort_choices`, by a counting sort."""
+    count = experts.numel()
+    rows = count if max_rows is None else min(count, max_rows)
+    choices, offsets = (experts.new_empty(n, dtype=torch.int32) for n in (rows, num_experts + 1))
+    flat = experts.long().contiguous()
+    call("experts", "experts_sort", flat, count, num_experts, rows, choices, offsets)
+    return Plan(choices, offsets, offsets.new_empty(0, experts.shape[1]))
 
 
 def _operand_dtype(work: Work) -> torch.dtype:

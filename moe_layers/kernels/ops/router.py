@@ -1,10 +1,9 @@
 """Scores, groups, top-k, renormalising and counting as one custom op, and the balance loss as
-another. Each small step that they replace costs a launch on a GPU, and a pass on a CPU.
+another. They are for a GPU, where each small step costs a launch.
 
 T tokens choose k of E experts by their fp32 `logits` [T, E].
 """
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ from torch import Tensor
 from moe_layers.kernels import select
 from moe_layers.kernels.ops.derivatives import not_differentiable
 
-_BACKENDS = {"cuda": "triton", "cpu": "cpp"}
 _MOST_EXPERTS = 2048  # a token's logits lie in one program's registers
 
 
@@ -64,43 +62,33 @@ _CHOICES = ", ".join(["Tensor"] * len(Choices._fields))
 _RULE = "int top_k, str score, bool renormalize, int groups, int top_groups, int group_rank_by"
 
 
-def _define_route(backend: str) -> Callable[..., tuple[Tensor, ...]]:
-    name = f"moe_layers::route_{backend}"
+@torch.library.custom_op(
+    "moe_layers::route_triton",
+    mutates_args=(),
+    schema=f"(Tensor logits, Tensor? padding, Tensor? bias, {_RULE}) -> ({_CHOICES})",
+)
+def _route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, *rule: Any) -> Any:
+    return (*select.load("triton", "router").forward(logits, padding, bias, Rule(*rule)),)
 
-    @torch.library.custom_op(
-        name,
-        mutates_args=(),
-        schema=f"(Tensor logits, Tensor? padding, Tensor? bias, {_RULE}) -> ({_CHOICES})",
-    )
-    def forward(logits: Tensor, padding: Tensor | None, bias: Tensor | None, *rule: Any) -> Any:
-        return (*select.load(backend, "router").forward(logits, padding, bias, Rule(*rule)),)
 
-    @torch.library.custom_op(
-        f"{name}_backward",
-        mutates_args=(),
-        schema="(Tensor logits, Tensor kept, Tensor? grad_probs, Tensor grad_scores, "
-        f"Tensor? grad_log_partition, {_RULE}) -> Tensor",
-    )
-    def backward(logits: Tensor, kept: Tensor, *rest: Any) -> Any:
-        grads, rule = Upstream(*rest[:3]), Rule(*rest[3:])
-        return select.load(backend, "router").backward(logits, kept, grads, rule)
+@torch.library.custom_op(
+    "moe_layers::route_triton_backward",
+    mutates_args=(),
+    schema="(Tensor logits, Tensor kept, Tensor? grad_probs, Tensor grad_scores, "
+    f"Tensor? grad_log_partition, {_RULE}) -> Tensor",
+)
+def _route_backward(logits: Tensor, kept: Tensor, *rest: Any) -> Any:
+    grads, rule = Upstream(*rest[:3]), Rule(*rest[3:])
+    return select.load("triton", "router").backward(logits, kept, grads, rule)
 
-    @forward.register_fake
-    def _(logits: Tensor, padding: Tensor | None, bias: Tensor | None, *settings: Any) -> Any:
-        rule = Rule(*settings)
-        return (*Choices.empty(logits, rule.top_k, rule.is_steered(bias)),)
 
-    def differentiate(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        (logits, kept), upstream = ctx.saved_tensors, Upstream(*grads[:3])
-        if upstream.scores is None:
-            upstream = upstream._replace(scores=logits.new_zeros(kept.shape))
-        with torch.no_grad():
-            found = backward(logits, kept, *upstream, *ctx.rule)
-        return *not_differentiable([found], [logits, *upstream]), *[None] * (2 + len(ctx.rule))
+@_route.register_fake
+def _(logits: Tensor, padding: Tensor | None, bias: Tensor | None, *settings: Any) -> Any:
+    rule = Rule(*settings)
+    return (*Choices.empty(logits, rule.top_k, rule.is_steered(bias)),)
 
-    backward.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
-    forward.register_autograd(differentiate, setup_context=_save)
-    return forward
+
+_route_backward.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -109,15 +97,27 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.set_materialize_grads(False)
 
 
-def _define_balance(backend: str) -> Callable[..., tuple[Tensor, Tensor]]:
-    @torch.library.custom_op(f"moe_layers::balance_{backend}", mutates_args=())
-    def balance(load: Tensor, prob_sums: Tensor, per_token: int) -> tuple[Tensor, Tensor]:
-        found: Any = select.load(backend, "router").balance(load, prob_sums, per_token)
-        return found
+def _differentiate(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    (logits, kept), upstream = ctx.saved_tensors, Upstream(*grads[:3])
+    if upstream.scores is None:
+        upstream = upstream._replace(scores=logits.new_zeros(kept.shape))
+    with torch.no_grad():
+        found = _route_backward(logits, kept, *upstream, *ctx.rule)
+    return *not_differentiable([found], [logits, *upstream]), *[None] * (2 + len(ctx.rule))
 
-    balance.register_fake(lambda load, sums, _: (sums.new_empty(()), torch.empty_like(sums)))
-    balance.register_autograd(_differentiate_balance, setup_context=_save_slopes)
-    return balance
+
+_route.register_autograd(_differentiate, setup_context=_save)
+
+
+def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: Rule) -> Choices:
+    """`padding` is [T] bool. `bias` is the balancing bias, [E] fp32."""
+    return Choices(*_route(logits, padding, bias, *rule))
+
+
+@torch.library.custom_op("moe_layers::balance_triton", mutates_args=())
+def _balance(load: Tensor, prob_sums: Tensor, per_token: int) -> tuple[Tensor, Tensor]:
+    found: Any = select.load("triton", "router").balance(load, prob_sums, per_token)
+    return found
 
 
 def _save_slopes(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -130,38 +130,30 @@ def _differentiate_balance(ctx: Any, grad: Tensor | None, _: Any) -> Any:
     return None, None if grad is None else grad * ctx.saved_tensors[0], None
 
 
-_ROUTE = {backend: _define_route(backend) for backend in _BACKENDS.values()}
-_BALANCE = {backend: _define_balance(backend) for backend in _BACKENDS.values()}
+_balance.register_fake(lambda load, sums, _: (sums.new_empty(()), torch.empty_like(sums)))
+_balance.register_autograd(_differentiate_balance, setup_context=_save_slopes)
 
 
-def route(
-    logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: Rule, backend: str = "triton"
-) -> Choices:
-    """`padding` is [T] bool. `bias` is the balancing bias, [E] fp32."""
-    return Choices(*_ROUTE[backend](logits, padding, bias, *rule))
-
-
-def balance_loss(
-    load: Tensor, prob_sums: Tensor, per_token: int, backend: str = "triton"
-) -> Tensor:
+def balance_loss(load: Tensor, prob_sums: Tensor, per_token: int) -> Tensor:
     """From each expert's count of choices, `per_token` a token, and its summed probability."""
-    return _BALANCE[backend](load, prob_sums, per_token)[0]
+    loss: Tensor = _balance(load, prob_sums, per_token)[0]
+    return loss
 
 
 @select.outside_compiled_graphs
-def choose_backend(
-    requested: str, device: torch.device, experts: int, padded: bool, biased: bool, *rule: Any
-) -> str:
-    """`torch` stands for the router's separate steps. `auto` checks each kind of call once."""
-    backend = _BACKENDS.get(device.type, "torch") if requested == "auto" else requested
-    if backend == "torch" or experts > _MOST_EXPERTS or (backend == "cpp" and device.type != "cpu"):
-        return "torch"
+def is_available(
+    backend: str, device: torch.device, experts: int, padded: bool, biased: bool, *rule: Any
+) -> bool:
+    """Whether the Triton router is to run. `auto` checks it once for each such kind of call."""
+    on_triton = backend == "triton" or (backend == "auto" and device.type == "cuda")
+    if not on_triton or experts > _MOST_EXPERTS:
+        return False
 
     def trial(module: ModuleType) -> list[Tensor]:
         return self_check_results(module, device, experts, padded, biased, Rule(*rule))
 
     variant = (experts, padded, biased, rule)
-    return select.choose(requested, "router", device, torch.float32, variant, trial)
+    return select.choose(backend, "router", device, torch.float32, variant, trial) == "triton"
 
 
 def self_check_results(

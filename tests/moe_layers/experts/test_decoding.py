@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from moe_layers import Losses, MoE, MoEConfig, Routing, Shared
 from moe_layers.config import ACTIVATIONS
+from moe_layers.experts import decoding
 from support.oracle import assert_close, make_layer, per_token, relative_error
 from support.routings import DETERMINISTIC
 
@@ -50,8 +51,8 @@ def test_every_result_equals_the_ordinary_path_in_fp64(config, shape):
         layer.router.balancing.bias.normal_(std=0.1)
     padding = torch.rand(shape) < 0.3 * (len(shape) > 1)
     x[padding], real = torch.nan, ~padding.flatten()
-    assert not operations(layer, x, padding) & {"mm", "matmul", "topk", "sort", "sum"}
     found, expected = layer(x, padding), copy.deepcopy(layer).double()(x.double(), padding)
+    assert not operations(layer, x, padding) & {"mm", "matmul", "topk", "sort", "sum"}
     assert_close(figures(found, real), figures(expected, real))
     assert torch.equal(found.stats.tokens_per_expert, expected.stats.tokens_per_expert)
 
@@ -166,3 +167,11 @@ def test_what_training_needs_still_happens_without_gradients():
 def test_bad_input_gets_the_layers_errors(arguments, message):
     with pytest.raises(ValueError, match=message):
         MoE(PLAIN).eval()(*arguments)
+
+
+@torch.no_grad()
+def test_a_kernel_that_fails_its_self_check_is_not_used(monkeypatch):
+    monkeypatch.setattr(decoding, "FUNCTIONS", decoding.FUNCTIONS[::-1])
+    monkeypatch.setattr(decoding, "_passes_self_check", decoding._passes_self_check.__wrapped__)
+    with pytest.warns(RuntimeWarning, match="decoding kernel fails its self-check"):
+        assert "mm" in operations(MoE(PLAIN), torch.randn(2, 20))

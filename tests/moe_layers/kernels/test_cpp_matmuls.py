@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from moe_layers import MoEConfig, functional
+from moe_layers import MoEConfig, Routing, functional
 from moe_layers.kernels.cpp_backend import matmuls
 from moe_layers.kernels.cpp_backend.matmuls import BACKWARD, FORWARD, NONE, Matmul
 from moe_layers.kernels.ops.accumulation import Accumulator
@@ -33,7 +33,8 @@ def leave(monkeypatch):
 @pytest.mark.parametrize("chosen", [*Matmul, ALL], ids=lambda chosen: chosen.name)
 @pytest.mark.parametrize("activation", ["swiglu", "gelu"])
 def test_each_choice_equals_the_oracle(leave, chosen, activation):
-    layer = make_layer(MoEConfig(137, 141, 9, activation=activation, bias=True, backend="cpp"))
+    options = {"activation": activation, "bias": True, "routing": Routing(bias=True)}
+    layer = make_layer(MoEConfig(137, 141, 9, backend="cpp", **options))
     layer.router.bias.data[3] = -99
     x, grad = torch.randn(2, 50, 137)
     leave(chosen)

@@ -1,4 +1,4 @@
-"""The fused routers, and the router's matmuls on tensor cores."""
+"""The Triton router, and the router's matmuls on tensor cores."""
 
 import dataclasses
 
@@ -44,7 +44,7 @@ def results(config, backend, device, dtype, x, padding):
         router.balancing.bias.copy_(0.1 * torch.randn(config.num_experts))
     x = x.to(device, dtype).requires_grad_()
     route = router(x, padding.to(device))
-    assert (route.fused_load is not None) == (backend != "torch")
+    assert (route.fused_load is not None) == (backend == "triton")
     losses = router_losses(router, route, (2, len(x) // 2))
     scores = route.scores.masked_fill(route.experts == config.num_experts, 0)
     total = (scores * torch.randn(scores.shape).to(scores)).sum()
@@ -53,15 +53,6 @@ def results(config, backend, device, dtype, x, padding):
     exact = [one.cpu() for one in (route.experts, route.demand, route.evidence.choices)]
     gradients = dict(zip(inputs, grads, strict=True))
     return exact, {"scores": scores, "probs": route.probs} | losses | gradients
-
-
-@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
-def test_the_cpp_router_equals_the_steps_in_fp64(config):
-    x, padding = torch.randn(740, 12), torch.rand(740) < 0.2
-    found = results(config, "cpp", "cpu", torch.float32, x, padding)
-    expected = results(config, "torch", "cpu", torch.float64, x, padding)
-    torch.testing.assert_close(found[0], expected[0])
-    assert_close(found[1], expected[1])
 
 
 @on_triton

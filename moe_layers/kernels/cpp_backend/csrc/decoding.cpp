@@ -3,6 +3,7 @@
 // lie and in their own dtype, and those of idle experts not at all. All else is fp32.
 #include "panels.h"
 #include "router.h"
+#include "sorting.h"
 
 namespace {
 
@@ -64,7 +65,7 @@ void route(const Decoding& p, const float* x) {
 std::pair<float, i64> balance_of(const Decoding& p, i64 first, i64 tokens) {
   const i64 count = p.rule.experts;
   std::vector<i64> load(count);
-  std::vector<float> sums(2 * count);
+  std::vector<float> sums(count);
   i64 real = 0;
   for (i64 t = first; t < first + tokens; ++t) {
     if (!p.is_real(t)) continue;
@@ -72,7 +73,9 @@ std::pair<float, i64> balance_of(const Decoding& p, i64 first, i64 tokens) {
     for (i64 j = 0; j < p.counted; ++j) ++load[p.unsteered[t * p.rule.k + j]];
     for (i64 e = 0; e < count; ++e) sums[e] += p.probs[t * count + e];
   }
-  return {balance_loss(load.data(), sums.data(), count, p.counted, sums.data() + count), real};
+  double total = 0;
+  for (i64 e = 0; e < count; ++e) total += static_cast<double>(load[e]) * sums[e];
+  return {real ? count * total / (p.counted * real * real) : 0, real};
 }
 
 void losses(const Decoding& p) {

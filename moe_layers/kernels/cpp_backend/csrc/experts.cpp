@@ -6,6 +6,7 @@
 // atomics, nothing of size R x D, and the bits do not depend on the number of threads.
 #include "activations.h"
 #include "panels.h"
+#include "sorting.h"
 
 namespace {
 
@@ -61,6 +62,12 @@ struct Backward : Problem {
   float* grad_scores;
   void* grad_b_in;
   WeightGradient grad_w_in, grad_w_out;
+};
+
+struct Sort {
+  const i64* experts;
+  i64 count, num_experts, rows;
+  int32_t *choices, *offsets;
 };
 
 // Enough rows to repay the packing of a panel, and few enough to share out a crowded expert.
@@ -348,6 +355,10 @@ void backward(const Backward& p) {
 }
 
 }  // namespace
+
+EXPORT int experts_sort(const Sort* p) {
+  return status_of([&] { sort_choices(p->experts, p->count, p->num_experts, p->rows, p->choices, p->offsets); });
+}
 
 EXPORT int experts_forward(const Forward* problem) {
   return status_of([&] { forward(*problem); });

@@ -1,4 +1,4 @@
-// A token's scores and choices, by the rules in kernels/ops/router.py. E experts, k choices.
+// A token's scores and choices, by the rules of routing/router.py. E experts, k choices.
 #pragma once
 
 #include <cmath>
@@ -9,7 +9,7 @@
 
 enum Score : i64 { kSoftmax, kSoftmaxAfterTopK, kSigmoid };
 
-// The fields are in the order in which router.py passes them.
+// The fields are in the order in which decoding.py passes them.
 struct Rule {
   i64 experts, k;
   Score score;
@@ -45,8 +45,8 @@ inline float shares(const float* logits, i64 count, bool of_sigmoid, float* out)
   return shift + std::log(sum);
 }
 
-inline void sigmoids(const float* logits, i64 count, float sign, float* out) {
-  for (i64 at = 0; at < count; at += kLanes) Array(out).store(at, sigmoid(sign * Array(logits).load(at, count - at)), count - at);
+inline void sigmoids(const float* logits, i64 count, float* out) {
+  for (i64 at = 0; at < count; at += kLanes) Array(out).store(at, sigmoid(Array(logits).load(at, count - at)), count - at);
 }
 
 // The indices of the k highest values, best first. Of equals the earlier wins, and a NaN ranks
@@ -100,7 +100,7 @@ inline float choose(const Rule& rule, const float* logits, float* probs, i64* ch
   const float* values = rule.score == kSigmoid ? own : rule.score == kSoftmax ? probs : logits;
   if (rule.score == kSigmoid) {
     shares(logits, rule.experts, true, probs);
-    sigmoids(logits, rule.experts, 1, own);
+    sigmoids(logits, rule.experts, own);
   }
   top_k(logits, rule.experts, rule.k, rule.is_steered() ? unsteered : chosen);
   if (rule.is_steered()) {
@@ -111,26 +111,4 @@ inline float choose(const Rule& rule, const float* logits, float* probs, i64* ch
   for (i64 j = 0; j < rule.k; ++j) scores[j] = (rule.shares_out() ? logits : values)[chosen[j]];
   if (rule.shares_out()) shares(scores, rule.k, rule.score == kSigmoid, scores);
   return log_partition;
-}
-
-// The balance loss of `choices` choices, `per_token` a token. slopes[e] is its derivative by sums[e].
-inline float balance_loss(const i64* load, const float* prob_sums, i64 experts, i64 per_token, float* slopes) {
-  i64 choices = 0;
-  for (i64 e = 0; e < experts; ++e) choices += load[e];
-  const double each = 1. * experts / std::max<i64>(choices, 1) / std::max<i64>(choices / per_token, 1);
-  double loss = 0;
-  for (i64 e = 0; e < experts; ++e) loss += static_cast<double>(slopes[e] = each * load[e]) * prob_sums[e];
-  return loss;
-}
-
-// A counting sort of `count` choices by expert, into offsets [E + 1] and `rows` choices. Those
-// outside [0, E) come last.
-inline void sort_choices(const i64* experts, i64 count, i64 num_experts, i64 rows, int32_t* choices, int32_t* offsets) {
-  const auto label = [&](i64 at) { return std::min<uint64_t>(experts[at], num_experts); };
-  std::vector<int32_t> next(num_experts + 2);
-  for (i64 at = 0; at < count; ++at) ++next[label(at) + 1];
-  for (i64 e = 0; e <= num_experts; ++e) next[e + 1] += offsets[e] = next[e];
-  for (i64 at = 0; at < count; ++at) {
-    if (const i64 row = next[label(at)]++; row < rows) choices[row] = at;
-  }
 }
