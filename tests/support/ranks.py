@@ -64,8 +64,9 @@ class _OtherModule:
 class Ranks:
     """`ranks.function(...)` runs `module.function(...)` on every rank, and lists the results."""
 
-    def __init__(self, size, module, timeout=180):
+    def __init__(self, size, module, timeout=180, path=()):
         self.size, self._module, self._timeout = size, module, timeout
+        self._path = [*path, *PATHS]
         self._workers = []
 
     def __enter__(self):
@@ -83,7 +84,7 @@ class Ranks:
 
     def _start(self):
         environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join([*map(str, PATHS), os.environ["PYTHONPATH"]]),
+            "PYTHONPATH": os.pathsep.join([*map(str, self._path), os.environ["PYTHONPATH"]]),
             "GLOO_SOCKET_IFNAME": LOOPBACK,
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": "1",

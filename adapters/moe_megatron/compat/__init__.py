@@ -20,6 +20,7 @@ def install(for_script: bool = False) -> None:
 
     from moe_megatron.compat import cuda_stand_ins, workarounds, writers
 
+    workarounds.typing_override()
     on_cpu = not torch.cuda.is_available()
     if on_cpu:
         cuda_stand_ins.cuda_device()

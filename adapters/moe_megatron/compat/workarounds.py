@@ -6,9 +6,11 @@ import importlib
 import importlib.util
 import subprocess
 import sysconfig
+import typing
 from typing import Any
 
 import torch
+import typing_extensions
 
 from moe_layers.compat.imports import overlay
 from moe_layers.compat.registry import patches_of
@@ -19,6 +21,12 @@ PATCHES = patches_of("megatron")
 
 def _module(name: str) -> Any:
     return importlib.import_module(f"megatron.{name}")
+
+
+@PATCHES.permanent()
+def typing_override() -> None:
+    """`typing.override` is all that 0.21 needs of Python 3.12."""
+    vars(typing).setdefault("override", typing_extensions.override)
 
 
 @PATCHES.permanent()

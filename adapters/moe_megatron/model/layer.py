@@ -5,37 +5,17 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer.module import MegatronModule
-from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
-from moe_layers import Groups, Init, MoE, MoEOutput
+from moe_layers import Groups, Init, MoE
 from moe_layers.options import ConfigError
-from moe_layers.parallel.shared_tokens import summed
-from moe_layers.stats import MoEStats
 from moe_megatron.checkpoint.sharded_state import sharded_state
 from moe_megatron.compat import hooks
 from moe_megatron.config.translate import layer_config
+from moe_megatron.training.losses import AttachesLosses
 from moe_megatron.training.main_grad import fuse_gradient_accumulation
 from moe_megatron.training.step_end import StepEnd
-
-try:
-    from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
-
-    def _log(*arguments: Any, **options: Any) -> None:
-        get_moe_metrics_tracker().record(*arguments, **options)
-
-except ImportError:  # megatron-core 0.16
-    _log = moe_utils.save_to_aux_losses_tracker
-
-
-_LOGGED_AS = {
-    "balance": "load_balancing_loss",
-    "sequence": "seq_load_balancing_loss",
-    "global_batch": "global_load_balancing_loss",
-    "load_importance": "load_importance_loss",
-    "z": "z_loss",
-}
 
 
 def _groups(groups: Any) -> Groups:
@@ -78,28 +58,31 @@ def _build(config: Any, groups: Any, num_experts: int | None) -> MoE:
     return moe
 
 
-class FusedMoELayer(MoELayer):
+class FusedMoELayer(AttachesLosses, MoELayer):
     """Our `MoE` as a `MoELayer`. Megatron recognises it by that base class, which is not used.
 
     Args:
         config: Megatron's `TransformerConfig`.
         pg_collection: Its process groups.
         num_experts: This layer's, if not `config.num_moe_experts`.
+        is_mtp_layer: Whether it lies in a block for multi-token prediction.
     """
 
     def __init__(
-        self, config: Any, pg_collection: Any, num_experts: int | None = None, **_: Any
+        self,
+        config: Any,
+        pg_collection: Any,
+        num_experts: int | None = None,
+        is_mtp_layer: bool = False,
+        **_: Any,
     ) -> None:
         MegatronModule.__init__(self, config)
         hooks.step_end(StepEnd)
-        self.pg_collection = pg_collection
-        self.layer_number = 1
+        self.pg_collection, self.is_mtp_layer = pg_collection, is_mtp_layer
         self.moe = _build(config, pg_collection, num_experts)
         self.moe_layer_recompute = (
             config.recompute_granularity == "selective" and "moe" in config.recompute_modules
         )
-        self._totals: Tensor | float = 0.0
-        self.last_stats: MoEStats | None = None
 
     @property
     def router(self) -> torch.nn.Module:
@@ -110,10 +93,6 @@ class FusedMoELayer(MoELayer):
     def experts(self) -> torch.nn.Module:
         """Our experts, under the name that Megatron looks for."""
         return self.moe.experts
-
-    def set_layer_number(self, layer_number: int) -> None:
-        """Megatron calls it with the layer's number in the whole model, from 1."""
-        self.layer_number = layer_number
 
     def forward(
         self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_: Any
@@ -140,7 +119,7 @@ class FusedMoELayer(MoELayer):
             hidden = out.hidden.transpose(0, 1).contiguous()
             # Under recompute only the second pass has gradients, so everything counts once.
             return (
-                self._attach_losses(hidden, out)
+                self.attach_losses(hidden, out)
                 if self.training and torch.is_grad_enabled()
                 else hidden
             )
@@ -149,36 +128,6 @@ class FusedMoELayer(MoELayer):
         if self.moe_layer_recompute and self.training and hidden_states.requires_grad:
             return tensor_parallel.checkpoint(run, False, hidden_states), None
         return run(hidden_states), None
-
-    def _attach_losses(self, hidden: Tensor, out: MoEOutput) -> Tensor:
-        stats = out.stats
-        for name, loss in stats.losses.items():
-            if getattr(self.moe.config.losses, name):
-                _log(
-                    _LOGGED_AS[name],
-                    loss,
-                    self.layer_number,
-                    self.config.num_layers,
-                    reduce_group=self.pg_collection.tp_cp,
-                )
-        choices = stats.tokens * self.moe.config.top_k
-        sums = [stats.losses["balance"], (stats.dropped.double() * choices).round(), choices]
-        totals = torch.cat([torch.stack([x.double() for x in sums]), stats.tokens_per_expert])
-        self._totals, self.last_stats = self._totals + totals, stats
-        loss = out.aux_loss
-        if self.config.calculate_per_token_loss:  # Megatron divides by the step's tokens at the end
-            loss = loss * summed(stats.tokens, self.pg_collection.tp_cp)
-        attached: Tensor = moe_utils.MoEAuxLossAutoScaler.apply(hidden, loss)
-        return attached
-
-    def take_totals(self) -> Tensor | float:
-        """This rank's sums since the last call, or 0 if the layer has not trained since.
-
-        Returns:
-            [3 + experts]: the balance loss, dropped choices, all choices, each expert's tokens.
-        """
-        totals, self._totals = self._totals, 0.0
-        return totals
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None

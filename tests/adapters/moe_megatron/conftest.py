@@ -1,7 +1,7 @@
 import pytest
 
 from support.megatron_flags import tiny_flags
-from support.ranks import Ranks
+from support.megatron_versions import INSTALLED, NEWEST, VERSIONS, Megatron
 
 
 @pytest.fixture(scope="session")
@@ -10,13 +10,42 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def one_rank():
-    """Some patches change a whole process, so Megatron runs in one of its own."""
-    with Ranks(1, "support.megatron_cases") as ranks:
-        yield ranks
+def megatrons():
+    """Some patches change a whole process, so Megatron runs in workers. They start on first use."""
+    versions = {number: Megatron(number) for number in VERSIONS}
+    yield versions
+    for one in versions.values():
+        one.close()
 
 
 @pytest.fixture(scope="module")
-def two_ranks():
-    with Ranks(2, "support.megatron_cases") as ranks:
-        yield ranks
+def by_version(megatrons):
+    yield megatrons
+    for one in megatrons.values():
+        one.keep_one_rank()
+
+
+@pytest.fixture(params=VERSIONS)
+def megatron(request, by_version):
+    """Each supported version in turn."""
+    return by_version[request.param]
+
+
+@pytest.fixture(scope="module")
+def newest(by_version):
+    return by_version[NEWEST]
+
+
+@pytest.fixture(scope="module")
+def installed(by_version):
+    return by_version[INSTALLED]
+
+
+@pytest.fixture(scope="session")
+def one_rank(megatrons):
+    return megatrons[INSTALLED].ranks(1)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(installed):
+    return installed.ranks(2)
