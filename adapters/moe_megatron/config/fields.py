@@ -22,6 +22,10 @@ _HONOURED = """
     moe_router_num_groups moe_router_score_function moe_router_topk_limited_devices
     moe_router_topk_scaling_factor moe_shared_expert_gate moe_shared_expert_intermediate_size
     moe_token_drop_policy gradient_accumulation_fusion
+    activation_func_clamp_value glu_linear_offset moe_enable_routing_replay
+    moe_router_force_load_balancing moe_latent_size experimental_attention_variant
+    heterogeneous_block_specs is_hybrid_model mtp_num_layers delay_wgrad_compute
+    overlap_moe_expert_parallel_comm init_model_with_meta_device context_parallel_size
     """
 # They choose among Megatron's own kernels, dispatchers and buffers, which ours replace.
 _REPLACED = """
@@ -61,27 +65,24 @@ _REASONS = {
         activation_func_fp8_input_store fp4 fp8 inference_moe_nvfp4_recipe moe_combine_bwd_dtype
         moe_dispatch_fwd_dtype moe_training_matches_inference quant_recipe use_kitchen""",
     "the fused activation has no clamp, offset or interleaving": """
-        activation_func_clamp_value activation_func_tanh_clamp_scale
-        activation_func_tanh_clamp_scale_linear glu_linear_offset moe_mlp_glu_interleave_size
+        activation_func_tanh_clamp_scale
+        activation_func_tanh_clamp_scale_linear moe_mlp_glu_interleave_size
         moe_shared_expert_glu_interleave_size""",
     "the router has no such option": """
-        moe_enable_routing_replay moe_num_hash_layers moe_router_force_biased
-        moe_router_force_load_balancing moe_router_skip_muon moe_virtual_expert_load_balance""",
+        moe_num_hash_layers moe_router_force_biased
+        moe_router_skip_muon moe_virtual_expert_load_balance""",
     "tokens are dropped only by an expert's capacity": """
         moe_expert_rank_capacity_factor moe_pad_experts_for_cuda_graph_inference
         moe_token_dropping""",
-    "the layer has routed and shared experts alone": "moe_latent_size moe_shortcut_connection",
+    "the layer has routed and shared experts alone": "moe_shortcut_connection",
     "Megatron would build those layers without the spec": """
-        experimental_attention_variant heterogeneous_block_specs is_hybrid_model mtp_num_layers
         enable_mhc_connections wide_residual""",
     "it needs the inner stages of Megatron's own layer": """
-        batch_invariant_mode cpu_offloading cuda_graph_impl delay_wgrad_compute enable_cuda_graph
+        batch_invariant_mode cpu_offloading cuda_graph_impl enable_cuda_graph
         external_cuda_graph moe_ep_invariant_combine moe_megakernel_backend moe_paged_stash
-        overlap_dispatch_backward_with_experts_wgrad overlap_moe_expert_parallel_comm""",
+        overlap_dispatch_backward_with_experts_wgrad""",
     "the experts' weights are built whole": """
-        expert_gtp_weight_remat_size gtp_weight_remat_size init_model_with_meta_device""",
-    "Megatron runs it only on Transformer Engine, where we have not shown our layer exact": """
-        context_parallel_size""",
+        expert_gtp_weight_remat_size gtp_weight_remat_size""",
 }
 # Refused unless they have their default.
 REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
