@@ -100,6 +100,32 @@ def fsdp_refusal(flag: str) -> str:
     )
 
 
+def _refuse_values(config: Any) -> None:
+    """Of fields that are otherwise honoured."""
+    if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
+        raise ConfigError(
+            f"tensor_model_parallel_size={config.tensor_model_parallel_size} would send "
+            "every token to its experts several times: add --sequence-parallel"
+        )
+    if config.moe_router_dtype == "fp64":
+        raise ConfigError("moe_router_dtype='fp64' is not supported: the router runs in fp32")
+    if config.transformer_impl not in ("local", "transformer_engine"):
+        raise ConfigError(
+            f"transformer_impl={config.transformer_impl!r} is not supported: "
+            "use local or transformer_engine"
+        )
+    recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
+    if "shared_experts" in recomputed and "moe" not in recomputed:
+        raise ConfigError("recompute_modules=['shared_experts'] is not supported alone: use moe")
+    offloaded = (
+        set(config.offload_modules or ()) if config.fine_grained_activation_offloading else set()
+    )
+    if inner := sorted(
+        name for name in offloaded if "expert" in name or "moe" in name or "group_mlp" in name
+    ):
+        raise ConfigError(f"offload_modules={inner} is not supported: leave those out")
+
+
 def refuse_what_cannot_be_honoured(config: Any) -> None:
     """Raise a `ConfigError` that names each refused field of `config` that is not at its default.
 
@@ -119,3 +145,4 @@ def refuse_what_cannot_be_honoured(config: Any) -> None:
             problems.append(f"{name}={value!r} ({reason}): leave it at {default!r}")
     if problems:
         raise ConfigError("moe_megatron cannot honour " + "; ".join(problems))
+    _refuse_values(config)

@@ -34,32 +34,6 @@ def _activation(config: Any) -> str:
     return _ACTIVATIONS[function, gated]
 
 
-def _refuse_values(config: Any) -> None:
-    """Of fields that are otherwise honoured."""
-    if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
-        raise ConfigError(
-            f"tensor_model_parallel_size={config.tensor_model_parallel_size} would send "
-            "every token to its experts several times: add --sequence-parallel"
-        )
-    if config.moe_router_dtype == "fp64":
-        raise ConfigError("moe_router_dtype='fp64' is not supported: the router runs in fp32")
-    if config.transformer_impl not in ("local", "transformer_engine"):
-        raise ConfigError(
-            f"transformer_impl={config.transformer_impl!r} is not supported: "
-            "use local or transformer_engine"
-        )
-    recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
-    if "shared_experts" in recomputed and "moe" not in recomputed:
-        raise ConfigError("recompute_modules=['shared_experts'] is not supported alone: use moe")
-    offloaded = (
-        set(config.offload_modules or ()) if config.fine_grained_activation_offloading else set()
-    )
-    if inner := sorted(
-        name for name in offloaded if "expert" in name or "moe" in name or "group_mlp" in name
-    ):
-        raise ConfigError(f"offload_modules={inner} is not supported: leave those out")
-
-
 def moe_pattern(config: Any) -> list[bool]:
     """For each layer of the whole model in `config`, whether it is an MoE layer."""
     every = config.moe_layer_freq
@@ -91,7 +65,6 @@ def layer_config(config: Any, num_experts: int | None = None) -> MoEConfig:
         ConfigError: For a field that cannot be honoured, or that contradicts a flag of ours.
     """
     refuse_what_cannot_be_honoured(config)
-    _refuse_values(config)
     own = PluginOptions.of(config).moe
     values = {
         "model_dim": config.hidden_size,
