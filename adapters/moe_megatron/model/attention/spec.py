@@ -1,0 +1,51 @@
+"""Which module goes into a layer's `core_attention` slot."""
+
+import copy
+from typing import Any
+
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.spec_utils import ModuleSpec
+
+from moe_layers.options import ConfigError
+from moe_megatron.model.attention.dense import DenseCoreAttention, needs_all_scores
+from moe_megatron.model.attention.sparse import (
+    SparseCoreAttention,
+    SparseSelfAttention,
+    refuse_for_attention,
+)
+
+
+def _keeps_local_attention(config: Any) -> bool:
+    """Whether Megatron's own module is asked for or needed, and can run."""
+    if config.multi_latent_attention or config.context_parallel_size > 1:
+        return False
+    return config.attention_backend.name in ("unfused", "local") or bool(needs_all_scores(config))
+
+
+def attention_spec(stock: ModuleSpec, config: Any, sparse: bool) -> ModuleSpec:
+    """A layer's `self_attention` spec with our slots swapped in. `stock` is not changed.
+
+    Args:
+        stock: What Megatron would build. Without `sparse`, only its local `DotProductAttention`
+            is replaced: Transformer Engine's, and mixers such as Gated DeltaNet, stay.
+        config: Megatron's config.
+        sparse: Whether this layer has sparse attention.
+    """
+    core = getattr(getattr(stock, "submodules", None), "core_attention", None)
+    if core is None:
+        return stock
+    spec = copy.copy(stock)
+    spec.submodules = copy.copy(stock.submodules)
+    if sparse:
+        refuse_for_attention(config)
+        if stock.module not in (SelfAttention, SparseSelfAttention):
+            raise ConfigError(
+                f"--sparse-attention replaces Megatron's SelfAttention, but this layer has "
+                f"{getattr(stock.module, '__name__', stock.module)}: leave the layer out of "
+                "--sparse-attention-layers"
+            )
+        spec.module, spec.submodules.core_attention = SparseSelfAttention, SparseCoreAttention
+    elif core is DotProductAttention and not _keeps_local_attention(config):
+        spec.submodules.core_attention = DenseCoreAttention
+    return spec
