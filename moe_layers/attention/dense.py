@@ -28,6 +28,15 @@ def _visible(positions: Tensor, keys: int, window: int | None) -> Tensor:
     return behind >= 0 if window is None else (behind >= 0) & (behind < window)
 
 
+def _aligned_at_the_end(queries: int, keys: int) -> Tensor:
+    """A causal mask that the GPU's kernels never build."""
+    from torch.nn.attention.bias import causal_lower_right  # it imports the compiler
+
+    mask = causal_lower_right(0, 0)  # its constructor allocates 8 unused bytes for each score
+    mask.seq_len_q, mask.seq_len_kv = queries, keys
+    return mask
+
+
 def _takes_grouped_heads(q: Tensor, k: Tensor, v: Tensor, masked: bool, dropout: float) -> bool:
     """On a GPU only flash attention does. Without it, torch would keep all the scores."""
     if not q.is_cuda:
@@ -62,9 +71,7 @@ def _attend(
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         grouped = False
     if causal and queries < keys:  # `is_causal` would align them at the first token
-        from torch.nn.attention.bias import causal_lower_right  # it imports the compiler
-
-        mask, causal = causal_lower_right(queries, keys), False
+        mask, causal = _aligned_at_the_end(queries, keys), False
     return F.scaled_dot_product_attention(
         q, k, v, mask, dropout, is_causal=causal, scale=scale, enable_gqa=grouped
     )
@@ -129,7 +136,7 @@ def dense_attention(
         documents: For each sequence, or one for all, where its documents begin. A query sees
             only its own. Needs `causal`, and no `mask`.
         window: A query sees this many keys, its own included. Needs `causal`.
-        mask: Broadcasts to [batch, heads, queries, keys], True where visible.
+        mask: [batch or 1, heads or 1, queries or 1, keys], True where visible.
         sink_logits: [heads]. One more score in each softmax, whose value is zero.
         dropout: The share of the probabilities that is dropped.
 
@@ -145,6 +152,8 @@ def dense_attention(
     if sink_logits is not None:
         sink = (torch.arange(width, device=k.device) == dim).to(k.dtype)
     attend = functools.partial(_attend, sink=sink, scale=scale, dropout=dropout)
+    if mask is None and causal and torch.compiler.is_exporting():  # one call, for any length
+        mask = torch.ones((), dtype=torch.bool, device=q.device)
     if mask is not None or not causal:
         if causal and mask is not None:
             positions = torch.cat([torch.arange(*span, device=q.device) for span in spans])

@@ -5,7 +5,6 @@ import copy
 import warnings
 from typing import Any
 
-import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch import Tensor
@@ -26,7 +25,8 @@ def needs_all_scores(config: Any) -> str | None:
     return "window_size" if config.window_size and config.window_size[1] != 0 else None
 
 
-def _refuse_what_cannot_be_honoured(config: Any) -> None:
+def refuse_for_dense_attention(config: Any) -> None:
+    """Raise a `ConfigError` for a field of `config` that `DenseCoreAttention` cannot honour."""
     names = [name for name in _NEED_TRANSFORMER_ENGINE if getattr(config, name, False)]
     if name := needs_all_scores(config):
         names.append(name)
@@ -56,7 +56,7 @@ class DenseCoreAttention(DotProductAttention):
         v_channels: int | None = None,  # the tensors tell
         **options: Any,
     ) -> None:
-        _refuse_what_cannot_be_honoured(config)
+        refuse_for_dense_attention(config)
         whole = copy.copy(config)
         whole.context_parallel_size = 1  # Megatron's constructor refuses any other
         whole.kv_channels = k_channels or config.kv_channels
@@ -113,7 +113,7 @@ class DenseCoreAttention(DotProductAttention):
             return {"causal": self._causal}
         if hidden.shape[-2] < queries:  # it hides keys, and says nothing of order
             return {"causal": self._causal, "mask": ~hidden.bool()}
-        if self._causal and hidden.shape[1:] == (1, queries, hidden.shape[-1]):
+        if self._causal and hidden.shape[1] == 1 and queries <= hidden.shape[-1]:
             documents: Documents | None = masks.causal_documents(hidden, spans)
             if documents is not None:
                 return {"causal": True, "documents": documents}
@@ -150,12 +150,13 @@ class DenseCoreAttention(DotProductAttention):
         if flat:
             query, key, value = query[:, None], key[:, None], value[:, None]
         group = self._context_group(packed_seq_params)
-        length = len(key) * (1 if group is None else group.size())
+        queries, keys = query.shape[0], key.shape[0]
+        length = keys * (1 if group is None else group.size())
         packed = getattr(packed_seq_params, "cu_seqlens_kv", None) is not None
         bounds = self._packed_bounds(packed_seq_params, length) if packed else [0, length]
-        spans: Spans = [(max(length - len(query), 0), length)]
+        spans: Spans = [(length - queries, length)]
         if group is not None:
-            if len(query) != len(key):
+            if queries != keys:
                 raise ConfigError("a KV cache cannot be split: use --context-parallel-size 1")
             spans = context.zigzag(bounds, group.rank(), group.size())
             key, value = context.gather(key, value, bounds, group)
@@ -167,7 +168,7 @@ class DenseCoreAttention(DotProductAttention):
                 "needs one for each key of the whole sequence"
             )
         else:
-            seen = self._read_mask(attention_mask, spans, len(query))
+            seen = self._read_mask(attention_mask, spans, queries)
         dropout = self.attention_dropout.p if self.training else 0.0
         forks = dropout and not self.config.sequence_parallel  # as Megatron's module does
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
@@ -177,4 +178,4 @@ class DenseCoreAttention(DotProductAttention):
                 scale=self._scale, dropout=dropout, **seen,
             )  # fmt: skip
         out = out.permute(2, 0, 1, 3).contiguous().flatten(2)
-        return torch.squeeze(out, 1) if flat else out
+        return out[:, 0] if flat else out

@@ -3,12 +3,19 @@
 import copy
 from typing import Any
 
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moe_layers.options import ConfigError
-from moe_megatron.model.attention.dense import DenseCoreAttention, needs_all_scores
+from moe_megatron.model.attention.dense import (
+    DenseCoreAttention,
+    needs_all_scores,
+    refuse_for_dense_attention,
+)
+from moe_megatron.model.attention.latent import LatentSelfAttention
 from moe_megatron.model.attention.sparse import (
     SparseCoreAttention,
     SparseSelfAttention,
@@ -47,5 +54,12 @@ def attention_spec(stock: ModuleSpec, config: Any, sparse: bool) -> ModuleSpec:
             )
         spec.module, spec.submodules.core_attention = SparseSelfAttention, SparseCoreAttention
     elif core is DotProductAttention and not _keeps_local_attention(config):
+        refuse_for_dense_attention(config)
         spec.submodules.core_attention = DenseCoreAttention
+        if (
+            stock.module is MLASelfAttention
+            and stock.submodules.linear_kv_down_proj is ColumnParallelLinear
+            and config.tensor_model_parallel_size > 1
+        ):
+            spec.module = LatentSelfAttention
     return spec
