@@ -65,22 +65,32 @@ def _plain(module: Any, kind: type[nn.Module]) -> Any:
     return module
 
 
+class _Address(int):
+    """It keeps the memory alive. A parametrization's result has no other owner, and another thread
+    may replace a weight while the kernel runs.
+    """
+
+    storage: torch.UntypedStorage
+
+
 def _address(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype) -> int:
     if tensor is None:
         return 0
     fits = type(tensor) in (nn.Parameter, Tensor) and tensor.dtype is dtype and tensor.is_cpu
     if not (fits and tensor.shape == shape and tensor.is_contiguous()):
         raise _UnusualError
-    if not tensor.untyped_storage().nbytes():  # freed
+    storage, address = tensor.untyped_storage(), _Address(tensor.data_ptr())
+    if not storage.nbytes():  # freed
         raise _UnusualError
-    address: int = tensor.data_ptr()
+    address.storage = storage
     return address
 
 
-def _of_experts(experts: Experts, dtype: torch.dtype) -> tuple[int, ...]:
-    """The fields from `w_in` to `gated`."""
-    config, own = experts.config, experts._parameters
-    count, width, hidden = config.num_experts, config.model_dim, config.hidden_dim
+def _of_experts(experts: Experts, count: int, width: int, dtype: torch.dtype) -> tuple[int, ...]:
+    """The fields from `w_in` to `gated`. `count` and `width` are those that the router assumes."""
+    config, own, hidden = experts.config, experts._parameters, experts.config.hidden_dim
+    if experts.training and config.dropout:
+        raise _UnusualError
     function, gated = ACTIVATIONS[config.activation]
     return (
         _address(own["w_in"], (count, hidden << gated, width), dtype),
@@ -91,14 +101,14 @@ def _of_experts(experts: Experts, dtype: torch.dtype) -> tuple[int, ...]:
     )  # fmt: skip
 
 
-def _of_shared(shared: SharedExpert, dtype: torch.dtype) -> tuple[float, ...]:
+def _of_shared(shared: SharedExpert, width: int, dtype: torch.dtype) -> tuple[float, ...]:
     """From `rule` on. It is a layer of one expert, whose score is a sigmoid, or else 1."""
     gate = None if shared.gate is None else _plain(shared.gate, _Gate).weight
     expert = _plain(shared.expert, Experts)
     return (
         1, 1, _SCORES["softmax" if gate is None else "sigmoid"], False, 1, 1, 1, 0,
-        _address(gate, (1, expert.config.model_dim), dtype), 0, _CODES[dtype],
-        *_of_experts(expert, dtype), 1, 1.0, 0.0, 0.0, 0.0, *_NO_RESULTS,
+        _address(gate, (1, width), dtype), 0, _CODES[dtype],
+        *_of_experts(expert, 1, width, dtype), 1, 1.0, 0.0, 0.0, 0.0, *_NO_RESULTS,
     )  # fmt: skip
 
 
@@ -140,8 +150,7 @@ class Decoder:
             and _kernel() is not None
             and (config.backend == "cpp" or _passes_self_check())
         )
-        is_random = config.dropout or config.noise != Noise()
-        self._same_in_training = not (is_random or config.tallies_steps)
+        self._same_in_training = config.noise == Noise() and not config.tallies_steps
         self._rule = (
             config.num_experts, config.top_k, _SCORES.get(routing.score, 0), config.renormalizes,
             routing.groups, routing.top_groups, group_rank_by(routing, config.top_k),
@@ -163,11 +172,10 @@ class Decoder:
     def _decode(self, parts: dict[str, Any], x: Tensor, padding: Tensor | None) -> Decoded:
         config, router = self.config, _plain(parts["router"], Router)
         experts, shared = _plain(parts["experts"], Experts), parts.get("shared")
-        if router.training or experts.training:
-            # Reentrant checkpointing will repeat this call with gradients, and needs its choices.
-            repeats = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-            if repeats or not self._same_in_training:
-                raise _UnusualError
+        # Reentrant checkpointing will repeat this call with gradients, and needs its choices.
+        repeats = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        if repeats or (router.training and not self._same_in_training):
+            raise _UnusualError
         shape, count, k, width = x.shape, config.num_experts, config.top_k, config.model_dim
         weight, dtype = router._parameters["weight"], experts._parameters["w_in"].dtype
         mixed = torch.is_autocast_enabled("cpu")
@@ -180,7 +188,7 @@ class Decoder:
             _address(x, shape, x.dtype), _CODES[x.dtype], y.data_ptr(), _CODES[y.dtype],
             _address(padding, shape[:-1], torch.bool),
         )  # fmt: skip
-        of_shared = None if shared is None else _of_shared(_plain(shared, SharedExpert), dtype)
+        of_shared = () if shared is None else _of_shared(_plain(shared, SharedExpert), width, dtype)
         logits, probs, scores, partition, totals, chosen, counted, demand = results = (
             _floats(tokens, count), _floats(tokens, count), _floats(tokens, k), _floats(tokens),
             _floats(4), _longs(tokens, k), _longs(tokens, k), _longs(count),
@@ -190,7 +198,8 @@ class Decoder:
             *common, *self._rule, _address(steering, (count,), torch.float32),
             _address(weight, (count, width), weight.dtype),
             _address(router.bias, (count,), weight.dtype), _CODES[weight.dtype],
-            *_of_experts(experts, dtype), *self._settings, *map(Tensor.data_ptr, results),
+            *_of_experts(experts, count, width, dtype),
+            *self._settings, *map(Tensor.data_ptr, results),
         )  # fmt: skip
         if of_shared:
             _run(*common, *of_shared)

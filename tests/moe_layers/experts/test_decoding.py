@@ -5,6 +5,7 @@ import dataclasses
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parametrize, prune
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
@@ -119,6 +120,9 @@ CHANGES = {
         layer.experts, "w_in", torch.nn.Parameter(layer.experts.w_in * 2)
     ),
     "a strided weight": strided,
+    "fewer experts": lambda layer: setattr(
+        layer, "experts", make_layer(dataclasses.replace(PLAIN, num_experts=2)).experts
+    ),
     "a new config": lambda layer: setattr(
         layer.router, "config", dataclasses.replace(PLAIN, routing=Routing(scale=2))
     ),
@@ -136,6 +140,30 @@ def test_a_layer_that_is_changed_after_decoding_is_honoured(change):
     assert relative_error(after, layer(x).hidden) < 2e-6
 
 
+def test_parametrized_biases_outlive_their_lookup():
+    layer, x = make_layer(dataclasses.replace(PLAIN, bias=True)).eval(), torch.randn(3, 20)
+    for projection in layer.experts.in_proj, layer.experts.out_proj:
+        parametrize.register_parametrization(projection, "bias", Doubled())
+    with torch.no_grad():
+        found = layer(x).hidden
+    assert relative_error(found, layer(x).hidden) < 2e-6
+
+
+@torch.no_grad()
+def test_a_weight_that_is_replaced_during_the_call_stays_alive(monkeypatch):
+    layer, x, kernel = make_layer(PLAIN).eval(), torch.randn(3, 20), decoding._kernel()
+    expected, old = layer(x).hidden, StorageWeakRef(layer.experts.w_in.untyped_storage())
+
+    def as_another_thread_might(fields):
+        layer.experts.w_in.data = torch.zeros_like(layer.experts.w_in)
+        assert not old.expired()
+        return kernel(fields)
+
+    monkeypatch.setattr(decoding, "_kernel", lambda: as_another_thread_might)
+    assert torch.equal(layer(x).hidden, expected)
+    assert old.expired()
+
+
 def test_what_training_needs_still_happens_without_gradients():
     x = torch.randn(3, 20)
     with torch.no_grad():
@@ -147,7 +175,10 @@ def test_what_training_needs_still_happens_without_gradients():
         with FlopCounterMode(display=False) as counter:
             dropping.eval()(x)
         assert counter.get_total_flops() > 0
-    layer = make_layer(PLAIN)
+        dropping = MoE(dataclasses.replace(dropping.config, shared=Shared(hidden_dim=32))).eval()
+        dropping.shared.train()
+        assert not torch.equal(dropping(x).hidden, dropping(x).hidden)
+    layer = make_layer(PLAIN).eval()
     first = checkpoint(lambda x: layer(x).hidden, x.requires_grad_(), use_reentrant=True)
     assert "mm" in operations(lambda x: checkpoint(layer, x, use_reentrant=True), x)
     assert relative_error(first, layer(x).hidden) < 2e-6
