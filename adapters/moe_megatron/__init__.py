@@ -3,16 +3,16 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from moe_megatron.model.spec import layer_spec
+    from moe_megatron.model.spec import layer_spec, with_our_layers
 
-__all__ = ["layer_spec"]
+__all__ = ["layer_spec", "with_our_layers"]
 
 
 def __getattr__(name: str) -> Any:
     # Loaded late, so that `python -m moe_megatron` can patch Megatron before importing it.
-    if name != "layer_spec":
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from moe_megatron.model.spec import layer_spec
+    from moe_megatron.model import spec
 
-    globals()[name] = layer_spec  # Megatron looks in vars(module)
-    return layer_spec
+    globals()[name] = getattr(spec, name)  # Megatron looks in vars(module)
+    return globals()[name]

@@ -36,7 +36,7 @@ from megatron.core.transformer.moe.router import TopKRouter  # noqa: E402
 from megatron.core.transformer.transformer_config import TransformerConfig  # noqa: E402
 
 from moe_megatron.config.translate import layer_config  # noqa: E402
-from moe_megatron.model import attention as sparse  # noqa: E402
+from moe_megatron.model.attention import sparse  # noqa: E402
 from moe_megatron.pretrain import arguments, loop, setup  # noqa: E402
 from moe_megatron.pretrain.loop import Run  # noqa: E402
 

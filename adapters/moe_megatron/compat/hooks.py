@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import importlib.util
+import inspect
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,12 +14,46 @@ import torch
 from megatron.core import ModelParallelConfig, dist_checkpointing, optimizer, parallel_state
 from megatron.core.distributed.data_parallel_base import _BaseDataParallel
 from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.optimizer import layer_wise_optimizer, muon
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
 from moe_layers.compat.registry import patches_of
 
 PATCHES = patches_of("megatron")
+_HYBRID, _MAMBA = (f"megatron.core.models.{name}" for name in ("hybrid", "mamba"))
+HYBRID_SPECS, _HYBRID_MODEL = (
+    (f"{_HYBRID}.hybrid_layer_specs", f"{_HYBRID}.hybrid_model:HybridModel")
+    if importlib.util.find_spec(_HYBRID)
+    else (f"{_MAMBA}.mamba_layer_specs", f"{_MAMBA}.mamba_model:MambaModel")
+)
+Edit = Callable[[dict[str, Any]], None]
+
+
+def _edit_arguments(owner: Any, name: str, edit: Edit) -> None:
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def edited(*arguments: Any, **options: Any) -> Any:
+        bound = inspect.signature(stock).bind(*arguments, **options)
+        edit(bound.arguments)
+        return stock(*bound.args, **bound.kwargs)
+
+    setattr(owner, name, edited)
+
+
+@PATCHES.permanent(essential=True)
+def model_specs(for_gpt: Edit, for_hybrid: Edit, for_prediction: Edit) -> None:
+    """`--spec` names one object, before any config exists, and multi-token prediction ignores it.
+
+    Args:
+        for_gpt: Changes the arguments of `GPTModel`, which it gets by name.
+        for_hybrid: The same for `HybridModel`, or `MambaModel` in 0.16.
+        for_prediction: The same for the function that makes the spec of multi-token prediction.
+    """
+    _edit_arguments(GPTModel, "__init__", for_gpt)
+    _edit_arguments(pkgutil.resolve_name(_HYBRID_MODEL), "__init__", for_hybrid)
+    _edit_arguments(gpt_layer_specs, "get_gpt_mtp_block_spec_for_backend", for_prediction)
 
 
 @PATCHES.permanent(essential=True)

@@ -15,7 +15,7 @@ from moe_layers import MoEConfig, presets
 from moe_layers.attention import settings
 from moe_layers.config import EXPERTS_PER_LAYER
 from moe_layers.convert.formats.megatron import MEGATRONS_OWN
-from moe_layers.options import ConfigError, as_text, flatten, options_of, suggest
+from moe_layers.options import ConfigError, Option, Rule, as_text, flatten, options_of, suggest
 
 _PREFIX = "MOE_MEGATRON_"
 _ATTENTION = "attention."
@@ -23,8 +23,12 @@ _ATTRIBUTE = "moe_layers_options"
 _OF_MOE = {
     path: option for path, option in options_of(MoEConfig).items() if path not in MEGATRONS_OWN
 } | {option.path: option for option in (presets.PRESET, EXPERTS_PER_LAYER)}
-OPTIONS = _OF_MOE | {_ATTENTION + path: option for path, option in settings.OPTIONS.items()}
-FLAGS = {path: f"--moe-{option.flag}" for path, option in _OF_MOE.items()} | {
+_BASE_SPEC = Option(
+    "base_spec", str, True, None, Rule("MODULE:NAME of your own spec, which gets our layers")
+)
+_WITH_MOE_FLAG = _OF_MOE | {_BASE_SPEC.path: _BASE_SPEC}
+OPTIONS = _WITH_MOE_FLAG | {_ATTENTION + path: option for path, option in settings.OPTIONS.items()}
+FLAGS = {path: f"--moe-{option.flag}" for path, option in _WITH_MOE_FLAG.items()} | {
     _ATTENTION + path: flag for path, flag in settings.FLAGS.items()
 }
 VARIABLES = {path: _PREFIX + path.replace(".", "_").upper() for path in OPTIONS}
@@ -39,11 +43,13 @@ class PluginOptions:
         attention: An `AttentionSettings`, or None for Megatron's own attention.
         typed_flags: The flags on the command line. The config alone cannot tell a default from
             the same value typed out, and only the second overrides a preset.
+        base_spec: `MODULE:NAME` of the spec that gets our layers, or None for Megatron's choice.
     """
 
     moe: dict[str, Any] = dataclasses.field(default_factory=dict)
     attention: Any = None
     typed_flags: tuple[str, ...] = ()
+    base_spec: str | None = None
 
     @classmethod
     def read(cls, variables: Mapping[str, str], argv: Iterable[str] = ()) -> "PluginOptions":
@@ -65,9 +71,10 @@ class PluginOptions:
             if variables.get(name)
         }
         moe = {path: values.pop(path) for path in list(values) if path in _OF_MOE}
+        base_spec = values.pop(_BASE_SPEC.path, None)
         attention = {path.removeprefix(_ATTENTION): value for path, value in values.items()}
         typed = tuple(word.partition("=")[0] for word in argv if word.startswith("--"))
-        return cls(moe, settings.from_flags(attention), typed)
+        return cls(moe, settings.from_flags(attention), typed, base_spec)
 
     @classmethod
     def of(cls, config: Any) -> "PluginOptions":

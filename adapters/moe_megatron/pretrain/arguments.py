@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.activations import squared_relu
-from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 from moe_layers.convert.formats.megatron import ATTENTION_FLAGS
 from moe_layers.options import ConfigError
@@ -31,9 +32,20 @@ _ONE_OR_MORE = ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
 OF_THE_MODEL = (
     "vocab_size", "seq_length", "max_position_embeddings", "position_embedding_type", "rotary_base",
     "rotary_percent", "untie_embeddings_and_output_weights", "swiglu", "squared_relu",
-    "padded_vocab_size",
+    "padded_vocab_size", "quick_geglu",
 )  # fmt: skip
 _DEFAULTS = {"transformer_impl": "local", "use_cpu_initialization": True}
+_FIELDS = {
+    field.name: field
+    for kind in (MLATransformerConfig, TransformerConfig)
+    for field in dataclasses.fields(kind)
+}
+_OF_ANY_ATTENTION = {field.name for field in dataclasses.fields(TransformerConfig)}
+# Where the stock script's flags have other defaults than the config of latent attention.
+_LATENT_DEFAULTS = {
+    "normalization": "LayerNorm", "q_lora_rank": None, "kv_lora_rank": 32,
+    "rotary_scaling_factor": 1.0, "mscale_all_dim": 0.0,
+}  # fmt: skip
 
 
 def _literal(text: str) -> Any:
@@ -48,9 +60,9 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "Megatron's TransformerConfig", argument_default=argparse.SUPPRESS
     )
-    for field in dataclasses.fields(TransformerConfig):
-        name, default = field.name, _DEFAULTS.get(field.name, field.default)
-        if name.startswith("_") or not field.init or "Callable" in str(field.type):
+    for name, field in _FIELDS.items():
+        default, has_flag = _DEFAULTS.get(name, field.default), name in OF_THE_MODEL
+        if has_flag or name.startswith("_") or not field.init or "Callable" in str(field.type):
             continue
         flag = _FLAG_NAMES.get(
             name, ("--no-" if default is True else "--") + name.replace("_", "-")
@@ -89,6 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--untie-embeddings-and-output-weights", action="store_true")
     add("--swiglu", action="store_true")
     add("--squared-relu", action="store_true")
+    add("--quick-geglu", action="store_true")
     add("--lr", type=float, required=True)
     add("--min-lr", type=float, default=0.0)
     add("--lr-warmup-iters", type=int, default=0)
@@ -109,9 +122,29 @@ def _parser() -> argparse.ArgumentParser:
     add("--stop-file", type=Path, help="save and stop once this file exists")
     add("--use-distributed-optimizer", action="store_true")
     add("--overlap-grad-reduce", action="store_true")
+    add("--overlap-param-gather", action="store_true")
     options.add_flags(parser)
     _add_config_flags(parser)
     return parser
+
+
+def _refuse_combinations(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    given = vars(args)
+    latent = given.keys() & _FIELDS.keys() - _OF_ANY_ATTENTION - {*OF_THE_MODEL}
+    if latent and not given.get("multi_latent_attention"):
+        parser.error(f"--{min(latent).replace('_', '-')} needs --multi-latent-attention")
+    if given.get("mtp_num_layers") and args.position_embedding_type != "rope":
+        parser.error("--mtp-num-layers needs --position-embedding-type rope")
+    if args.quick_geglu and (args.swiglu or args.squared_relu):
+        parser.error("--quick-geglu cannot stand beside --swiglu or --squared-relu")
+    if args.overlap_param_gather and not (
+        args.use_distributed_optimizer and args.overlap_grad_reduce
+    ):
+        parser.error(
+            "--overlap-param-gather needs --use-distributed-optimizer and --overlap-grad-reduce"
+        )
+    if args.seq_length % (parts := 2 * given.get("context_parallel_size", 1)) and parts > 2:
+        parser.error(f"--context-parallel-size needs a --seq-length that {parts} divides")
 
 
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -122,6 +155,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     """
     parser, argv = _parser(), sys.argv[1:] if argv is None else argv
     args = parser.parse_args(argv, argparse.Namespace(origin={}))  # `saving.resume` fills that
+    _refuse_combinations(parser, args)
     variables = os.environ | options.flags_as_variables(parser, args, bool(args.spec))
     if args.spec:
         args.plugin_options = _plugin_options(variables, args.seq_length, argv)
@@ -139,7 +173,7 @@ def _plugin_options(
 
 def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     """What a checkpoint records of the model in `args`: plain values under Megatron's names."""
-    names = {field.name for field in dataclasses.fields(TransformerConfig)} | {*OF_THE_MODEL}
+    names = {*_FIELDS, *OF_THE_MODEL}
     settings = {
         name: value
         for name, value in vars(args).items()
@@ -170,8 +204,10 @@ def of_model(settings: dict[str, Any], flags: dict[str, str]) -> argparse.Namesp
 
 def transformer_config(args: argparse.Namespace) -> Any:
     """The `TransformerConfig` for the result of `parse`, with our options attached."""
-    names = {field.name for field in dataclasses.fields(TransformerConfig)}
-    values = _DEFAULTS | {name: value for name, value in vars(args).items() if name in names}
+    is_latent = getattr(args, "multi_latent_attention", False)
+    names = _FIELDS if is_latent else _OF_ANY_ATTENTION
+    values: dict[str, Any] = _DEFAULTS | (_LATENT_DEFAULTS if is_latent else {})
+    values |= {name: value for name, value in vars(args).items() if name in names}
     for name in _ONE_OR_MORE:
         if isinstance(listed := values.get(name), list) and len(listed) == 1:
             values[name] = listed[0]
@@ -182,9 +218,18 @@ def transformer_config(args: argparse.Namespace) -> Any:
         values |= {"activation_func": F.silu, "gated_linear_unit": True}
     elif args.squared_relu:
         values |= {"activation_func": squared_relu}
-    if values.get("virtual_pipeline_model_parallel_size"):
-        raise ConfigError("--virtual-pipeline-model-parallel-size needs Megatron's own script")
-    config = TransformerConfig(**values)
+    elif getattr(args, "quick_geglu", False):
+        values |= {"activation_func": quick_gelu, "gated_linear_unit": True}
+    config = (MLATransformerConfig if is_latent else TransformerConfig)(**values)
+    if config.virtual_pipeline_model_parallel_size == 1:  # a layout gives that for none
+        config.virtual_pipeline_model_parallel_size = None
+    if config.virtual_pipeline_model_parallel_size:
+        if config.pipeline_model_parallel_size == 1:
+            raise ConfigError(
+                "--virtual-pipeline-model-parallel-size needs --pipeline-model-parallel-size"
+            )
+        # As in the stock script. Batched, two stages would mix up their sends.
+        config.overlap_p2p_comm, config.batch_p2p_comm = True, False
     if args.spec:
         args.plugin_options.attach_to(config)
     return config

@@ -17,6 +17,14 @@ from moe_layers.options import ConfigError
 from moe_megatron.pretrain.indexed import count_held_out, open_dataset
 
 
+def _own_positions(tensor: torch.Tensor) -> torch.Tensor:
+    """A context-parallel rank has an early and a late chunk, so that all have equal work."""
+    if (ranks := parallel_state.get_context_parallel_world_size()) == 1:
+        return tensor
+    chunks, rank = tensor.chunk(2 * ranks, 1), parallel_state.get_context_parallel_rank()
+    return torch.cat([chunks[rank], chunks[-1 - rank]], 1)
+
+
 class Batches:
     """The training data that `args` name. `per_rank` is a rank's microbatches in a step."""
 
@@ -76,4 +84,4 @@ class Batches:
         for number in range(rank, self.per_rank * self._ranks, self._ranks):
             first = (step - 1) * self._args.global_batch_size + number * size
             batch = default_collate([self._sample(first + index) for index in range(size)])
-            yield {name: tensor.cuda() for name, tensor in batch.items()}
+            yield {name: _own_positions(tensor).cuda() for name, tensor in batch.items()}

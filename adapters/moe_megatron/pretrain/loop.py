@@ -10,46 +10,58 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from torch import Tensor
 
+from moe_layers.checkpoint.collectives import on_every_rank
 from moe_layers.monitoring.gradient_dump import save_pieces
 from moe_layers.monitoring.route_replay import RouteReplay
 from moe_layers.monitoring.step_log import StepLog, open_tensorboard
 from moe_layers.monitoring.stop_file import stop_requested
 from moe_megatron.checkpoint.integrity import explaining_full_disk
-from moe_megatron.config.translate import expert_counts
 from moe_megatron.model.layer import FusedMoELayer
 from moe_megatron.pretrain import arguments, saving, setup, vocabulary
 from moe_megatron.pretrain.data import Batches
 from moe_megatron.pretrain.gradients import gradient_pieces
 from moe_megatron.training.main_grad import fuse_gradient_accumulation
-from moe_megatron.training.step_end import routing_record
+from moe_megatron.training.step_end import counts_of, routing_record
 
 
-def _forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Any]:
+def _forward_step(
+    batches: Iterator[dict[str, Tensor]], model: Any, return_schedule_plan: bool = False
+) -> tuple[Any, Any]:
     batch = next(batches)
 
     def loss_of(per_token: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         total, count = (per_token.float() * batch["loss_mask"]).sum(), batch["loss_mask"].sum()
         return total, count.int(), {"sums": torch.stack([total.detach(), count]).double()}
 
-    return model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"]), loss_of
+    run = model.build_schedule_plan if return_schedule_plan else model
+    targets = {name: batch[name] for name in ("labels", "loss_mask")}
+    return run(batch["tokens"], batch["position_ids"], None, **targets), loss_of
 
 
 class Run:
-    """The model, optimizer and data for the result of `arguments.parse`, resumed if saved."""
+    """The model, optimizer and data for the result of `arguments.parse`, resumed if saved.
+
+    Attributes:
+        chunks: This rank's part of the model: one for each virtual pipeline stage.
+        model: The only chunk, or else all of them in a `ModuleList`.
+    """
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.config = args, arguments.transformer_config(args)
         setup.start_ranks(self.config)
         self.batches = Batches(args)
-        self.model = setup.build_model(args, self.config)
-        self.optimizer = setup.build_optimizer(args, self.config, self.model)
+        self.chunks = setup.build_chunks(args, self.config)
+        self.model: Any = torch.nn.ModuleList(self.chunks) if self.chunks[1:] else self.chunks[0]
+        self.optimizer = setup.build_optimizer(args, self.config, self.chunks)
         self.moe_layers = [m for m in self.model.modules() if isinstance(m, FusedMoELayer)]
         for layer in self.moe_layers:  # without Apex, Megatron refuses its own flag for this
             fuse_gradient_accumulation(layer.moe)
-        self._expert_counts = expert_counts(self.config) if args.spec else {}
-        self.step = saving.resume(args, self.model, self.optimizer)
+        stages = on_every_rank(lambda: counts_of(self.moe_layers))
+        self._expert_counts = dict(sorted(item for stage in stages for item in stage.items()))
+        self.step = saving.resume(args, self.chunks, self.optimizer)
         vocabulary.mask_padding(self.model, args)
         self.schedule = setup.build_schedule(args, self.optimizer)
         self.schedule.step(self.step)
@@ -60,16 +72,17 @@ class Run:
         self.step += 1
         # Dropout depends on the step and the rank's share alone, so a resumed run repeats it.
         share = (
-            parallel_state.get_data_parallel_rank(),
+            parallel_state.get_data_parallel_rank(with_context_parallel=True),
             parallel_state.get_pipeline_model_parallel_rank(),
         )
         setup.seed_everything(hash((self.args.seed, self.step, *share)) % 2**31)
-        self.model.zero_grad_buffer()
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
         reports = get_forward_backward_func()(
             forward_step_func=_forward_step,
-            data_iterator=self.batches.of_step(self.step),
-            model=self.model,
+            data_iterator=[self.batches.of_step(self.step) for _ in self.chunks],
+            model=self.chunks,
             num_microbatches=self.batches.per_rank,
             seq_length=self.args.seq_length,
             micro_batch_size=self.args.micro_batch_size,
@@ -85,7 +98,7 @@ class Run:
         if self._replay:
             self._replay.end_step(self.step, dist.get_rank())
             scale = 1 / self.optimizer.get_loss_scale().item()
-            pieces = gradient_pieces(self.model, scale)
+            pieces = [one for chunk in self.chunks for one in gradient_pieces(chunk, scale)]
             save_pieces(self.args.gradients_dir, self.step, dist.get_rank(), pieces)
         lr = self.optimizer.param_groups[0]["lr"]
         _, grad_norm, _ = self.optimizer.step()
@@ -102,11 +115,13 @@ class Run:
             "lr": lr,
             "tokens": int(tokens),
         }
-        return record | self._routing()
+        return record | self._prediction_loss() | self._routing()
 
     def save(self) -> None:
         """Write a checkpoint of this step into `--save`. Every rank must call it."""
-        saving.save(self.args, self.step, self.model, self.optimizer)
+        for chunk in self.chunks if self.args.overlap_param_gather else ():
+            chunk.start_param_sync(force_sync=True)  # otherwise the next forward pass gathers them
+        saving.save(self.args, self.step, self.chunks, self.optimizer)
 
     def describe_exchange(self) -> str:
         """The time and size of the first MoE layer's last all-to-alls, for the progress line."""
@@ -119,6 +134,17 @@ class Run:
             sizes["exchange_between_nodes_mb"] = stats.bytes_between_nodes
         megabytes = (f" | {name} {size / 1e6:.3f}" for name, size in sizes.items())
         return f" | exchange_ms {1e3 * stats.exchange_seconds:.2f}" + "".join(megabytes)
+
+    def _prediction_loss(self) -> dict[str, float]:
+        """The mean over the depths of multi-token prediction, which one stage has."""
+        if not (depths := self.config.mtp_num_layers):
+            return {}
+        logged: dict[str, Tensor] = {}
+        MTPLossLoggingHelper.track_mtp_metrics(
+            1 / self.batches.per_rank, self.step, None, None, logged
+        )
+        total = sum(float(logged.get(f"mtp_{depth + 1} loss", 0)) for depth in range(depths))
+        return {"mtp_loss": max(on_every_rank(lambda: total)) / depths}
 
     def _routing(self) -> dict[str, Any]:
         if not self._expert_counts:

@@ -16,9 +16,16 @@ from moe_layers.monitoring.metrics import replace_text
 from moe_layers.options import ALLOW_VARIABLE, ConfigError, allowed_changes
 from moe_megatron.checkpoint import integrity, resuming
 from moe_megatron.config.translate import layer_config
-from moe_megatron.pretrain import arguments, vocabulary
+from moe_megatron.pretrain import arguments, setup, vocabulary
 
 resuming.install()
+
+
+def _modules(model: Any) -> dict[str, Any]:
+    """Each chunk's, under the stock script's names."""
+    if len(chunks := setup.as_chunks(model)) == 1:
+        return {"model": chunks[0].module}
+    return {f"model{number}": chunk.module for number, chunk in enumerate(chunks)}
 
 
 def _state(model: Any, optimizer: Any, loading: bool) -> dict[str, Any]:
@@ -28,7 +35,8 @@ def _state(model: Any, optimizer: Any, loading: bool) -> dict[str, Any]:
         "distrib_optim_sharding_type": "fully_reshardable",
         "chained_optim_avoid_prefix": True,
     }
-    state = {"model": model.module.sharded_state_dict(metadata=metadata)}
+    modules = _modules(model)
+    state = {name: one.sharded_state_dict(metadata=metadata) for name, one in modules.items()}
     if optimizer is None:
         return state
     moments = optimizer.sharded_state_dict(state, is_loading=loading, metadata=metadata)
@@ -41,7 +49,7 @@ def save(args: argparse.Namespace, step: int, model: Any, optimizer: Any) -> Non
     Args:
         args: The script's arguments.
         step: The number of steps taken.
-        model: The model in Megatron's `DistributedDataParallel`.
+        model: The model in Megatron's `DistributedDataParallel`, or a list of its chunks.
         optimizer: Its optimizer.
     """
     folder, is_rank_0 = megatron.folder_of(args.save, step), dist.get_rank() == 0
@@ -54,7 +62,8 @@ def save(args: argparse.Namespace, step: int, model: Any, optimizer: Any) -> Non
         resuming.open_checkpoint(folder)  # a writer's failure must not go unnoticed
         replace_text(args.save / megatron.TRACKER, str(step))
 
-    sizes = {name: size for name, size in vars(model.config).items() if "_parallel_size" in name}
+    config = setup.as_chunks(model)[0].config
+    sizes = {name: size for name, size in vars(config).items() if "_parallel_size" in name}
     settings = arguments.settings_of(args) | sizes | {"world_size": dist.get_world_size()}
     state = _state(model, optimizer, False) | {"iteration": step, "settings": settings}
     state["checkpoint_version"] = 3.0  # or the stock script would reorder the attention's heads
@@ -74,7 +83,7 @@ def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
 
     Args:
         args: The script's arguments.
-        model: The model in Megatron's `DistributedDataParallel`.
+        model: The model in Megatron's `DistributedDataParallel`, or a list of its chunks.
         optimizer: Its optimizer.
 
     Returns:
@@ -92,7 +101,7 @@ def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
         return 0
     try:
         weights = resuming.open_checkpoint(folder)
-        _refuse_changes(args, model.config, folder)
+        _refuse_changes(args, setup.as_chunks(model)[0].config, folder)
         vocabulary.check_against_source(weights, args, folder)
     except ConfigError:
         integrity.verify(folder)  # a damaged setting looks like a changed one
@@ -102,7 +111,8 @@ def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
         vocabulary.keep_softmax_of(weights, args)
     request = _state(model, optimizer if whole_run else None, True)
     saved = dist_checkpointing.load(request, str(folder))
-    model.module.load_state_dict(saved["model"])
+    for name, module in _modules(model).items():
+        module.load_state_dict(saved[name])
     if not whole_run:
         optimizer.reload_model_params()
         return 0

@@ -18,9 +18,10 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.spec_utils import import_module
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from moe_layers.options import ConfigError
+from moe_megatron.model import spec, swap
+from moe_megatron.model.attention import attention_spec
 from moe_megatron.pretrain.vocabulary import embedding_rows
 
 
@@ -37,6 +38,8 @@ def start_ranks(config: Any) -> None:
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=config.tensor_model_parallel_size,
         pipeline_model_parallel_size=config.pipeline_model_parallel_size,
+        virtual_pipeline_model_parallel_size=config.virtual_pipeline_model_parallel_size,
+        context_parallel_size=config.context_parallel_size,
         expert_model_parallel_size=config.expert_model_parallel_size,
         expert_tensor_parallel_size=config.expert_tensor_parallel_size,
     )
@@ -51,47 +54,72 @@ def seed_everything(seed: int) -> None:
 def _seeded_by_layer(spec: Any, seed: int) -> Any:
     """Otherwise a layer's weights would depend on what its pipeline stage drew before it."""
 
-    class Seeded(spec.module):
-        def __init__(self, config: Any, layer_number: int, **options: Any) -> None:
-            torch.manual_seed(hash((seed, layer_number + get_transformer_layer_offset(config))))
-            super().__init__(config=config, layer_number=layer_number, **options)
+    def seeded(layer: Any) -> Any:
+        class Seeded(layer.module):
+            def __init__(self, config: Any, **options: Any) -> None:
+                torch.manual_seed(hash((seed, swap.layer_index(config, **options) + 1)))
+                super().__init__(config=config, **options)
 
-    return dataclasses.replace(spec, module=Seeded)
+        return dataclasses.replace(layer, module=Seeded)
+
+    return swap.map_layers(spec, seeded)
 
 
-def _spec(args: argparse.Namespace, config: Any) -> Any:
+def _with_dense_attention(layer: Any, config: Any) -> Any:
+    attention = attention_spec(layer.submodules.self_attention, config, False)
+    submodules = dataclasses.replace(layer.submodules, self_attention=attention)
+    return dataclasses.replace(layer, submodules=submodules)
+
+
+def _specs(args: argparse.Namespace, config: Any, vp_stage: int | None) -> tuple[Any, Any]:
+    """Of the decoder, and of multi-token prediction or None."""
+    if not args.spec:
+        block = spec.stock_block(config, vp_stage)
+    elif (named := import_module(args.spec)) is None:
+        raise ConfigError(f"--spec {args.spec[0]} cannot be imported: use moe_megatron layer_spec")
+    else:
+        block = spec.block_for(named, config, vp_stage)
+    prediction = None
+    if config.mtp_num_layers:
+        prediction = gpt_layer_specs.get_gpt_mtp_block_spec(
+            config, spec.last_layer(block, config), spec.uses_te(config), vp_stage
+        )
     if args.spec:
-        spec = import_module(args.spec)
-        if spec is None:
-            raise ConfigError(
-                f"--spec {args.spec[0]} cannot be imported: use moe_megatron layer_spec"
-            )
-        return _seeded_by_layer(spec, args.seed)
-    return gpt_layer_specs.get_gpt_decoder_block_spec(
-        config, config.transformer_impl == "transformer_engine", config.normalization
-    )
+        is_ours = swap.is_swapped(named)
+        both = _seeded_by_layer(
+            [block, swap.swap(prediction) if is_ours else prediction], args.seed
+        )
+    elif config.multi_latent_attention or config.context_parallel_size > 1:
+        # Megatron's local attention has neither.
+        both = swap.map_layers([block, prediction], lambda one: _with_dense_attention(one, config))
+    else:
+        both = [block, prediction]
+    return both[0], both[1]
 
 
-def build_gpt(args: argparse.Namespace, config: Any) -> Any:
+def build_gpt(args: argparse.Namespace, config: Any, vp_stage: int | None = None) -> Any:
     """This pipeline stage's `GPTModel` for the script's `args` and their `config`, unwrapped."""
     seed_everything(args.seed)
+    block, prediction = _specs(args, config, vp_stage)
     return GPTModel(
         config=config,
-        transformer_layer_spec=_spec(args, config),
+        transformer_layer_spec=block,
+        mtp_block_spec=prediction,
         vocab_size=embedding_rows(args),
         max_sequence_length=args.max_position_embeddings or args.seq_length,
-        pre_process=parallel_state.is_pipeline_first_stage(),
-        post_process=parallel_state.is_pipeline_last_stage(),
+        pre_process=parallel_state.is_pipeline_first_stage(vp_stage is None, vp_stage),
+        post_process=parallel_state.is_pipeline_last_stage(vp_stage is None, vp_stage),
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
         position_embedding_type=args.position_embedding_type,
         rotary_base=args.rotary_base,
         rotary_percent=args.rotary_percent,
+        vp_stage=vp_stage,
     )
 
 
-def build_model(args: argparse.Namespace, config: Any) -> Any:
+def build_model(args: argparse.Namespace, config: Any, vp_stage: int | None = None) -> Any:
     """`build_gpt`'s model on its device, in its precision, in Megatron's DDP wrapper."""
-    model = build_gpt(args, config).cuda()
+    model = build_gpt(args, config, vp_stage).cuda()
     for parameter in model.parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     if config.bf16 or config.fp16:
@@ -100,11 +128,27 @@ def build_model(args: argparse.Namespace, config: Any) -> Any:
         grad_reduce_in_fp32=True,
         use_distributed_optimizer=args.use_distributed_optimizer,
         overlap_grad_reduce=args.overlap_grad_reduce,
+        overlap_param_gather=args.overlap_param_gather,
     )
     model = DistributedDataParallel(config, reduction, model)
     if args.overlap_grad_reduce:
         config.no_sync_func = model.no_sync
     return model
+
+
+def build_chunks(args: argparse.Namespace, config: Any) -> list[Any]:
+    """`build_model` for each virtual pipeline stage of this rank, or once."""
+    if not (virtual := config.virtual_pipeline_model_parallel_size):
+        return [build_model(args, config)]
+    chunks = [build_model(args, config, stage) for stage in range(virtual)]
+    if args.overlap_grad_reduce:
+        config.no_sync_func = [chunk.no_sync for chunk in chunks]
+    return chunks
+
+
+def as_chunks(model: Any) -> list[Any]:
+    """`model` is the result of `build_model` or of `build_chunks`."""
+    return model if isinstance(model, list) else [model]
 
 
 def build_optimizer(args: argparse.Namespace, config: Any, model: Any) -> Any:
@@ -120,9 +164,10 @@ def build_optimizer(args: argparse.Namespace, config: Any, model: Any) -> Any:
         fp16=config.fp16,
         params_dtype=config.params_dtype,
         use_distributed_optimizer=args.use_distributed_optimizer,
+        overlap_param_gather=args.overlap_param_gather,
         initial_loss_scale=2**12,
     )
-    optimizer = get_megatron_optimizer(settings, [model])
+    optimizer = get_megatron_optimizer(settings, as_chunks(model))
     config.grad_scale_func = optimizer.scale_loss
     config.finalize_model_grads_func = finalize_model_grads
     return optimizer

@@ -12,12 +12,25 @@ from moe_layers import update_balance
 from moe_layers.monitoring.step_log import StepLog
 from moe_layers.routing.router import Router
 from moe_megatron.config.translate import expert_counts
+from moe_megatron.training.losses import logged_layers
 
 
 def stock_globals() -> Any:
     """`megatron.training.global_vars` if a stock script is running, and otherwise None."""
     module = sys.modules.get("megatron.training.global_vars")
     return module if getattr(module, "_GLOBAL_ARGS", None) else None
+
+
+def counts_of(layers: list[Any]) -> dict[int, int]:
+    """The number of experts of these `FusedMoELayer`s, by their rows in logs."""
+    return dict(sorted((layer.log_index, layer.moe.config.num_experts) for layer in layers))
+
+
+def _names_in_log(indices: list[int], config: Any) -> list[int]:
+    """MoE layers count from 1. Where only the spec knows which they are, all layers count."""
+    every = [*expert_counts(config), *range(config.num_layers, logged_layers(config))]
+    is_plain = not config.is_hybrid_model and set(indices) <= set(every)
+    return [every.index(index) + 1 if is_plain else index + 1 for index in indices]
 
 
 def routing_record(
@@ -35,9 +48,9 @@ def routing_record(
     Returns:
         `balance_loss`, `tokens_per_expert`, `dropped` and `backend`, as in the metrics file.
     """
-    totals = torch.zeros(config.num_layers, 3 + max(counts.values())).double().cuda()
+    totals = torch.zeros(logged_layers(config), 3 + max(counts.values())).double().cuda()
     for layer in layers:
-        totals[layer.layer_number - 1, : 3 + layer.moe.config.num_experts] = layer.take_totals()
+        totals[layer.log_index, : 3 + layer.moe.config.num_experts] += layer.take_totals()
     dist.all_reduce(totals, group=group)
     totals = totals.cpu()
     balance, dropped, choices = totals[list(counts), :3].mean(0).tolist()
@@ -75,12 +88,10 @@ class StepEnd:
     def _report(self, layers: list[Any], stock: Any) -> None:
         """Each pipeline stage that has MoE layers reports its own."""
         args, config, group = stock.get_args(), layers[0].config, layers[0].pg_collection.tp_dp_cp
-        numbers = list(expert_counts(config))
-        layers = [layer for layer in layers if layer.layer_number - 1 in numbers]
-        counts = {layer.layer_number - 1: layer.moe.config.num_experts for layer in layers}
+        counts = counts_of(layers)
         microbatches = get_num_microbatches() * layers[0].pg_collection.dp.size()
         record = routing_record(layers, counts, config, microbatches, group)
         if group.rank() == group.size() - 1:  # Megatron's last rank has the writer
-            named = [numbers.index(index) + 1 for index in counts]
+            named = _names_in_log(list(counts), config)
             self._log = self._log or StepLog(None, stock.get_tensorboard_writer(), named)
             self._log.write(record | {"step": getattr(args, "curr_iteration", 0) + 1})
