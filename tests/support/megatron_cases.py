@@ -5,6 +5,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import io
 import itertools
 import os
@@ -33,6 +34,7 @@ from megatron.core.dist_checkpointing.mapping import apply_factories  # noqa: E4
 from megatron.core.inference import contexts  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from megatron.core.transformer.moe.router import TopKRouter  # noqa: E402
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper  # noqa: E402
 from megatron.core.transformer.transformer_config import TransformerConfig  # noqa: E402
 
 from moe_megatron.config.translate import layer_config  # noqa: E402
@@ -106,6 +108,7 @@ def _logged_losses():
         tracker = moe_utils.get_moe_layer_wise_logging_tracker()
         values = {name: entry["values"] for name, entry in tracker.items()}
     tracker.clear()
+    MTPLossLoggingHelper.tracker.clear()
     return values
 
 
@@ -115,23 +118,19 @@ def _record_routes(run, routes):
     Both are [tokens, k], batch first. A dropped choice is the number of experts.
     """
 
-    def batch_first(per_token):
-        return (
-            per_token.view(run.args.seq_length, -1, per_token.shape[-1])
-            .transpose(0, 1)
-            .flatten(0, 1)
-        )
+    def record(name, router, inputs, outputs):
+        def batch_first(per_token):
+            return per_token.view(*inputs[0].shape[:2], -1).transpose(0, 1).flatten(0, 1)
 
-    def record(router, inputs, outputs):
         chosen, count = batch_first(outputs[1].bool()), router.config.num_moe_experts
         experts = torch.where(chosen, torch.arange(count), count).sort().values[:, : router.topk]
         with torch.no_grad():
             counted = batch_first(router.gating(inputs[0])).topk(router.topk).indices
-        routes[router.layer_number].append((experts, counted))
+        routes[name.removesuffix(".router")].append((experts, counted))
 
-    for module in run.model.modules():
+    for name, module in run.model.named_modules():
         if isinstance(module, TopKRouter):
-            module.register_forward_hook(record)
+            module.register_forward_hook(functools.partial(record, name))
 
 
 def _replay_routes(layer, routes, rerouted):
@@ -184,15 +183,16 @@ def beside_megatrons_own(flags, steps, **fields):
         gradients = stacked({name: weight.main_grad.clone() for name, weight in named.items()})
         logged, run.step = _logged_losses(), 0
         _record_routes(run, routes)
-        for layer in run.moe_layers:
-            _replay_routes(layer, routes[layer.layer_number], rerouted)
+        for name, layer in run.model.named_modules():
+            if layer in run.moe_layers:
+                _replay_routes(layer, routes[name], rerouted)
         losses = [run.train_step()["loss"] for _ in range(steps)]
         biases = [bias.clone() for name, bias in run.model.named_buffers() if "bias" in name]
         results.append(
             {"losses": losses, "gradients": gradients, "logged": logged, "biases": biases}
         )
     assert not any(routes.values()), "some routes were not replayed"
-    results[1]["rerouted"] = torch.cat(rerouted)
+    results[1]["rerouted"] = torch.cat(rerouted or [torch.zeros(0)])
     return results
 
 
@@ -330,7 +330,8 @@ def on_layout(flags, steps, gradients=None, task_weight=1):
     if task_weight != 1:
         run.model.module.register_forward_hook(lambda _m, _i, losses: losses * task_weight)
     records = [run.train_step() for _ in range(steps)]
-    state = run.model.module.sharded_state_dict(metadata={"dp_cp_group": run.model.dp_cp_group})
+    metadata = {"dp_cp_group": run.chunks[0].dp_cp_group}
+    state = {"chunks": [chunk.module.sharded_state_dict(metadata=metadata) for chunk in run.chunks]}
     apply_factories(state)
     shards = [shard for shard in nested_values(state) if torch.is_tensor(shard.data)]
     weights = {(shard.key, shard.global_offset): shard.data.detach().clone() for shard in shards}

@@ -33,7 +33,7 @@ from moe_megatron.compat import hooks, writers
 # By default the distributed optimizer saves its flat buckets, in which our weights lie in another
 # order than Megatron's own. Under a name of their own, the one is never loaded as the other.
 _BUCKETS, _OUR_BUCKETS = "optimizer.distributed.dp_group_idx", "optimizer.moe_layers.dp_group_idx"
-_ROUTER = "mlp.router.weight"
+_ROUTER, _MTP = "mlp.router.weight", "mtp.layers."
 _EXTRAS = r"mlp\.(router\.\w*bias|shared_experts\..*weight)$"
 _RESHARDABLE = (
     "resume it as it was with --dist-ckpt-optim-fully-reshardable and save again, "
@@ -94,6 +94,19 @@ def _check_model(
 ) -> None:
     """Refuse another model by the option's name, before Megatron fails on a shape or skips keys."""
     routers, layouts = (_keys_with(text, request) for text in (_ROUTER, LAYOUT_KEY))
+    # As in Megatron, a model may leave multi-token prediction behind, or leniently start it anew.
+    predicts = [
+        any(key.startswith(_MTP) for key in some) for some in (_keys_with(_MTP, request), keys)
+    ]
+    if predicts == [True, False] and not lenient:
+        raise ConfigError(
+            f"{folder} has no multi-token prediction: leave --mtp-num-layers out, or start that "
+            "block anew with --dist-ckpt-strictness log_all and --no-load-optim"
+        )
+    if not all(predicts):
+        routers, layouts, keys = (
+            {key for key in some if not key.startswith(_MTP)} for some in (routers, layouts, keys)
+        )
     routed = {key for key in keys if key.endswith(_ROUTER) and "optimizer." not in key}
     if differing := routers ^ routed:
         raise ConfigError(

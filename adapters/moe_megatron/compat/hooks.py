@@ -22,7 +22,7 @@ from moe_layers.compat.registry import patches_of
 
 PATCHES = patches_of("megatron")
 _HYBRID, _MAMBA = (f"megatron.core.models.{name}" for name in ("hybrid", "mamba"))
-HYBRID_SPECS, _HYBRID_MODEL = (
+HYBRID_SPECS, HYBRID_MODEL = (
     (f"{_HYBRID}.hybrid_layer_specs", f"{_HYBRID}.hybrid_model:HybridModel")
     if importlib.util.find_spec(_HYBRID)
     else (f"{_MAMBA}.mamba_layer_specs", f"{_MAMBA}.mamba_model:MambaModel")
@@ -52,7 +52,7 @@ def model_specs(for_gpt: Edit, for_hybrid: Edit, for_prediction: Edit) -> None:
         for_prediction: The same for the function that makes the spec of multi-token prediction.
     """
     _edit_arguments(GPTModel, "__init__", for_gpt)
-    _edit_arguments(pkgutil.resolve_name(_HYBRID_MODEL), "__init__", for_hybrid)
+    _edit_arguments(pkgutil.resolve_name(HYBRID_MODEL), "__init__", for_hybrid)
     _edit_arguments(gpt_layer_specs, "get_gpt_mtp_block_spec_for_backend", for_prediction)
 
 

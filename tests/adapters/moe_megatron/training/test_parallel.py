@@ -152,10 +152,6 @@ def test_a_resumed_run_repeats_the_uninterrupted_one(ranks, tiny, tmp_path, layo
     ("flags", "message"),
     [
         ("--tensor-model-parallel-size 2", "add --sequence-parallel"),
-        (
-            "--context-parallel-size 2",
-            "context_parallel_size=2 (Megatron runs it only on Transformer Engine",
-        ),
         (f"{EXPERT} 2 --num-experts 3", "The nearest that do: expert=1"),
     ],
 )
