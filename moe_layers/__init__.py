@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from moe_layers import layouts
-from moe_layers.config import Capacity, Exchange, Losses, MoEConfig, Noise, Routing, Shared
+from moe_layers.config import GLU, Capacity, Exchange, Losses, MoEConfig, Noise, Routing, Shared
 from moe_layers.options import BackendError, ConfigError
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from moe_layers.training.gradients import clip_grad_norm_, sync_gradients
 
 __all__ = [
+    "GLU",
     "BackendError",
     "Capacity",
     "ConfigError",

@@ -30,6 +30,38 @@ BACKENDS = ("auto", "triton", "cpp", "torch")
 
 
 @dataclass(frozen=True, kw_only=True)
+class GLU:
+    """Makes a gated activation `f(min(gate, clamp)) * (clip(linear, -clamp, clamp) + offset)`."""
+
+    clamp: float | None = option(
+        None, help="limit the gate from above, and the linear half on both sides", above=0
+    )
+    offset: float = option(0.0, help="add this to the linear half, after the clamp")
+    sigmoid_slope: float = option(
+        1.0, help="swiglu's gate is x * sigmoid(slope * x); 1.702 is quick GELU", above=0
+    )
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+    def conflicts(self, activation: str) -> Iterator[tuple[str, str]]:
+        """Find what an activation cannot have.
+
+        Args:
+            activation: Its name.
+
+        Yields:
+            The name of each such option that is set, and the remedy.
+        """
+        function, gated = ACTIVATIONS[activation]
+        for name, is_set in ("clamp", self.clamp is not None), ("offset", self.offset != 0):
+            if is_set and not gated:
+                yield name, f"{activation} has no gate; use the activation swiglu or geglu"
+        if self.sigmoid_slope != 1 and function != "silu":
+            yield "sigmoid_slope", f"{activation} has no such sigmoid; use the activation swiglu"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Routing:
     """How logits become the chosen experts and their weights."""
 
@@ -61,6 +93,9 @@ class Routing:
     )
     balance_when_frozen: bool = option(
         False, help="move that bias even while the router is frozen", affects="training"
+    )
+    random_logits: bool = option(
+        False, help="for benchmarks: even out the load by random logits, in evaluation too"
     )
 
     def __post_init__(self) -> None:
@@ -195,6 +230,7 @@ class MoEConfig:
     top_k: int = option(2, help="experts per token", at_least=1)
     _: KW_ONLY
     activation: str = option("swiglu", help="the experts' activation", choices=tuple(ACTIVATIONS))
+    glu: GLU = GLU()
     bias: bool = option(False, help="give both of an expert's projections a bias")
     dropout: float = option(
         0.0, help="dropout on the experts' hidden units", at_least=0, below=1, affects="training"
@@ -222,6 +258,8 @@ class MoEConfig:
         groups, size = routing.groups, experts // routing.groups
         fewest = -(-self.top_k // max(size, 1))
         yield "top_k", self.top_k > experts, f"use 1 to num_experts ({experts})"
+        for name, remedy in self.glu.conflicts(self.activation):
+            yield f"glu.{name}", True, remedy
         yield "routing.groups", experts % groups, f"use a divisor of num_experts ({experts})"
         yield (
             "routing.top_groups",

@@ -7,7 +7,7 @@ with a gate, and H otherwise.
 import torch
 from torch import Tensor
 
-from moe_layers.config import ACTIVATIONS, BACKENDS
+from moe_layers.config import ACTIVATIONS, BACKENDS, GLU
 from moe_layers.kernels.dropout import draw_keys
 from moe_layers.kernels.exporting import exporting
 from moe_layers.kernels.ops.accumulation import Accumulator
@@ -21,6 +21,8 @@ from moe_layers.options import ConfigError, suggest
 
 __all__ = ["experts"]
 
+_PLAIN = GLU()
+
 
 def experts(
     x: Tensor,
@@ -33,6 +35,7 @@ def experts(
     activation: str = "swiglu",
     backend: str = "auto",
     *,
+    glu: GLU = _PLAIN,
     dtype: torch.dtype | None = None,
     dropout: float = 0.0,
     first_unit: int = 0,
@@ -54,6 +57,7 @@ def experts(
         b_out: [E, D], or None.
         activation: `swiglu`, `geglu`, `gelu`, `gelu_tanh`, `relu` or `squared_relu`.
         backend: `auto`, `triton`, `cpp` or `torch`.
+        glu: The clamp, offset and sigmoid slope of an activation with a gate.
         dtype: The matmuls' dtype. By default it is autocast's, or that of `x` and the weights.
         dropout: The rate of dropout on the hidden units.
         first_unit: Under tensor parallelism, where this rank's hidden units start, so that ranks
@@ -71,6 +75,7 @@ def experts(
         BackendError: The back end that was named cannot run.
     """
     _check_options(activation, backend, dtype, dropout)
+    _check_glu(glu, activation)
     if max_rows is not None and (not isinstance(max_rows, int) or max_rows < 0):
         raise ConfigError(f"max_rows={max_rows!r} is not allowed: use a whole number, or None")
     weights = {"w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
@@ -80,18 +85,22 @@ def experts(
     dtype, experts = dtype or compute_dtype(x), experts.long()
     if exporting():
         return portable.feed_forward(
-            x, experts, scores, w_in, b_in, w_out, b_out, activation, dropout
+            x, experts, scores, w_in, b_in, w_out, b_out, activation, glu, dropout
         )
     keys = draw_keys(scores, first_unit) if dropout else None
     if backend == "auto":
         (count, width, hidden), k = w_out.shape, experts.shape[1]
-        variant = Variant(width, hidden, count, k, activation, b_in is not None, keys is not None)
+        variant = Variant(
+            width, hidden, count, k, activation, b_in is not None, keys is not None,
+            clamp=glu.clamp, offset=glu.offset, sigmoid_slope=glu.sigmoid_slope,
+        )  # fmt: skip
         backend = choose_backend(backend, x.device, dtype, *variant)
     else:
         require_backend(backend, x.device, dtype)
     operands = Operands(
         x=x, scores=scores, w_in=w_in, b_in=b_in, w_out=w_out, b_out=b_out, keys=keys,
-        activation=activation, dropout=float(dropout), dtype=dtype,
+        activation=activation, clamp=glu.clamp, offset=glu.offset, sigmoid_slope=glu.sigmoid_slope,
+        dropout=float(dropout), dtype=dtype,
     )  # fmt: skip
     return feed_forward(backend, operands, experts, max_rows, accumulators)
 
@@ -107,6 +116,13 @@ def _check_options(activation: str, backend: str, dtype: torch.dtype | None, rat
         raise ConfigError(f"dtype={dtype!r} is not allowed: use one of {FLOATS}")
     if not isinstance(rate, int | float) or not 0 <= rate < 1:
         raise ConfigError(f"dropout={rate!r} is not allowed: use a number from 0 to below 1")
+
+
+def _check_glu(glu: GLU, activation: str) -> None:
+    if not isinstance(glu, GLU):
+        raise ConfigError(f"glu={glu!r} is not allowed: use GLU(...)")
+    for name, remedy in glu.conflicts(activation):
+        raise ConfigError(f"glu.{name}={getattr(glu, name)!r} is not allowed: {remedy}")
 
 
 def _check_tensors(

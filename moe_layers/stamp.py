@@ -30,6 +30,9 @@ _LENGTH = 2048
 FORMAT_1_DEFAULTS: dict[str, Any] = {
     "top_k": 2,
     "activation": "swiglu",
+    "glu.clamp": None,
+    "glu.offset": 0.0,
+    "glu.sigmoid_slope": 1.0,
     "bias": False,
     "dropout": 0.0,
     "routing.score": "softmax",
@@ -45,6 +48,7 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "routing.balancing_bias": False,
     "routing.balancing_rate": 0.001,
     "routing.balance_when_frozen": False,
+    "routing.random_logits": False,
     "noise.jitter": 0.0,
     "noise.logits": 0.0,
     "noise.first_expert": "best",

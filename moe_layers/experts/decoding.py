@@ -19,7 +19,7 @@ from moe_layers.experts.module import Experts
 from moe_layers.experts.shared import SharedExpert, _Gate
 from moe_layers.kernels.cpp_backend.build import load_library
 from moe_layers.kernels.cpp_backend.call import DTYPES
-from moe_layers.kernels.cpp_backend.experts import FUNCTIONS
+from moe_layers.kernels.cpp_backend.experts import activation_fields
 from moe_layers.kernels.precision import no_autocast
 from moe_layers.options import BackendError
 from moe_layers.parallel.groups import Groups, size_of
@@ -29,7 +29,7 @@ from moe_layers.routing.router import Router
 
 MOST_TOKENS = 16
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-_FIELDS = struct.Struct("29q4d8q")  # those of `Decoding`
+_FIELDS = struct.Struct("27q3d2q4d8q")  # those of `Decoding`
 _NO_RESULTS = (0,) * 8
 _SCORES = {"softmax": 0, "softmax_after_top_k": 1, "sigmoid": 2}  # `Score` in router.h
 _floats = torch.empty(0, dtype=torch.float32, device="cpu").new_empty
@@ -86,7 +86,7 @@ def _address(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype) -> int:
     return address
 
 
-def _of_experts(experts: Experts, count: int, width: int, dtype: torch.dtype) -> tuple[int, ...]:
+def _of_experts(experts: Experts, count: int, width: int, dtype: torch.dtype) -> tuple[float, ...]:
     """The fields from `w_in` to `gated`. `count` and `width` are those that the router assumes."""
     config, own, hidden = experts.config, experts._parameters, experts.config.hidden_dim
     if experts.training and config.dropout:
@@ -97,7 +97,7 @@ def _of_experts(experts: Experts, count: int, width: int, dtype: torch.dtype) ->
         _address(own["w_out"], (count, width, hidden), dtype),
         _address(experts.b_in, (count, hidden << gated), dtype) if config.bias else 0,
         _address(experts.b_out, (count, width), dtype) if config.bias else 0,
-        _CODES[dtype], width, hidden, FUNCTIONS.index(function), gated,
+        _CODES[dtype], width, hidden, *activation_fields(function, config.glu), gated,
     )  # fmt: skip
 
 
@@ -141,7 +141,7 @@ class Decoder:
             routing.score == "cosine" or routing.weigh == "input" or config.capacity
             or config.shared.gate == "residual" or config.noise.output_masking
             or losses.load_importance or size_of(router.groups.sequence) > 1
-            or router.groups.splits_experts
+            or router.groups.splits_experts or routing.random_logits
         )  # fmt: skip
         self._serves = (
             not unusual
@@ -174,7 +174,7 @@ class Decoder:
         experts, shared = _plain(parts["experts"], Experts), parts.get("shared")
         # Reentrant checkpointing will repeat this call with gradients, and needs its choices.
         repeats = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        if repeats or (router.training and not self._same_in_training):
+        if repeats or router.on_top_k or (router.training and not self._same_in_training):
             raise _UnusualError
         shape, count, k, width = x.shape, config.num_experts, config.top_k, config.model_dim
         weight, dtype = router._parameters["weight"], experts._parameters["w_in"].dtype

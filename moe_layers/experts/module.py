@@ -80,7 +80,7 @@ class Experts(ShardedModule):
         """The back end that runs these experts in `dtype`, by default where the weights lie."""
         if exporting():
             return "torch"
-        config, weight = self.config, self.w_in
+        config, glu, weight = self.config, self.config.glu, self.w_in
         hosted = None if torch.compiler.is_compiling() else self._hosts_accumulator(weight)
         of_chunks = weight.dtype if config.exchange.chunks > 1 else None
         variant = Variant(
@@ -88,6 +88,7 @@ class Experts(ShardedModule):
             top_k=1 if config.routing.weigh == "input" else config.top_k,
             activation=config.activation, bias=config.bias, dropout=config.dropout > 0,
             buffer_dtype=hosted.dtype if hosted else of_chunks,
+            clamp=glu.clamp, offset=glu.offset, sigmoid_slope=glu.sigmoid_slope,
         )  # fmt: skip
         return choose_backend(config.backend, device or weight.device, dtype, *variant)
 
@@ -115,7 +116,7 @@ class Experts(ShardedModule):
             b_out = F.pad(b_out, (columns.start, config.model_dim - columns.stop))
         return functional.experts(
             x, experts, scores, w_in, w_out, b_in, b_out, config.activation, self.backend(dtype),
-            dtype=dtype, dropout=config.dropout if self.training else 0.0,
+            glu=config.glu, dtype=dtype, dropout=config.dropout if self.training else 0.0,
             first_unit=self.shard.share_of(config.hidden_dim).start,
             max_rows=max_rows, accumulators=(into_w_in, into_w_out),
         )  # fmt: skip

@@ -42,7 +42,8 @@ def outside_compiled_graphs(function: Function) -> Function:
         if torch.compiler.is_compiling():
             from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-            arguments = (*[guard_scalar(a) if isinstance(a, int) else a for a in arguments],)
+            numbers = (int, float)
+            arguments = (*[guard_scalar(a) if isinstance(a, numbers) else a for a in arguments],)
         return function(*arguments)
 
     return cast(Function, call)

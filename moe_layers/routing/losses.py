@@ -57,7 +57,7 @@ def _own_load(router: Router, route: Route, counted: Tensor) -> Tensor:
     if router.config.losses.counting == "all":
         if route.fused_load is not None:
             return route.fused_load
-        if not router.is_steered:
+        if not (router.is_steered or router.replays_top_k):
             return route.demand
     return count_per_expert(counted, router.config.num_experts)
 

@@ -38,6 +38,11 @@ def jittered(x: Tensor, width: float, source: RandomSource) -> Tensor:
     return x * (1 + width * (2 * source.uniform(x) - 1))
 
 
+def straight_through(numbers: Tensor, logits: Tensor) -> Tensor:
+    """`numbers`, whose gradient goes to `logits`. Logits that are not finite still show."""
+    return numbers + (logits - logits.detach())
+
+
 def skipped_at_random(scores: Tensor, source: RandomSource) -> Tensor:
     """[T, k] bool. A choice after the first is taken with a probability of twice its score."""
     later = torch.arange(scores.shape[1], device=scores.device) > 0

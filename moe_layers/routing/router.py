@@ -1,5 +1,6 @@
 """The router: T tokens of width D choose k of E experts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +21,19 @@ from moe_layers.routing.route import LossInputs, Route
 
 
 class Router(nn.Module):
-    """Scores all experts for each token, takes the top k, and applies the capacity."""
+    """Scores all experts for each token, takes the top k, and applies the capacity.
+
+    Attributes:
+        draw_logits: A host with random generators of its own sets this. Given the [T, E] logits,
+            it returns the numbers for `routing.random_logits`.
+        on_top_k: A host sets this to be shown each call's [T, k] choices, before any is dropped.
+        replays_top_k: Whether a replay stands for those choices, and not for the final ones. The
+            capacity then applies again, and the losses count the router's own top k.
+    """
+
+    draw_logits: Callable[[Tensor], Tensor] | None = None
+    on_top_k: Callable[[Tensor], None] | None = None
+    replays_top_k = False
 
     def __init__(self, config: MoEConfig, groups: Groups, **factory: Any) -> None:
         super().__init__()
@@ -47,12 +60,17 @@ class Router(nn.Module):
         source = RandomSource(self.groups) if self.training else None
         with no_autocast(x.device):
             logits = clean = self._logits(x, padding, source)
+            if config.routing.random_logits:
+                draw = self.draw_logits or RandomSource(self.groups).normal
+                logits = clean = noise.straight_through(draw(clean.detach()), clean)
             if source and config.noise.logits:
                 logits = clean + config.noise.logits * source.normal(clean)
             if replay is None and self._fuses(logits, padding, source):
                 route = self._fused(logits, padding)
             else:
                 route = self._in_steps(logits, padding, source, replay)
+            if self.on_top_k is not None:
+                self.on_top_k(route.experts)
             if self.balancing is not None:
                 self.balancing.count(route.demand)
             assert route.evidence is not None
@@ -118,7 +136,7 @@ class Router(nn.Module):
         else:
             weights = of_all.ranking.gather(1, experts)
         counted = experts = self._real(experts, padding)
-        if self.is_steered:
+        if self.is_steered or (replay is not None and self.replays_top_k):
             counted = self._real(logits.detach().topk(config.top_k).indices, padding)
         z = choices.log_partition(logits, of_all.probs, kind) if config.losses.z else None
         demand = count_per_expert(experts, config.num_experts)
@@ -171,7 +189,9 @@ class Router(nn.Module):
                 experts, weights.detach(), route.probs.detach(), places, source
             )
             experts = experts.masked_fill(overflow, none)
-        if replay is not None:  # the steps above still ran, to draw the same random numbers
+        if replay is not None and self.replays_top_k:
+            experts = experts.masked_fill(self._is_missing(replay), none)
+        elif replay is not None:  # the steps above still ran, to draw the same random numbers
             missing = self._is_missing(replay)
             if overflow is not None:
                 overflow = missing & (queued < none)

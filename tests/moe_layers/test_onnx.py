@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from moe_layers import Capacity, MoEConfig, SparseAttention, layouts
+from moe_layers import GLU, Capacity, MoEConfig, SparseAttention, layouts
 from support.oracle import make_layer
 from support.routings import EVERY
 
@@ -16,6 +16,7 @@ CONFIGS = {
         12, 8, 4, 2, activation="gelu_tanh", bias=True, capacity=Capacity(1.1), backend="triton"
     ),
     "every expert": MoEConfig(12, 8, 4, 4, activation="geglu", backend="torch"),
+    "clamped": MoEConfig(12, 8, 2, 1, glu=GLU(clamp=0.75, offset=1, sigmoid_slope=1.702)),
     **EVERY,
 }
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from moe_layers import Init, MoE
+from moe_layers import GLU, Init, MoE
 
 FUNCTIONS = {
     "swiglu": lambda h: F.silu(h.chunk(2, -1)[0]) * h.chunk(2, -1)[1],
@@ -35,12 +35,23 @@ def make_layer(config, groups=None, **factory):
     return MoE(config, groups, init=init, **factory)
 
 
+def activated(h, activation, glu):
+    if glu == GLU():
+        return FUNCTIONS[activation](h)
+    gate, up = h.chunk(2, -1)
+    if glu.clamp:
+        gate, up = gate.clamp(max=glu.clamp), up.clamp(min=-glu.clamp, max=glu.clamp)
+    if activation == "geglu":
+        return F.gelu(gate) * (up + glu.offset)
+    return gate * torch.sigmoid(glu.sigmoid_slope * gate) * (up + glu.offset)
+
+
 def _expert(config, weights, expert, x, keep=1.0):
     def linear(x, name):
         bias = weights[f"experts.{name}_proj.bias"][expert] if config.bias else None
         return F.linear(x, weights[f"experts.w_{name}"][expert], bias)
 
-    return linear(FUNCTIONS[config.activation](linear(x, "in")) * keep, "out")
+    return linear(activated(linear(x, "in"), config.activation, config.glu) * keep, "out")
 
 
 def _route(config, weights, x, chosen=None):

@@ -88,6 +88,7 @@ def _our_flags(settings: dict[str, Any], layers: list[MoEConfig]) -> list[str]:
     biased = settings.get("add_bias_linear", True)
     implied = flatten(MoEConfig(1, 1, 1, 1, activation=megatron.activation_of(settings)))
     implied |= {"bias": biased, "routing.bias": biased}
+    implied |= megatron.glu_of(settings, layers[0].activation)
     given = (*megatron.MEGATRONS_OWN, "losses.sequence", "losses.global_batch", "noise.jitter")
     words = []
     for path, value in flatten(layers[0]).items():

@@ -99,6 +99,13 @@ def _extras(config: Any) -> Iterator[tuple[str, str, Any]]:
         "routing.weigh",
         "input" if config.moe_apply_probs_on_input else None,
     )
+    yield (
+        "moe_router_force_load_balancing",
+        "routing.random_logits",
+        config.moe_router_force_load_balancing,
+    )
+    if getattr(config, "moe_router_force_biased", None) is not None:  # not in 0.16
+        yield "moe_router_force_biased", "routing.random_logits", True
     width = config.moe_shared_expert_intermediate_size
     yield "moe_shared_expert_intermediate_size", "shared.hidden_dim", width
     yield (

@@ -3,18 +3,22 @@
 from typing import Any
 
 import torch.nn.functional as F
-from megatron.core.activations import fast_gelu, squared_relu
+from megatron.core.activations import fast_gelu, quick_gelu, squared_relu
+from megatron.core.fusions import fused_bias_geglu
 
 from moe_layers import MoEConfig, presets
-from moe_layers.config import experts_of_layers
+from moe_layers.config import ACTIVATIONS, experts_of_layers
+from moe_layers.convert.formats.megatron import GLU_FIELDS, QUICK_GELU_SLOPE
 from moe_layers.options import ConfigError, as_text, unflatten
 from moe_megatron.config import routing_fields
 from moe_megatron.config.fields import refuse_what_cannot_be_honoured
 from moe_megatron.config.options import FLAGS, OPTIONS, PluginOptions
 
+_QUICK_GELUS = (quick_gelu, fused_bias_geglu.quick_gelu)  # --quick-geglu gives the second
 # (function, gated) -> name
 _ACTIVATIONS = {
     (F.silu, True): "swiglu",
+    **{(function, True): "swiglu" for function in _QUICK_GELUS},
     (F.gelu, True): "geglu",
     (F.gelu, False): "gelu",
     (fast_gelu, False): "gelu_tanh",
@@ -32,6 +36,24 @@ def _activation(config: Any) -> str:
             + OPTIONS["activation"].allowed
         )
     return _ACTIVATIONS[function, gated]
+
+
+def _activation_options(config: Any, chosen: str | None) -> dict[str, Any]:
+    """`chosen` is `--moe-activation`. Megatron's fields are for its dense layers too."""
+    name = chosen or _activation(config)
+    options: dict[str, Any] = {"activation": name}
+    if not chosen and config.activation_func in _QUICK_GELUS:
+        options["glu.sigmoid_slope"] = QUICK_GELU_SLOPE
+    for field, path in GLU_FIELDS.items():
+        value, option = getattr(config, field), OPTIONS[path]
+        if ACTIVATIONS[name][1]:
+            options[path] = option.check(value, field)
+        elif value != option.default and not config.gated_linear_unit:
+            raise ConfigError(
+                f"{field}={value!r} would have no effect, since no activation has a gate: "
+                f"drop --{field.replace('_', '-')}, or add --swiglu or --quick-geglu"
+            )
+    return options
 
 
 def moe_pattern(config: Any) -> list[bool]:
@@ -70,7 +92,7 @@ def layer_config(config: Any, num_experts: int | None = None) -> MoEConfig:
         "model_dim": config.hidden_size,
         "hidden_dim": config.moe_ffn_hidden_size,
         "num_experts": num_experts or config.num_moe_experts,
-        "activation": own.get("activation") or _activation(config),
+        **_activation_options(config, own.get("activation")),
         "bias": bool(config.add_bias_linear),
         "routing.bias": bool(config.add_bias_linear),
     }

@@ -15,7 +15,7 @@ from moe_layers.checkpoint.files.damage import DamagedError, require_size
 from moe_layers.checkpoint.files.pickles import as_json
 from moe_layers.checkpoint.lazy import LazyTensor, stacked
 from moe_layers.checkpoint.weights import Weights, refuse_features, with_version
-from moe_layers.config import MoEConfig
+from moe_layers.config import ACTIVATIONS, MoEConfig
 from moe_layers.convert.options import Options
 from moe_layers.convert.protocol import Format, Upcycling
 from moe_layers.options import ConfigError
@@ -83,7 +83,8 @@ ARCHITECTURE = {
     "moe_router_group_topk": None, "moe_router_enable_expert_bias": False,
     "moe_expert_capacity_factor": None, "moe_token_drop_policy": "probs",
     "moe_apply_probs_on_input": False, "moe_shared_expert_intermediate_size": None,
-    "moe_shared_expert_gate": False,
+    "moe_shared_expert_gate": False, "quick_geglu": False,
+    "moe_router_force_load_balancing": False, "moe_router_force_biased": None,
 }  # fmt: skip
 # What else decides its loss in training.
 TRAINING = {
@@ -91,6 +92,9 @@ TRAINING = {
     "moe_aux_loss_coeff": 0.0, "moe_z_loss_coeff": None, "moe_input_jitter_eps": None,
     "moe_router_bias_update_rate": 0.001, "calculate_per_token_loss": False,
 }  # fmt: skip
+QUICK_GELU_SLOPE = 1.702
+# The fields that shape a gated activation, and their options.
+GLU_FIELDS = {"activation_func_clamp_value": "glu.clamp", "glu_linear_offset": "glu.offset"}
 # The tensors' shapes and keys show these.
 SHOWN_BY_TENSORS = (
     "hidden_size", "ffn_hidden_size", "num_query_groups", "kv_channels", "vocab_size",
@@ -297,20 +301,43 @@ def activation_of(settings: dict[str, Any]) -> str:
         settings: the model's.
 
     Returns:
-        Its name in `MoEConfig`.
+        Its name in `MoEConfig`. `glu_of` has the rest of it.
     """
-    if settings.get("quick_geglu"):
-        raise ConfigError("quick_geglu has no fused kernel, so the experts cannot have it")
-    return next((name for name in ("swiglu", "squared_relu") if settings.get(name)), "gelu")
+    names = {"swiglu": "swiglu", "squared_relu": "squared_relu", "quick_geglu": "swiglu"}
+    return next((name for flag, name in names.items() if settings.get(flag)), "gelu")
+
+
+def glu_of(settings: dict[str, Any], activation: str) -> dict[str, Any]:
+    """Find the clamp, offset and sigmoid slope that a model's settings give its experts.
+
+    Args:
+        settings: the model's.
+        activation: the experts'.
+
+    Returns:
+        The options `glu.*`, by path; none if that activation has no gate.
+    """
+    if not ACTIVATIONS[activation][1]:
+        return {}
+    quick = settings.get("quick_geglu") and activation == activation_of(settings)
+    given = {"glu_linear_offset": 0.0} | settings
+    options = {path: given.get(field) for field, path in GLU_FIELDS.items()}
+    return options | {"glu.sigmoid_slope": QUICK_GELU_SLOPE if quick else 1.0}
 
 
 class _Upcycling(Upcycling):
     linears = ("mlp.linear_fc1", "mlp.linear_fc2")
 
     def dense_options(self, settings: dict[str, Any], biased: bool) -> dict[str, Any]:
-        lacking = dict.fromkeys(["glu_linear_offset", "activation_func_clamp_value"])
-        refuse_features(settings, lacking, "an expert")
-        return {"activation": activation_of(settings), "routing.bias": biased}
+        activation = activation_of(settings)
+        if not (glu := glu_of(settings, activation)):
+            refuse_features(settings, dict.fromkeys(GLU_FIELDS), "an expert without a gate")
+        soft_clamps = [
+            "activation_func_tanh_clamp_scale",
+            "activation_func_tanh_clamp_scale_linear",
+        ]
+        refuse_features(settings, dict.fromkeys(soft_clamps), "an expert")
+        return {"activation": activation, "routing.bias": biased} | glu
 
     def moe_tensors(self, layer: str, state: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
         return _moe_tensors(f"{layer}mlp.", state)

@@ -176,4 +176,5 @@ def _config(
     (width, full), biased = pool.shape(keys["w_out"]), keys["in_proj.bias"] in pool
     defaults = {"hidden_dim": full} | host.dense_options(weights.required_settings(), biased)
     facts = {"model_dim": width, "activation": defaults["activation"], "bias": biased}
+    facts |= {path: value for path, value in defaults.items() if path.startswith("glu.")}
     return config_from(None, facts, defaults | dict(options))

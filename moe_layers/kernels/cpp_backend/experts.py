@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_layers.config import GLU
 from moe_layers.kernels import dropout
 from moe_layers.kernels.cpp_backend import matmuls
 from moe_layers.kernels.cpp_backend.build import has_bf16_library
@@ -18,6 +19,11 @@ from moe_layers.kernels.plans.experts import Plan
 
 # The order of `Function` in activations.h.
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "squared_relu")
+
+
+def activation_fields(function: str, glu: GLU) -> tuple[int, float, float, float]:
+    """Those of `Activation` in activations.h."""
+    return FUNCTIONS.index(function), glu.clamp or 0.0, glu.offset, glu.sigmoid_slope
 
 
 def prepare(device: torch.device) -> None:
@@ -55,8 +61,8 @@ def _run(
     keys = None if work.keys is None else work.plan.by_row(work.keys)
     call(
         "experts" if dtype == torch.float32 else "experts_bf16", function,
-        torch.get_num_threads(), DTYPES.index(work.x.dtype), FUNCTIONS.index(work.function),
-        work.gated, len(work.x), width, hidden, count,
+        torch.get_num_threads(), DTYPES.index(work.x.dtype),
+        *activation_fields(work.function, work.glu), work.gated, len(work.x), width, hidden, count,
         dropout.threshold(work.dropout), 1 / (1 - work.dropout),
         work.x.to(dtype), work.plan.by_row(work.scores), work.w_in, work.b_in, work.w_out,
         work.plan.tokens(), work.plan.offsets, keys, pre, activations, by_torch,

@@ -8,6 +8,7 @@ and `backward(work, pre, grad, wanted, buffers)`. Only the input, the pre-activa
 and the plan are kept between the last two.
 """
 
+import functools
 from collections.abc import Callable
 from itertools import compress
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_layers.config import ACTIVATIONS, BACKENDS
+from moe_layers.config import ACTIVATIONS, BACKENDS, GLU
 from moe_layers.kernels import select
 from moe_layers.kernels.ops import output_bias
 from moe_layers.kernels.ops.accumulation import Accumulator, Buffer
@@ -24,6 +25,7 @@ from moe_layers.kernels.plans.experts import Plan
 from moe_layers.kernels.precision import at_least_fp32, no_autocast
 
 _FEW_ROWS = 16  # for each expert; with more, hardly any is idle
+_glu = functools.lru_cache(GLU)  # its checks take microseconds
 
 
 class Work(NamedTuple):
@@ -38,6 +40,7 @@ class Work(NamedTuple):
     keys: Tensor | None  # [T, k] int32, under dropout
     function: str
     gated: bool
+    glu: GLU
     dropout: float
 
 
@@ -76,6 +79,9 @@ class Operands(NamedTuple):
     b_out: Tensor | None
     keys: Tensor | None
     activation: str
+    clamp: float | None  # these three are the fields of `GLU`
+    offset: float
+    sigmoid_slope: float
     dropout: float
     dtype: torch.dtype
 
@@ -100,13 +106,16 @@ class Operands(NamedTuple):
         return Work(
             cast(self.x), cast(self.scores, at_least_fp32(self.dtype)),
             cast_busy(self.w_in), cast(self.b_in), cast_busy(self.w_out),
-            plan, self.keys, *ACTIVATIONS[self.activation], self.dropout,
+            plan, self.keys, *ACTIVATIONS[self.activation],
+            _glu(clamp=self.clamp, offset=self.offset, sigmoid_slope=self.sigmoid_slope),
+            self.dropout,
         )  # fmt: skip
 
 
 _OPERANDS = (
     "Tensor x, Tensor scores, Tensor w_in, Tensor? b_in, Tensor w_out, Tensor? b_out, "
-    "Tensor? keys, str activation, float dropout, ScalarType dtype"
+    "Tensor? keys, str activation, float? clamp, float offset, float sigmoid_slope, "
+    "float dropout, ScalarType dtype"
 )
 _DIFFERENTIABLE, _TENSORS, _ALL = 6, 7, len(Operands._fields)
 

@@ -32,6 +32,9 @@ class Variant(NamedTuple):
     bias: bool = False
     dropout: bool = False
     buffer_dtype: torch.dtype | None = None  # where the weights' gradients are accumulated
+    clamp: float | None = None  # these three are the fields of `GLU`
+    offset: float = 0.0
+    sigmoid_slope: float = 1.0
 
 
 @select.outside_compiled_graphs
@@ -81,13 +84,14 @@ def self_check_results(
         chosen = busy[torch.randint(len(busy), (tokens, k), **source)]
         chosen[torch.rand(tokens, k, **source) * tokens * k > 0.9 * _BUSY_ROWS] = count
         plan = backend.plan(chosen.to(device), len(w_in), None).with_rows(tokens)
-        x, grad = grid(tokens, width, step=1 / 2), grid(tokens, width, step=1 / 8)
+        x = grid(tokens, width, step=2 if variant.clamp else 1 / 2)  # to pass clamps such as 7
+        grad = grid(tokens, width, step=1 / 8)
         scores = torch.rand(tokens, k, dtype=torch.float32, **source).to(device)
         keys = torch.randint(2**31, (tokens, k), dtype=torch.int32, **source).to(device)
         for rate in (0.0, 0.25)[: 1 + variant.dropout]:
             work = Operands(
-                x, scores, w_in, b_in, w_out, None, keys if rate else None,
-                variant.activation, rate, dtype,
+                x, scores, w_in, b_in, w_out, None, keys if rate else None, variant.activation,
+                variant.clamp, variant.offset, variant.sigmoid_slope, rate, dtype,
             ).work(plan)  # fmt: skip
             y, pre = backend.forward(work, True)
             yield from (y, backend.forward(work, False)[0])

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_layers.config import GLU
 from moe_layers.kernels import dropout
 from moe_layers.kernels.ops.accumulation import Buffer
 from moe_layers.kernels.ops.experts import Buffers, Gradients, Wanted, Work
@@ -34,7 +35,7 @@ def forward(work: Work, keep: bool) -> tuple[Tensor, Tensor]:
     pre = rows_times_weights(work.x.index_select(0, tokens), work.w_in, offsets, True)
     if work.b_in is not None:
         pre = pre + work.b_in.index_select(0, _expert_of_rows(work))
-    hidden = activate(pre.to(scores.dtype), work.function, work.gated)
+    hidden = activate(pre.to(scores.dtype), work.function, work.gated, work.glu)
     hidden = (_drop(work, hidden) * scores[:, None]).to(work.x.dtype)
     y = _combine(work, rows_times_weights(hidden, work.w_out, offsets, True))
     return y, pre.contiguous() if keep else pre.new_empty(0, pre.shape[1])
@@ -45,7 +46,7 @@ def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted, buffers: Buf
     pre, scores = pre.to(work.scores.dtype), work.plan.by_row(work.scores)[:, None]
     grad_rows = grad.index_select(0, tokens)
     grad_hidden = rows_times_weights(grad_rows, work.w_out, offsets, False).to(pre.dtype)
-    hidden = _drop(work, activate(pre, work.function, work.gated))
+    hidden = _drop(work, activate(pre, work.function, work.gated, work.glu))
     grad_scores = work.plan.by_choice((grad_hidden * hidden).sum(1))
     grad_pre = _activation_gradient(work, pre, _drop(work, grad_hidden * scores)).to(dtype)
 
@@ -70,20 +71,39 @@ def _expert_of_rows(work: Work) -> Tensor:
     return torch.searchsorted(work.plan.offsets[1:-1], rows, right=True)
 
 
-def activate(pre: Tensor, name: str, gated: bool) -> Tensor:
-    function, _ = _FUNCTIONS[name]
+def _function(name: str, glu: GLU) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    if (slope := glu.sigmoid_slope) == 1:
+        return _FUNCTIONS[name]
+    return lambda x: x * (slope * x).sigmoid(), lambda grad, x: _aten.silu_backward(grad, slope * x)
+
+
+def _halves(pre: Tensor, glu: GLU) -> tuple[Tensor, Tensor]:
+    """The gate and the linear half, after the clamp and the offset."""
+    gate, up = pre.chunk(2, dim=1)
+    if glu.clamp is not None:
+        gate, up = gate.clamp(max=glu.clamp), up.clamp(-glu.clamp, glu.clamp)
+    return gate, up + glu.offset if glu.offset else up
+
+
+def activate(pre: Tensor, name: str, gated: bool, glu: GLU) -> Tensor:
+    function, _ = _function(name, glu)
     if not gated:
         return function(pre)
-    gate, up = pre.chunk(2, dim=1)
+    gate, up = _halves(pre, glu)
     return function(gate) * up
 
 
 def _activation_gradient(work: Work, pre: Tensor, grad: Tensor) -> Tensor:
-    function, gradient = _FUNCTIONS[work.function]
+    function, gradient = _function(work.function, work.glu)
     if not work.gated:
         return gradient(grad, pre)
-    gate, up = pre.chunk(2, dim=1)
-    return torch.cat([gradient(grad * up, gate), grad * function(gate)], dim=1)
+    gate, up = _halves(pre, work.glu)
+    grad_gate, grad_up = gradient(grad * up, gate), grad * function(gate)
+    if (limit := work.glu.clamp) is not None:
+        gate, up = pre.chunk(2, dim=1)
+        grad_gate.masked_fill_(gate > limit, 0)
+        grad_up.masked_fill_(up.abs() > limit, 0)
+    return torch.cat([grad_gate, grad_up], dim=1)
 
 
 def _drop(work: Work, hidden: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_layers.config import ACTIVATIONS
+from moe_layers.config import ACTIVATIONS, GLU
 from moe_layers.kernels.torch_backend.experts import activate
 
 
@@ -20,6 +20,7 @@ def feed_forward(
     w_out: Tensor,
     b_out: Tensor | None,
     activation: str,
+    glu: GLU,
     dropout: float,
 ) -> Tensor:
     count = w_in.shape[0]
@@ -28,7 +29,7 @@ def feed_forward(
     outputs = []
     for expert in range(count):
         rows = x.index_select(0, chosen[expert].nonzero()[:, 0])
-        hidden = activate(_linear(rows, w_in, b_in, expert), *ACTIVATIONS[activation])
+        hidden = activate(_linear(rows, w_in, b_in, expert), *ACTIVATIONS[activation], glu)
         hidden = F.dropout(hidden, dropout) if dropout else hidden
         outputs.append(_linear(hidden, w_out, b_out, expert))
     # Row 0 is for the choices without an expert, and the others are in the order of `chosen`.

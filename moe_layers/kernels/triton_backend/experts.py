@@ -124,6 +124,9 @@ def _activation_arguments(work: Work) -> dict[str, Any]:
         "K": work.scores.shape[1],
         "FUNCTION": work.function,
         "GATED": work.gated,
+        "CLAMP": work.glu.clamp,
+        "OFFSET": work.glu.offset,
+        "SIGMOID_SLOPE": work.glu.sigmoid_slope,
     }
 
 

@@ -12,6 +12,7 @@ from moe_recipes.recipe.schema import Recipe
 _RANDOM = "ranks draw different random numbers from those of one process"
 _RANDOM_FLAG = re.compile(r"--[\w-]*(dropout|layerdrop|noise|jitter)(-eps)?(=|$)")
 _RANDOM_KEYS = {
+    "moe.routing.random_logits": False,
     "moe.noise.jitter": 0.0,
     "moe.noise.logits": 0.0,
     "moe.noise.first_expert": "best",

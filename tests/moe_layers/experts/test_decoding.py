@@ -202,7 +202,7 @@ def test_bad_input_gets_the_layers_errors(arguments, message):
 
 @torch.no_grad()
 def test_a_kernel_that_fails_its_self_check_is_not_used(monkeypatch):
-    monkeypatch.setattr(decoding, "FUNCTIONS", decoding.FUNCTIONS[::-1])
+    monkeypatch.setattr(decoding, "activation_fields", lambda *_: (4, 0.0, 0.0, 1.0))
     monkeypatch.setattr(decoding, "_passes_self_check", decoding._passes_self_check.__wrapped__)
     with pytest.warns(RuntimeWarning, match="decoding kernel fails its self-check"):
         assert "mm" in operations(MoE(PLAIN), torch.randn(2, 20))

@@ -10,7 +10,7 @@ import sys
 import torch
 import triton
 
-from moe_layers import Losses, MoE, MoEConfig, Routing
+from moe_layers import GLU, Losses, MoE, MoEConfig, Routing
 from moe_layers.kernels import select
 from moe_layers.kernels.ops import experts_check
 from moe_layers.kernels.ops import router as router_op
@@ -24,6 +24,7 @@ from support.triton_targets import TorchOperations, compiling_for
 
 TARGET = MoEConfig(2048, 768, 128, 8, backend="triton")
 DEEPSEEK = Routing(score="sigmoid", scale=2.5, groups=8, top_groups=4, balancing_bias=True)
+GPT_OSS = GLU(clamp=7, offset=1, sigmoid_slope=1.702)
 
 
 def like_target(**options):
@@ -92,7 +93,7 @@ CASES = {
 }
 # Between them, these take every tile that can be a default.
 MORE_CASES = {
-    "deepseek": lambda: step(like_target(routing=DEEPSEEK)),
+    "deepseek": lambda: step(like_target(routing=DEEPSEEK, glu=GLU(clamp=10))),
     "accumulating": lambda: step(TARGET, accumulate=True),
     "ragged": lambda: step(like_target(model_dim=360, hidden_dim=360, **EXTRAS), accumulate=True),
     "narrow": lambda: step(like_target(model_dim=192, hidden_dim=160)),
@@ -101,6 +102,7 @@ MORE_CASES = {
     "self-check deepseek": lambda: self_check(MORE_CASES["deepseek"]),
 }
 RARE_CASES = {
+    "gpt-oss": lambda: step(MoEConfig(2880, 2880, 32, 4, glu=GPT_OSS, bias=True, backend="triton")),
     "wide router": lambda: step(like_target(num_experts=2048, top_k=3, losses=Losses(z=1))),
     "odd groups": lambda: step(
         like_target(num_experts=60, routing=Routing(groups=6, top_groups=3))

@@ -212,7 +212,7 @@ def test_the_custom_ops_pass_opcheck(backend, device):
     x = torch.randn(6, 19, device=device, requires_grad=True)
     scores = torch.rand(6, 2, device=device, requires_grad=True)
     weights = (experts.w_in, experts.b_in, experts.w_out, experts.b_out)
-    operands = (x, scores, *weights, None, "swiglu", 0.0, torch.float32)
+    operands = (x, scores, *weights, None, "swiglu", 1.5, 1.0, 1.702, 0.0, torch.float32)
     arguments = (*operands, chosen, None, True)
     forward = getattr(torch.ops.moe_layers, f"experts_{backend}")
     assert set(torch.library.opcheck(forward, arguments).values()) == {"SUCCESS"}

@@ -28,11 +28,11 @@ struct Point {
   Vec value, slope;
 };
 
-INLINE Point evaluate(Function function, Vec x) {
+INLINE Point evaluate(Function function, Vec x, float sigmoid_slope) {
   switch (function) {
     case kSilu: {
-      const Vec gate = sigmoid(x);
-      return {x * gate, gate * (1.f + x * (1.f - gate))};
+      const Vec steep = x * sigmoid_slope, gate = sigmoid(steep);
+      return {x * gate, gate * (1.f + steep * (1.f - gate))};
     }
     case kGelu: {
       // The normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun.
@@ -57,6 +57,33 @@ INLINE Point evaluate(Function function, Vec x) {
     }
   }
 }
+
+// An activation's two halves. The fields are in the order of `activation_fields` in experts.py.
+struct Activation {
+  Function function;
+  double clamp, offset, sigmoid_slope;  // a clamp of 0 is none
+
+  INLINE Point gate(Vec x) const {
+    Vec clamped = x;
+    if (clamp) clamped = x > splat(clamp) ? splat(clamp) : x;
+    Point point = evaluate(function, clamped, sigmoid_slope);
+    if (clamp) point.slope = x > splat(clamp) ? Vec{} : point.slope;
+    return point;
+  }
+
+  INLINE Vec linear(Vec x) const {
+    if (clamp) {
+      const Vec limit = splat(clamp);
+      x = x > limit ? limit : x < -limit ? -limit : x;
+    }
+    return offset ? x + splat(offset) : x;
+  }
+
+  INLINE Vec linear_gradient(Vec x, Vec grad) const {
+    if (!clamp) return grad;
+    return absolute(x) > splat(clamp) ? Vec{} : grad;
+  }
+};
 
 // 0 or `scale` for each column, by the hash in dropout.py.
 INLINE Vec dropout_multipliers(Bits keys, Bits columns, uint32_t threshold, float scale) {

@@ -20,7 +20,7 @@ struct Decoding {
   const void *w_in, *w_out, *b_in, *b_out;
   Dtype dtype;
   i64 width, hidden;
-  Function function;
+  Activation activation;
   i64 gated, counted;  // how many of a token's first choices the losses count
   double scale, balance_weight, z_weight, sequence_weight;
   // Where a shared expert has none of these, it adds to `y`.
@@ -111,8 +111,8 @@ void run_experts(const Decoding& p, const float* x, bool adds) {
         const Vec sum = dot_products(x + choices[row] / k * p.width, Array(p.w_in, p.dtype) + first * p.width, unit, p.hidden, p.width);
         return p.b_in ? sum + Array(p.b_in, p.dtype).load(first + unit, left) : sum;
       };
-      Vec value = evaluate(p.function, project(expert * projected)).value * p.scores[choices[row]];
-      if (p.gated) value *= project(expert * projected + p.hidden);
+      Vec value = p.activation.gate(project(expert * projected)).value * p.scores[choices[row]];
+      if (p.gated) value *= p.activation.linear(project(expert * projected + p.hidden));
       Array(activations + row * p.hidden).store(unit, value, left);
     }
   });

@@ -16,7 +16,7 @@ INLINE Array operand(const void* data) { return {data, kOperand}; }
 struct Problem {
   i64 threads;
   Dtype dtype;
-  Function function;
+  Activation activation;
   i64 gated, num_tokens, width, hidden, num_experts, dropout_threshold;
   double dropout_scale;
   const void* x;
@@ -144,12 +144,12 @@ void project_in(const Problem& p) {
       for (int v = 0; v * kLanes < units; ++v) {
         const i64 unit = column + v * kLanes, left = p.hidden - unit;
         const Vec gate = line.part[v] + bias.part[v];
-        Vec value = evaluate(p.function, gate).value;
+        Vec value = p.activation.gate(gate).value;
         if (p.pre) p.typed(p.pre).store(row * p.projected() + unit, gate, left);
         if (p.gated) {
           const Vec up = line.part[v + vectors] + bias.part[v + vectors];
           if (p.pre) p.typed(p.pre).store(row * p.projected() + p.hidden + unit, up, left);
-          value *= up;
+          value *= p.activation.linear(up);
         }
         value *= p.dropout(row, unit) * p.scores[row];
         operand(p.activations).store(row * p.hidden + unit, value, left);
@@ -228,14 +228,14 @@ void activation_gradient(const Backward& p) {
       Vec score_part = {};
       for (i64 v = 0, unit = column; v < kPanelVectors && unit < p.hidden; ++v, unit += kLanes) {
         const i64 left = p.hidden - unit;
-        const Point gate = evaluate(p.function, pre.load(unit, left));
-        const Vec up = p.gated ? pre.load(p.hidden + unit, left) : splat(1);
+        const Point gate = p.activation.gate(pre.load(unit, left));
+        const Vec linear = p.gated ? pre.load(p.hidden + unit, left) : splat(1), up = p.activation.linear(linear);
         const Vec kept = p.dropout(row, unit), value = gate.value * up * kept;
         const Vec grad_value = grad_hidden.part[v] * kept * p.scores[row];
         score_part += grad_hidden.part[v] * value;
         operand(p.activations).store(row * p.hidden + unit, value * p.scores[row], left);
         grad_pre.store(unit, grad_value * up * gate.slope, left);
-        if (p.gated) grad_pre.store(p.hidden + unit, grad_value * gate.value, left);
+        if (p.gated) grad_pre.store(p.hidden + unit, p.activation.linear_gradient(linear, grad_value * gate.value), left);
       }
       score_parts[column / kPanel * used_rows + row] = sum_lanes(score_part);
     };

@@ -11,6 +11,7 @@ from moe_layers.kernels.triton_backend.device.primitives import (
     activate,
     dot,
     dropout_multipliers,
+    linear_half,
     store,
 )
 from moe_layers.kernels.triton_backend.device.tiling import (
@@ -30,8 +31,8 @@ def project_in(
     offsets: tl.tensor, keys: tl.tensor, pre: tl.tensor, activations: tl.tensor, keep: tl.int32,
     threshold: tl.int32, keep_scale: tl.float32,
     D: tl.constexpr, H: tl.constexpr, E: tl.constexpr, K: tl.constexpr, FUNCTION: tl.constexpr,
-    GATED: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    GATED: tl.constexpr, CLAMP: tl.constexpr, OFFSET: tl.constexpr, SIGMOID_SLOPE: tl.constexpr,
+    PRECISION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """Gathers tokens as it loads them; stores activation x dropout x score, and `pre` to `keep`."""
     PARTS: tl.constexpr = 2 if GATED else 1
@@ -67,7 +68,8 @@ def project_in(
         store(kept, gate, live & (keep != 0))
         if GATED:
             store(kept + H, up, live & (keep != 0))
-        value, _slope = activate(gate, FUNCTION)
+            up = linear_half(up, CLAMP, OFFSET)
+        value, _slope = activate(gate, FUNCTION, CLAMP, SIGMOID_SLOPE)
         value *= up * score
         if keys is not None:
             value *= dropout_multipliers(
@@ -152,8 +154,8 @@ def activation_gradient(
     offsets: tl.tensor, keys: tl.tensor, grad_pre: tl.tensor, activations: tl.tensor,
     score_parts: tl.tensor, threshold: tl.int32, keep_scale: tl.float32,
     D: tl.constexpr, H: tl.constexpr, E: tl.constexpr, K: tl.constexpr, FUNCTION: tl.constexpr,
-    GATED: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    GATED: tl.constexpr, CLAMP: tl.constexpr, OFFSET: tl.constexpr, SIGMOID_SLOPE: tl.constexpr,
+    PRECISION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """With G = grad[token] @ w_out, a score's gradient is G . activation, here tile by tile."""
     across = tl.cdiv(H, BLOCK_N)
@@ -175,15 +177,21 @@ def activation_gradient(
         units = column * BLOCK_N + part * 32 + tl.arange(0, BLOCK_N // len(parts))
         live = live_rows[:, None] & within(units, H, BLOCK_N)[None, :]
         at = rows[:, None] * (2 * H if GATED else H) + units[None, :]
-        value, slope = activate(tl.load(pre + at, mask=live, other=0.0).to(tl.float32), FUNCTION)
+        gate = tl.load(pre + at, mask=live, other=0.0).to(tl.float32)
+        value, slope = activate(gate, FUNCTION, CLAMP, SIGMOID_SLOPE)
         if keys is not None:
             kept = dropout_multipliers(
                 tl.load(keys + choice), units[None, :], threshold, keep_scale
             )
             value, slope = value * kept, slope * kept
         if GATED:
-            store(grad_pre + at + H, parts[part] * score * value, live)
+            if CLAMP is None:  # storing first frees registers
+                store(grad_pre + at + H, parts[part] * score * value, live)
             up = tl.load(pre + at + H, mask=live, other=0.0).to(tl.float32)
+            if CLAMP is not None:
+                passed = tl.where(tl.abs(up) > CLAMP, 0.0, value)
+                store(grad_pre + at + H, parts[part] * score * passed, live)
+            up = linear_half(up, CLAMP, OFFSET)
             value, slope = value * up, slope * up
         store(grad_pre + at, parts[part] * score * slope, live)
         store(activations + rows[:, None] * H + units[None, :], value * score, live)

@@ -36,11 +36,17 @@ def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def activate(
+    x: tl.tensor, FUNCTION: tl.constexpr, CLAMP: tl.constexpr, SIGMOID_SLOPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The function's value and slope. NaN goes through, which `tl.maximum` would not let it."""
+    if CLAMP is not None:
+        beyond = x > CLAMP
+        x = tl.where(beyond, CLAMP, x)
     if FUNCTION == "silu":
-        gate = tl.sigmoid(x)
-        value, slope = x * gate, gate * (1 + x * (1 - gate))
+        steep = x if SIGMOID_SLOPE == 1 else x * SIGMOID_SLOPE
+        gate = tl.sigmoid(steep)
+        value, slope = x * gate, gate * (1 + steep * (1 - gate))
     elif FUNCTION == "gelu":
         below = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         value, slope = x * below, below + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
@@ -53,7 +59,18 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tuple[tl.tensor, tl.tensor
     else:
         positive = tl.where(x <= 0, 0.0, x)
         value, slope = positive * positive, 2 * positive
+    if CLAMP is not None:
+        slope = tl.where(beyond, 0.0, slope)
     return value, slope
+
+
+@triton.jit
+def linear_half(x: tl.tensor, CLAMP: tl.constexpr, OFFSET: tl.constexpr) -> tl.tensor:
+    if CLAMP is not None:
+        x = tl.where(x > CLAMP, CLAMP, tl.where(x < -CLAMP, -CLAMP, x))
+    if OFFSET != 0:
+        x += OFFSET
+    return x
 
 
 @triton.jit
