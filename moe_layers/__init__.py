@@ -4,7 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from moe_layers import layouts
-from moe_layers.config import GLU, Capacity, Exchange, Losses, MoEConfig, Noise, Routing, Shared
+from moe_layers.config import (
+    GLU,
+    Capacity,
+    Exchange,
+    Latent,
+    Losses,
+    MoEConfig,
+    Noise,
+    Routing,
+    Shared,
+)
 from moe_layers.options import BackendError, ConfigError
 
 if TYPE_CHECKING:
@@ -34,6 +44,7 @@ __all__ = [
     "Exchange",
     "Groups",
     "Init",
+    "Latent",
     "Losses",
     "MoE",
     "MoEConfig",

@@ -203,6 +203,21 @@ class Shared:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Latent:
+    """Latent MoE: tokens are projected down for the routed experts, and their sum up again."""
+
+    dim: int = option(0, help="width of the routed experts' tokens; 0 is model_dim", at_least=0)
+    norm: str = option(
+        "none", help="the norm before the projection up", choices=("none", "layer", "rms")
+    )
+    norm_eps: float = option(1e-5, help="that norm's epsilon", above=0)
+    norm_zero_centered: bool = option(False, help="that norm multiplies by 1 + its weight")
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Exchange:
     """How tokens travel between ranks. Neither option changes a result beyond rounding."""
 
@@ -240,6 +255,7 @@ class MoEConfig:
     losses: Losses = Losses()
     capacity: Capacity | None = None
     shared: Shared = Shared()
+    latent: Latent = Latent()
     exchange: Exchange = Exchange()
     backend: str = option(
         "auto", help="the kernels that run the experts", choices=BACKENDS, affects="speed"
@@ -297,6 +313,11 @@ class MoEConfig:
             self.shared.gate != "none" and not self.shared.hidden_dim,
             "there is no shared expert; set shared.hidden_dim",
         )
+        yield (
+            "latent.norm",
+            self.latent.norm != "none" and not self.latent.dim,
+            "there is no latent projection; set latent.dim",
+        )
 
     @staticmethod
     def from_preset(
@@ -319,6 +340,11 @@ class MoEConfig:
         for path, size in sizes.items():
             options_of(MoEConfig)[path].check(size)
         return unflatten(MoEConfig, presets.fill(name, by_path(MoEConfig, sizes | options)))
+
+    @property
+    def expert_dim(self) -> int:
+        """The width of the tokens that travel, and that the routed experts take and give."""
+        return self.latent.dim or self.model_dim
 
     @property
     def gated(self) -> bool:

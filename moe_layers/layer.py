@@ -12,6 +12,7 @@ from moe_layers.compat.ddp import protect_experts_from_ddp
 from moe_layers.config import MoEConfig
 from moe_layers.experts.decoding import Decoder, runs_bare
 from moe_layers.experts.init import Init, initialize
+from moe_layers.experts.latent import LatentProjections
 from moe_layers.experts.module import Experts, SharedGradients
 from moe_layers.experts.shared import SharedCall, SharedExpert
 from moe_layers.experts.wrappers import inside, mark_wrappers_parameters
@@ -22,7 +23,13 @@ from moe_layers.kernels.select import FLOATS, INTEGERS
 from moe_layers.options import ConfigError
 from moe_layers.parallel.dispatch.all_to_all import AllToAll
 from moe_layers.parallel.dispatch.local import Local
-from moe_layers.parallel.dispatch.protocol import Dispatcher, Overlapping, Received, run_stages
+from moe_layers.parallel.dispatch.protocol import (
+    Chunk,
+    Dispatcher,
+    Overlapping,
+    Received,
+    run_stages,
+)
 from moe_layers.parallel.dispatch.topology import exchange_group
 from moe_layers.parallel.dispatch.traffic import Traffic
 from moe_layers.parallel.dtensors import reshard
@@ -113,6 +120,9 @@ class MoE(nn.Module):
         self.shared = (
             SharedExpert(config, device=device, dtype=dtype) if config.shared.hidden_dim else None
         )
+        self.latent = (
+            LatentProjections(config, device=device, dtype=dtype) if config.latent.dim else None
+        )
         self.reset_parameters(init)
 
     def _apply_patches(self) -> None:
@@ -137,7 +147,7 @@ class MoE(nn.Module):
         """
         reshard(self)
         router, experts = inside(self.router, Router), inside(self.experts, Experts)
-        initialize(router, experts, self.shared, Init.of(init))
+        initialize(router, experts, self.shared, self.latent, Init.of(init))
 
     def forward(
         self, x: Tensor, padding_mask: Tensor | None = None, *, experts: Tensor | None = None
@@ -187,6 +197,26 @@ class MoE(nn.Module):
         Returns:
             The call, with its tokens routed and its chunks ready to dispatch.
         """
+        return MoECall(self, *self._routed(x, padding_mask, experts), x.shape)
+
+    def route(
+        self, x: Tensor, padding_mask: Tensor | None = None, *, experts: Tensor | None = None
+    ) -> "RoutedCall":
+        """Only route, for a host that gives each stage an autograd graph or a stream of its own.
+
+        Args:
+            x: As for `forward`.
+            padding_mask: As for `forward`.
+            experts: As for `forward`.
+
+        Returns:
+            The call, before the dispatcher has seen it.
+        """
+        return RoutedCall(self, *self._routed(x, padding_mask, experts), x.shape)
+
+    def _routed(
+        self, x: Tensor, padding_mask: Tensor | None, experts: Tensor | None
+    ) -> tuple[Tensor, Route]:
         self._check_input(x, padding_mask)
         refuse_transforms(self._sources(x))
         tokens = x.reshape(-1, self.config.model_dim).contiguous()
@@ -197,7 +227,7 @@ class MoE(nn.Module):
             sums = route.sum_over_real_tokens(tokens.detach().abs().float())
             check_same_tokens(sums, self.groups.tensor)
             self._tokens_checked = True
-        return MoECall(self, tokens, route, x.shape)
+        return tokens, route
 
     def _check_input(self, x: Tensor, padding_mask: Tensor | None) -> None:
         weight: Tensor = inside(self.experts, Experts).w_in
@@ -267,13 +297,120 @@ class MoE(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A layer that was pickled whole may be older than its attribute `dispatcher`."""
-        super().__setstate__({"dispatcher": Local()} | state | {"_decoder": None})
+        """A layer that was pickled whole may be older than `dispatcher` and `latent`."""
+        missing = {} if "latent" in state["_modules"] else {"latent": None}
+        super().__setstate__({"dispatcher": Local()} | missing | state | {"_decoder": None})
         self._apply_patches()
 
     def extra_repr(self) -> str:
         shown = ("model_dim", "hidden_dim", "num_experts", "top_k", "activation", "backend")
         return ", ".join(f"{name}={getattr(self.config, name)}" for name in shown)
+
+
+class RoutedCall:
+    """The steps of one call of a `MoE` that follow the routing. `MoE.route` makes it.
+
+    Each step takes what autograd follows as its arguments, so the graph can be cut between them.
+
+    Attributes:
+        inputs: What `prepare` is to dispatch. Here, `experts` counts over all ranks.
+        shared: The shared expert's call, if there is one. It has not run.
+    """
+
+    def __init__(self, layer: MoE, tokens: Tensor, route: Route, shape: Sequence[int]) -> None:
+        self._layer, self._route, self._shape = layer, route, shape
+        self._dtype, self._traffic = compute_dtype(tokens), Traffic(tokens.device)
+        self._gradients: SharedGradients | None = None
+        self.shared = None
+        if layer.shared is not None:
+            self.shared = SharedCall(layer.shared, tokens, route.padding, self._dtype)
+            route = route.weighted(self.shared.routed_share)
+        if layer.latent is not None:
+            tokens = layer.latent.project_down(tokens, route.padding)
+        x, experts, scores = self._experts_inputs(tokens, route)
+        if layer.groups.splits_experts:
+            if exporting():
+                raise ConfigError(
+                    "a layer whose experts are split over ranks cannot be exported: "
+                    "load its checkpoint into one that has no groups"
+                )
+            x = x.to(self._dtype)  # what travels is in the compute dtype
+        if layer.groups.shares_tokens:
+            x, scores = SumGradients.apply(layer.groups.tensor, x, scores)
+        self.inputs = Received(x, experts, scores)
+
+    def _experts_inputs(self, x: Tensor, route: Route) -> tuple[Tensor, Tensor, Tensor]:
+        experts, scores, more = route.experts, route.scores, route.output_weights
+        if self._layer.config.routing.weigh == "output":
+            return x, experts, scores if more is None else scores * more
+        # To the kernels, each choice is then a token of its own with a single choice.
+        inputs = (without_padding(x, route.padding)[:, None] * scores[..., None]).to(self._dtype)
+        weights = torch.ones_like(scores) if more is None else more.expand_as(scores)
+        return inputs.flatten(0, 1), experts.reshape(-1, 1), weights.reshape(-1, 1)
+
+    def prepare(self, inputs: Received) -> Sequence[Chunk]:
+        """Have the dispatcher plan the call.
+
+        Args:
+            inputs: The attribute of that name, or tensors with the same values.
+
+        Returns:
+            Its chunks, which cover the tokens in order.
+        """
+        x, experts, scores, _ = inputs
+        chunks = self._layer.dispatcher.prepare(x, experts, scores, self._traffic)
+        self._gradients = SharedGradients() if len(chunks) > 1 else None
+        return chunks
+
+    def run_experts(self, received: Received) -> Tensor:
+        """Run this rank's experts.
+
+        Args:
+            received: What a chunk's `finish_dispatch` returned.
+
+        Returns:
+            [N, expert_dim], for that chunk's `start_combine`.
+        """
+        output: Tensor = self._layer.experts(*received, dtype=self._dtype, shared=self._gradients)
+        return output
+
+    def routed_output(self, combined: Tensor) -> Tensor:
+        """Sum over tensor ranks, and undo the latent projection.
+
+        Args:
+            combined: The results of the chunks' `finish_combine`, concatenated in order.
+
+        Returns:
+            [tokens, model_dim]: the layer's output without the shared expert's.
+        """
+        layer, route, hidden = self._layer, self._route, combined
+        if layer.groups.shares_tokens:
+            with self._traffic.timing():
+                hidden = SumOutputs.apply(hidden, layer.groups.tensor)
+            self._traffic.bytes_sent += hidden.nbytes
+        eager = not torch.compiler.is_compiling()  # a graph refuses second derivatives itself
+        if eager and layer.groups.splits_experts and hidden.requires_grad:
+            hidden.register_hook(refuse_create_graph)
+        if layer.config.routing.weigh == "input":
+            hidden = hidden.view(*route.scores.shape, hidden.shape[1]).sum(1, dtype=self._dtype)
+        return hidden if layer.latent is None else layer.latent.project_up(hidden, route.padding)
+
+    def output(self, hidden: Tensor) -> MoEOutput:
+        """Work out the losses and statistics. They need the routing alone. Call it once.
+
+        Args:
+            hidden: It is only passed on.
+
+        Returns:
+            What `MoE.forward` returns, with that `hidden`.
+        """
+        layer, route = self._layer, self._route
+        losses = router_losses(inside(layer.router, Router), route, self._shape[:-1])
+        aux_loss = weighted_sum(losses, layer.config.losses)
+        backend = inside(layer.experts, Experts).backend(self._dtype, hidden.device)
+        stats = MoEStats(route, losses, backend, self._traffic)
+        balance, z = losses["balance"], losses["z"] if "z" in losses else aux_loss.new_zeros(())
+        return MoEOutput(hidden, aux_loss, stats, balance, z, route)
 
 
 class MoECall:
@@ -288,36 +425,11 @@ class MoECall:
     """
 
     def __init__(self, layer: MoE, tokens: Tensor, route: Route, shape: Sequence[int]) -> None:
-        self._layer, self._route, self._shape = layer, route, shape
-        self._dtype, self._traffic = compute_dtype(tokens), Traffic(tokens.device)
-        self._shared = None
-        if layer.shared is not None:
-            self._shared = SharedCall(layer.shared, tokens, route.padding, self._dtype)
-            route = route.weighted(self._shared.routed_share)
-        x, experts, scores = self._experts_inputs(tokens, route)
-        if layer.groups.splits_experts:
-            if exporting():
-                raise ConfigError(
-                    "a layer whose experts are split over ranks cannot be exported: "
-                    "load its checkpoint into one that has no groups"
-                )
-            x = x.to(self._dtype)  # what travels is in the compute dtype
-        if layer.groups.shares_tokens:
-            x, scores = SumGradients.apply(layer.groups.tensor, x, scores)
-        self.chunks = layer.dispatcher.prepare(x, experts, scores, self._traffic)
-        if self._shared is not None:
-            first: Any = Overlapping(self.chunks[0], self._shared.run)
+        self._call, self._shape = RoutedCall(layer, tokens, route, shape), shape
+        self.chunks = self._call.prepare(self._call.inputs)
+        if self._call.shared is not None:
+            first: Any = Overlapping(self.chunks[0], self._call.shared.run)
             self.chunks = [first, *self.chunks[1:]]
-        self._gradients = SharedGradients() if len(self.chunks) > 1 else None
-
-    def _experts_inputs(self, x: Tensor, route: Route) -> tuple[Tensor, Tensor, Tensor]:
-        experts, scores, more = route.experts, route.scores, route.output_weights
-        if self._layer.config.routing.weigh == "output":
-            return x, experts, scores if more is None else scores * more
-        # To the kernels, each choice is then a token of its own with a single choice.
-        inputs = (without_padding(x, route.padding)[:, None] * scores[..., None]).to(self._dtype)
-        weights = torch.ones_like(scores) if more is None else more.expand_as(scores)
-        return inputs.flatten(0, 1), experts.reshape(-1, 1), weights.reshape(-1, 1)
 
     def run_experts(self, received: Received) -> Tensor:
         """Run this rank's experts.
@@ -326,10 +438,9 @@ class MoECall:
             received: What a chunk's `finish_dispatch` returned.
 
         Returns:
-            [N, model_dim], for that chunk's `start_combine`.
+            [N, expert_dim], for that chunk's `start_combine`.
         """
-        output: Tensor = self._layer.experts(*received, dtype=self._dtype, shared=self._gradients)
-        return output
+        return self._call.run_experts(received)
 
     def finish(self, combined: Tensor) -> MoEOutput:
         """Sum over tensor ranks, add the shared expert, and work out the losses.
@@ -340,23 +451,10 @@ class MoECall:
         Returns:
             What `MoE.forward` returns.
         """
-        layer, route, hidden = self._layer, self._route, combined
-        if layer.groups.shares_tokens:
-            with self._traffic.timing():
-                hidden = SumOutputs.apply(hidden, layer.groups.tensor)
-            self._traffic.bytes_sent += hidden.nbytes
-        eager = not torch.compiler.is_compiling()  # a graph refuses second derivatives itself
-        if eager and layer.groups.splits_experts and hidden.requires_grad:
-            hidden.register_hook(refuse_create_graph)
-        if layer.config.routing.weigh == "input":
-            hidden = hidden.view(*route.scores.shape, self._shape[-1]).sum(1, dtype=self._dtype)
-        if self._shared is not None:
-            hidden = hidden + self._shared.run()
-        losses = router_losses(inside(layer.router, Router), route, self._shape[:-1])
-        aux_loss = weighted_sum(losses, layer.config.losses)
-        backend = inside(layer.experts, Experts).backend(self._dtype, hidden.device)
-        stats = MoEStats(route, losses, backend, self._traffic)
-        balance, z = losses["balance"], losses["z"] if "z" in losses else aux_loss.new_zeros(())
+        call = self._call
+        hidden = call.routed_output(combined)
+        if call.shared is not None:
+            hidden = hidden + call.shared.run()
         # On a view, a caller's `+=` would drop the hooks that FSDP puts on our output.
         shaped = Tensor.view if exporting() else torch.ops.aten._unsafe_view.default
-        return MoEOutput(shaped(hidden, self._shape), aux_loss, stats, balance, z, route)
+        return call.output(shaped(hidden, self._shape))

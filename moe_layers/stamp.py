@@ -69,6 +69,10 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "capacity.drop": True,
     "shared.hidden_dim": 0,
     "shared.gate": "none",
+    "latent.dim": 0,
+    "latent.norm": "none",
+    "latent.norm_eps": 1e-5,
+    "latent.norm_zero_centered": False,
 }
 
 # Which experts and hidden units the tensors hold; None when they are whole.

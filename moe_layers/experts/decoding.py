@@ -141,7 +141,7 @@ class Decoder:
             routing.score == "cosine" or routing.weigh == "input" or config.capacity
             or config.shared.gate == "residual" or config.noise.output_masking
             or losses.load_importance or size_of(router.groups.sequence) > 1
-            or router.groups.splits_experts or routing.random_logits
+            or router.groups.splits_experts or routing.random_logits or config.latent.dim
         )  # fmt: skip
         self._serves = (
             not unusual

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from moe_layers.experts.latent import LatentProjections
 from moe_layers.experts.module import Experts
 from moe_layers.experts.shared import SharedExpert
 from moe_layers.options import ConfigError
@@ -88,7 +89,13 @@ def _draw(fill: Filler, shape: Sequence[int], like: Tensor, *seed: object) -> Te
 
 
 @torch.no_grad()
-def initialize(router: Router, experts: Experts, shared: SharedExpert | None, init: Init) -> None:
+def initialize(
+    router: Router,
+    experts: Experts,
+    shared: SharedExpert | None,
+    latent: LatentProjections | None,
+    init: Init,
+) -> None:
     if router.weight.is_meta:
         return
     seed = _draw_seed(experts.groups.world)
@@ -113,6 +120,13 @@ def initialize(router: Router, experts: Experts, shared: SharedExpert | None, in
         if shared.gate is not None:
             fill(shared.gate.weight, init.router, "router", "shared")
             fill(shared.gate.bias, nn.init.zeros_, "router_bias", "shared")
+    if latent is not None:
+        fill(latent.down.weight, init.w_in, "w_in", "latent")
+        fill(latent.down.bias, init.b_in, "b_in", "latent")
+        fill(latent.up.weight, init.w_out, "w_out", "latent")
+        fill(latent.up.bias, init.b_out, "b_out", "latent")
+        if latent.norm is not None:
+            latent.norm.reset()
 
 
 def _fill_experts(experts: Experts, init: Init, seed: int, *kind: str) -> None:

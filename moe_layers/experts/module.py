@@ -1,7 +1,8 @@
 """The experts' weights. T tokens of width D, k choices each, E experts of hidden width H."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from moe_layers import functional
 from moe_layers.config import MoEConfig
 from moe_layers.kernels.exporting import exporting
-from moe_layers.kernels.ops.accumulation import Accumulator
+from moe_layers.kernels.ops.accumulation import Accumulator, Delayed, Jobs
 from moe_layers.kernels.ops.experts_check import Variant, choose_backend
 from moe_layers.parallel.groups import Groups, is_dtensor
 from moe_layers.parallel.shard import ShardedModule
@@ -23,6 +24,10 @@ class _Bias(nn.Module):
     def __init__(self, bias: nn.Parameter | None) -> None:
         super().__init__()
         self.bias = bias
+
+    def forward(self) -> nn.Parameter | None:
+        """A host may wait for a parameter's all-gather in a hook of the module that holds it."""
+        return self.bias
 
 
 class _ScaleGradient(torch.autograd.Function):
@@ -51,10 +56,11 @@ class Experts(ShardedModule):
     """
 
     host_accumulator: Callable[[Tensor], Accumulator | None] | None = None
+    _jobs: Jobs | None = None
 
     def __init__(self, config: MoEConfig, groups: Groups, **factory: Any) -> None:
         super().__init__(config, groups)
-        width, hidden, sections = config.model_dim, config.hidden_dim, 1 + config.gated
+        width, hidden, sections = config.expert_dim, config.hidden_dim, 1 + config.gated
         new = functools.partial(self.new_parameter, **factory)
         self.w_in = new(sections * hidden, width, sections=sections)  # gate rows first
         self.w_out = new(width, hidden, tensor_dim=2)
@@ -84,7 +90,7 @@ class Experts(ShardedModule):
         hosted = None if torch.compiler.is_compiling() else self._hosts_accumulator(weight)
         of_chunks = weight.dtype if config.exchange.chunks > 1 else None
         variant = Variant(
-            config.model_dim, config.hidden_dim // self.shard.tensor_size, len(self.shard.experts),
+            config.expert_dim, config.hidden_dim // self.shard.tensor_size, len(self.shard.experts),
             top_k=1 if config.routing.weigh == "input" else config.top_k,
             activation=config.activation, bias=config.bias, dropout=config.dropout > 0,
             buffer_dtype=hosted.dtype if hosted else of_chunks,
@@ -109,17 +115,32 @@ class Experts(ShardedModule):
         config = self.config
         w_in, into_w_in = self._accumulating(self.w_in, shared)
         w_out, into_w_out = self._accumulating(self.w_out, shared)
-        b_in, b_out = self._scaled(self.b_in), self._scaled(self.b_out)
+        biases = (self.in_proj(), self.out_proj()) if config.bias else (self.b_in, self.b_out)
+        b_in, b_out = map(self._scaled, biases)
         self._check_shapes(w_in, w_out, b_in, b_out)
         if b_out is not None and self.shard.tensor_size > 1:
-            columns = self.shard.share_of(config.model_dim)
-            b_out = F.pad(b_out, (columns.start, config.model_dim - columns.stop))
+            columns = self.shard.share_of(config.expert_dim)
+            b_out = F.pad(b_out, (columns.start, config.expert_dim - columns.stop))
         return functional.experts(
             x, experts, scores, w_in, w_out, b_in, b_out, config.activation, self.backend(dtype),
             glu=config.glu, dtype=dtype, dropout=config.dropout if self.training else 0.0,
             first_unit=self.shard.share_of(config.hidden_dim).start,
             max_rows=max_rows, accumulators=(into_w_in, into_w_out),
         )  # fmt: skip
+
+    @contextlib.contextmanager
+    def delaying_gradients(self, jobs: Jobs | None) -> Iterator[None]:
+        """Put off the gradients of `w_in` and `w_out` for the calls within this context.
+
+        Args:
+            jobs: The backward passes of those calls append functions to it, and the caller must run
+                them, in order. Only then do the weights get their gradients. None delays nothing.
+        """
+        before, self._jobs = self._jobs, jobs
+        try:
+            yield
+        finally:
+            self._jobs = before
 
     def _hosts_accumulator(self, weight: Tensor) -> Accumulator | None:
         return self.host_accumulator(weight) if self.host_accumulator else None
@@ -135,9 +156,11 @@ class Experts(ShardedModule):
             return shared[weight]
         scaled = self._scaled(weight)
         accumulator = self._hosts_accumulator(scaled)
-        if accumulator is None and shared is None:
+        if accumulator is None and shared is None and self._jobs is None:
             return scaled, None
         accumulator = accumulator or Accumulator(scaled)
+        if self._jobs is not None:
+            accumulator = Delayed(accumulator, self._jobs)
         found = accumulator.attach(), accumulator
         if shared is not None:
             shared[weight] = found

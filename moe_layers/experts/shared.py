@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_layers.config import MoEConfig, Routing, Shared
+from moe_layers.config import Latent, MoEConfig, Routing, Shared
 from moe_layers.experts.module import Experts
 from moe_layers.kernels.precision import at_least_fp32, no_autocast
 from moe_layers.parallel.groups import Groups
@@ -39,8 +39,9 @@ class SharedExpert(nn.Module):
         super().__init__()
         width, gate = config.shared.hidden_dim, config.shared.gate
         alone = replace(
-            config, hidden_dim=width, num_experts=1, top_k=1, routing=Routing(), shared=Shared()
-        )
+            config, hidden_dim=width, num_experts=1, top_k=1,
+            routing=Routing(), shared=Shared(), latent=Latent(),
+        )  # fmt: skip
         self.expert = Experts(alone, Groups(), **factory)
         self.gate = (
             None if gate == "none" else _Gate(config.model_dim, gate == "residual", **factory)

@@ -67,11 +67,13 @@ def _extra_states(
                 f"{prefix}experts.experts.{linear}._extra_state",
                 None, (*shape, moe.config.num_experts), (*corner, expert), replica,
             )  # fmt: skip
-        if moe.shared is not None:
-            state[f"{prefix}{FOR_STOCK_LAYER}shared.{linear}"] = ShardedObject(
-                f"{prefix}shared_experts.{linear}._extra_state",
-                None, shape or (1,), corner or (0,), everywhere,
-            )  # fmt: skip
+    whole = ["shared_experts.linear_fc1", "shared_experts.linear_fc2"] if moe.shared else []
+    if moe.latent is not None:
+        whole += ["fc1_latent_proj", "fc2_latent_proj", *(["fc2_norm"] if moe.latent.norm else [])]
+    for module in whole:
+        state[f"{prefix}{FOR_STOCK_LAYER}{module}"] = ShardedObject(
+            f"{prefix}{module}._extra_state", None, shape or (1,), corner or (0,), everywhere
+        )
     return state
 
 

@@ -113,6 +113,12 @@ def _extras(config: Any) -> Iterator[tuple[str, str, Any]]:
         "shared.gate",
         "sigmoid" if config.moe_shared_expert_gate else None,
     )
+    yield "moe_latent_size", "latent.dim", config.moe_latent_size
+    if getattr(config, field := "moe_use_norm_before_up_proj", False):  # 0.16 lacks it
+        yield field, "latent.norm", "rms" if config.normalization == "RMSNorm" else "layer"
+        yield "layernorm_epsilon", "latent.norm_eps", config.layernorm_epsilon
+        zero_centered = config.layernorm_zero_centered_gamma
+        yield "layernorm_zero_centered_gamma", "latent.norm_zero_centered", zero_centered
 
 
 def _losses(config: Any, has_preset: bool) -> Iterator[Translated]:

@@ -43,6 +43,10 @@ SHARED_KEYS = {
 OTHER_KEYS = {
     "router.balancing.bias": "router.expert_bias",
     "shared.gate.weight": "shared_experts.gate_weight",
+} | {
+    f"latent.{ours}.{kind}": f"{theirs}.{kind}"
+    for ours, theirs in {"down": "fc1_latent_proj", "norm": "fc2_norm", "up": "fc2_latent_proj"}.items()
+    for kind in ("weight", "bias")
 }
 # The norm before an MoE layer has the first name without Transformer Engine, and the second with.
 NORM, _NORM_WITH_TE = "mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm."
@@ -85,6 +89,7 @@ ARCHITECTURE = {
     "moe_apply_probs_on_input": False, "moe_shared_expert_intermediate_size": None,
     "moe_shared_expert_gate": False, "quick_geglu": False,
     "moe_router_force_load_balancing": False, "moe_router_force_biased": None,
+    "moe_latent_size": None, "moe_use_norm_before_up_proj": False,
 }  # fmt: skip
 # What else decides its loss in training.
 TRAINING = {
@@ -287,7 +292,7 @@ def _stacked_by_layer(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
 
 def _extra_states(key: str, tensor: LazyTensor, cut: int) -> Iterator[str]:
     """Each linear layer asks for one, though only fp8 puts anything in it."""
-    if linear := re.fullmatch(r"(.*(?:\.linear_\w+|output_layer))\.weight", key):
+    if linear := re.fullmatch(r"(.*(?:\.linear_\w+|_latent_proj|output_layer))\.weight", key):
         shape = tensor.shape[:cut] or (1,)
         for corner in torch.ones(shape).nonzero().tolist():
             place = "_".join(".".join(map(str, numbers)) for numbers in (corner, shape))

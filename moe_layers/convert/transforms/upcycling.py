@@ -69,6 +69,11 @@ def _match_dense_output(layer: MoE, slices: int) -> None:
 def _take_dense(
     pool: TensorPool, keys: Mapping[str, str], config: MoEConfig
 ) -> dict[str, LazyTensor]:
+    if config.latent.dim:
+        raise ConfigError(
+            f"latent.dim={config.latent.dim} cannot be upcycled: a dense feed-forward has no "
+            "latent projections. Leave it at 0"
+        )
     width, full = config.model_dim, pool.shape(keys["w_out"])[-1]
     rows = full * (1 + config.gated)
     shapes = {"w_in": (rows, width), "w_out": (width, full)}

@@ -94,6 +94,10 @@ def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted, buffers: Buf
         _backward, work, pre, grad, Wanted(True, True, False, True), Buffers()
     )
     by_torch = matmuls.left_to_torch(work, matmuls.BACKWARD, trial)
+    # Our own matmuls run within one call, so they cannot be put off.
+    for buffer, matmul in zip(buffers, (Matmul.GRAD_W_IN, Matmul.GRAD_W_OUT), strict=True):
+        if buffer is not None and buffer.later is not None:
+            by_torch |= matmul
     return _backward(work, pre, grad, wanted, buffers, by_torch)
 
 
@@ -122,9 +126,10 @@ def _backward(
     if grad_x is not None and Matmul.GRAD_X in by_torch:
         matmuls.project_and_combine(work, grad_pre, work.w_in, grad_x)
     if of_w_in and Matmul.GRAD_W_IN in by_torch:
-        matmuls.weight_gradient(work, grad_pre, work.x, of_w_in)
+        of_w_in.fill(functools.partial(matmuls.weight_gradient, work, grad_pre, work.x))
     if of_w_out and Matmul.GRAD_W_OUT in by_torch:
-        transposed = Buffer(of_w_out.tensor.mT, of_w_out.add)
-        matmuls.weight_gradient(work, activations, grad.to(pre.dtype), transposed)
+        of_w_out._replace(tensor=of_w_out.tensor.mT).fill(
+            functools.partial(matmuls.weight_gradient, work, activations, grad.to(pre.dtype))
+        )
     grad_w_in, grad_w_out = (one.tensor if one else None for one in (of_w_in, of_w_out))
     return Gradients(grad_x, work.plan.by_choice(grad_scores), grad_w_in, grad_b_in, grad_w_out)

@@ -51,8 +51,9 @@ def backward(work: Work, pre: Tensor, grad: Tensor, wanted: Wanted, buffers: Buf
     grad_pre = _activation_gradient(work, pre, _drop(work, grad_hidden * scores)).to(dtype)
 
     def weight_gradient(left: Tensor, right: Tensor, buffer: Buffer | None) -> Tensor:
-        gradient = outer_sums(left, right, offsets)
-        return gradient if buffer is None else buffer.put(gradient)
+        if buffer is None:
+            return outer_sums(left, right, offsets)
+        return buffer.fill(lambda into: into.put(outer_sums(left, right, offsets)))
 
     grad_x = grad_w_in = grad_b_in = grad_w_out = None
     if wanted.w_out:

@@ -181,11 +181,17 @@ def _project_and_combine(work: Work, source: Tensor, weights: Tensor, transposed
 def _weight_gradient(
     work: Work, left: Tensor, right: Tensor, gather_left: bool, buffer: Buffer | None
 ) -> Tensor:
+    def delayed(into: Buffer) -> None:
+        with on_device_of(left):
+            _weight_gradient(work, left, right, gather_left, into)
+
+    if buffer is not None and buffer.later is not None:
+        return buffer.fill(delayed)
     count, height, width = len(work.w_in), left.shape[1], right.shape[1]
     if buffer is not None and not launch.is_aligned(buffer.tensor):
         spare = Buffer(buffer.tensor.new_empty(count, height, width), False)
         return buffer.put(_weight_gradient(work, left, right, gather_left, spare))
-    out, add = buffer or Buffer(left.new_empty(count, height, width), False)
+    out, add, _ = buffer or Buffer(left.new_empty(count, height, width), False)
     if len(work.plan.choices) == 0:
         return out if add else out.zero_()
 

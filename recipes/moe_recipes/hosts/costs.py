@@ -132,7 +132,7 @@ class Estimate:
     def exchanged(self, moe: MoEConfig) -> float:
         """Return the bytes that a rank sends in the all-to-alls of one layer's forward pass."""
         chance, ranks = self._destinations(moe)
-        row = moe.model_dim * self._bytes
+        row = moe.expert_dim * self._bytes
         sent = chance * (ranks - 1) * (2 * row + 8 * moe.top_k)
         if not self._host.splits_sequences:
             sent += _all_reduce(row, self._parallel.tensor)
@@ -158,5 +158,5 @@ class Estimate:
         chance, ranks = self._destinations(moe)
         split = 1 if self._host.splits_sequences else self._parallel.tensor
         numbers += (moe.top_k * moe.hidden_dim / split + moe.shared.hidden_dim) * (1 + moe.gated)
-        numbers += chance * ranks * model.dim * (ranks > 1)
+        numbers += chance * ranks * moe.expert_dim * (ranks > 1) + 2 * moe.latent.dim
         return self._tokens * (numbers * self._bytes + 8 * moe.num_experts + 32 * moe.top_k)

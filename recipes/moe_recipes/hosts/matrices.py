@@ -31,10 +31,10 @@ def matrices_of(
             if at in routed:
                 moe = next(configs)
                 unit = (2 + moe.gated) * dim
-                weights.append(Weight(moe.num_experts * moe.hidden_dim * unit, at, "expert"))
-                weights.append(
-                    Weight(moe.num_experts * dim + moe.shared.hidden_dim * unit, at, None)
-                )
+                expert = (2 + moe.gated) * moe.expert_dim * moe.hidden_dim
+                weights.append(Weight(moe.num_experts * expert, at, "expert"))
+                whole = (moe.num_experts + 2 * moe.latent.dim) * dim + moe.shared.hidden_dim * unit
+                weights.append(Weight(whole, at, None))
             else:
                 unit = (2 + (model.activation == "swiglu")) * dim
                 weights.append(Weight(model.ffn_dim * unit, at, "tensor"))
