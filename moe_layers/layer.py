@@ -315,13 +315,14 @@ class RoutedCall:
     Attributes:
         inputs: What `prepare` is to dispatch. Here, `experts` counts over all ranks.
         shared: The shared expert's call, if there is one. It has not run.
+        padding: [tokens] bool or None, which `routed_output` reads too.
     """
 
     def __init__(self, layer: MoE, tokens: Tensor, route: Route, shape: Sequence[int]) -> None:
         self._layer, self._route, self._shape = layer, route, shape
         self._dtype, self._traffic = compute_dtype(tokens), Traffic(tokens.device)
         self._gradients: SharedGradients | None = None
-        self.shared = None
+        self.shared, self.padding = None, route.padding
         if layer.shared is not None:
             self.shared = SharedCall(layer.shared, tokens, route.padding, self._dtype)
             route = route.weighted(self.shared.routed_share)

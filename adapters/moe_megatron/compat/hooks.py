@@ -17,6 +17,7 @@ from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.optimizer import layer_wise_optimizer, muon
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer.moe import upcycling_utils
 
 from moe_layers.compat.registry import patches_of
 
@@ -166,6 +167,17 @@ def fsdp_wrappers(check: Callable[..., None]) -> None:
     sharding = [one for one in _BaseDataParallel.__subclasses__() if "Sharded" in one.__name__]
     for wrapper in (MegatronFSDP, *sharding):
         wrapper.__init__ = checked(wrapper.__init__)
+
+
+@PATCHES.permanent(essential=True)
+def upcycling(convert: Callable[..., Any]) -> None:
+    """`--moe-use-upcycling` knows only the classes and keys of Megatron's own experts.
+
+    Args:
+        convert: Replaces the conversion of a model chunk, which it gets as its first argument.
+    """
+    stock = upcycling_utils._convert_to_moe_state_dict
+    upcycling_utils._convert_to_moe_state_dict = functools.partial(convert, stock)
 
 
 @PATCHES.scoped(essential=True)

@@ -1,6 +1,7 @@
 """Our layer in the `mlp` slot of Megatron's transformer layer."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from megatron.core import tensor_parallel
@@ -13,7 +14,9 @@ from moe_layers.options import ConfigError
 from moe_megatron.checkpoint.sharded_state import sharded_state
 from moe_megatron.compat import hooks
 from moe_megatron.config.translate import layer_config
-from moe_megatron.training.losses import AttachesLosses
+from moe_megatron.model.saved_activations import recomputes, save_less
+from moe_megatron.model.stages import Stages
+from moe_megatron.model.upcycling import upcycled_state
 from moe_megatron.training.main_grad import fuse_gradient_accumulation
 from moe_megatron.training.step_end import StepEnd
 
@@ -35,30 +38,41 @@ def _groups(groups: Any) -> Groups:
     )
 
 
-def _build(config: Any, groups: Any, num_experts: int | None) -> MoE:
-    settings = layer_config(config, num_experts)
-    moe = MoE(settings, _groups(groups), device="meta", dtype=config.params_dtype)
-    if torch.get_default_device().type != "meta":
-        moe.to_empty(device="cpu" if config.use_cpu_initialization else torch.cuda.current_device())
+def _initialize(moe: MoE, config: Any) -> None:
     if config.perform_initialization:
         first, last = config.init_method, config.output_layer_init_method
         moe.reset_parameters(Init(router=first, router_bias=first, w_in=first, w_out=last))
     elif moe.router.balancing is not None:
         moe.router.balancing.reset()
-    # Megatron reduces and counts gradients by these marks. Each is silently wrong if left out.
+
+
+def _mark_parameters(moe: MoE, config: Any, groups: Any) -> None:
+    """Megatron reduces and counts gradients by these marks. Each is silently wrong if left out."""
     shared_like_dense = groups.ep.size() == 1 and groups.expt_tp.size() == groups.tp.size()
-    for name, weight in moe.experts.named_parameters():
-        vars(weight)["allreduce"] = shared_like_dense
-        tensor_parallel.set_tensor_model_parallel_attributes(weight, True, 1 + (name == "w_out"), 1)
-    for weight in (*moe.router.parameters(), *(moe.shared.parameters() if moe.shared else ())):
-        vars(weight)["sequence_parallel"] = config.sequence_parallel
+    for name, weight in moe.named_parameters():
+        if name.startswith("experts."):
+            split = {"partition_dim": 1 + (name == "experts.w_out"), "partition_stride": 1}
+            vars(weight).update(split, allreduce=shared_like_dense, tensor_model_parallel=True)
+        else:
+            vars(weight)["sequence_parallel"] = config.sequence_parallel
+        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(weight)
+
+
+def _build(config: Any, groups: Any, num_experts: int | None) -> MoE:
+    settings = layer_config(config, num_experts)
+    moe = MoE(settings, _groups(groups), device="meta", dtype=config.params_dtype)
+    if torch.get_default_device().type != "meta":
+        moe.to_empty(device="cpu" if config.use_cpu_initialization else torch.cuda.current_device())
+    _initialize(moe, config)
+    _mark_parameters(moe, config, groups)
     vars(moe.router)["frozen_expert_bias"] = False  # scripts set it where they find it
     if config.gradient_accumulation_fusion:
         fuse_gradient_accumulation(moe)
+    save_less(moe, config)
     return moe
 
 
-class FusedMoELayer(AttachesLosses, MoELayer):
+class FusedMoELayer(Stages, MoELayer):
     """Our `MoE` as a `MoELayer`. Megatron recognises it by that base class, which is not used.
 
     Args:
@@ -78,11 +92,25 @@ class FusedMoELayer(AttachesLosses, MoELayer):
     ) -> None:
         MegatronModule.__init__(self, config)
         hooks.step_end(StepEnd)
+        hooks.upcycling(upcycled_state)
         self.pg_collection, self.is_mtp_layer = pg_collection, is_mtp_layer
         self.moe = _build(config, pg_collection, num_experts)
-        self.moe_layer_recompute = (
-            config.recompute_granularity == "selective" and "moe" in config.recompute_modules
-        )
+        self.moe_layer_recompute = recomputes(config, "moe")
+        # What Megatron reads from its own layer.
+        self.ep_group, self.tp_group = pg_collection.ep, pg_collection.tp
+        self.local_expert_indices = list(self.moe.experts.shard.experts)
+        self.num_local_experts = len(self.local_expert_indices)
+        self.use_shared_expert = self.moe.shared is not None
+        self._set_up_stages()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Megatron takes a model off the meta device by making new, empty parameters."""
+        was_meta = self.moe.router.weight.is_meta
+        super()._apply(fn, recurse)
+        if was_meta and not self.moe.router.weight.is_meta:
+            _initialize(self.moe, self.config)
+            _mark_parameters(self.moe, self.config, self.pg_collection)
+        return self
 
     @property
     def router(self) -> torch.nn.Module:
@@ -94,28 +122,45 @@ class FusedMoELayer(AttachesLosses, MoELayer):
         """Our experts, under the name that Megatron looks for."""
         return self.moe.experts
 
+    @property
+    def shared_experts(self) -> torch.nn.Module | None:
+        """Our shared expert, under the name that Megatron looks for."""
+        return self.moe.shared
+
+    def set_for_recompute_pre_mlp_layernorm(self) -> None:
+        """Under fp8, Megatron asks a layer to keep its input unquantised. Ours always does."""
+
+    def _inputs(
+        self, hidden_states: Tensor, padding_mask: Tensor | None, replay: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        if padding_mask is not None:
+            ranks, padding_mask = self.pg_collection.tp, padding_mask.bool()
+            if padding_mask.shape[1] == len(hidden_states) * ranks.size():
+                # Megatron cuts it for sequence parallelism on the first pipeline stage alone.
+                padding_mask = padding_mask.tensor_split(ranks.size(), 1)[ranks.rank()]
+        return hidden_states.transpose(0, 1), padding_mask, None
+
     def forward(
-        self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_: Any
+        self,
+        hidden_states: Tensor,
+        padding_mask: Tensor | None = None,
+        replay_topk_idx: Tensor | None = None,
+        **_: Any,
     ) -> tuple[Tensor, None]:
         """Run the layer. In training, the auxiliary losses ride on the output's gradient.
 
         Args:
             hidden_states: [sequence, batch, hidden]
             padding_mask: [batch, sequence], True on padding.
+            replay_topk_idx: [sequence x batch, top_k], the choices that router replay gives.
 
         Returns:
             The output, shaped like `hidden_states`, and None in place of a bias.
         """
-        tensor_ranks = self.pg_collection.tp
-        if (
-            padding_mask is not None
-            and padding_mask.shape[1] == len(hidden_states) * tensor_ranks.size()
-        ):
-            # Megatron cuts it for sequence parallelism on the first pipeline stage alone.
-            padding_mask = padding_mask.tensor_split(tensor_ranks.size(), 1)[tensor_ranks.rank()]
 
-        def run(x: Tensor) -> Tensor:
-            out = self.moe(x.transpose(0, 1), None if padding_mask is None else padding_mask.bool())
+        def run(states: Tensor) -> Tensor:
+            x, padding, experts = self._inputs(states, padding_mask, replay_topk_idx)
+            out = self.moe(x, padding, experts=experts)
             hidden = out.hidden.transpose(0, 1).contiguous()
             # Under recompute only the second pass has gradients, so everything counts once.
             return (

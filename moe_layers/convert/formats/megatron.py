@@ -45,7 +45,11 @@ OTHER_KEYS = {
     "shared.gate.weight": "shared_experts.gate_weight",
 } | {
     f"latent.{ours}.{kind}": f"{theirs}.{kind}"
-    for ours, theirs in {"down": "fc1_latent_proj", "norm": "fc2_norm", "up": "fc2_latent_proj"}.items()
+    for ours, theirs in {
+        "down": "fc1_latent_proj",
+        "norm": "fc2_norm",
+        "up": "fc2_latent_proj",
+    }.items()
     for kind in ("weight", "bias")
 }
 # The norm before an MoE layer has the first name without Transformer Engine, and the second with.

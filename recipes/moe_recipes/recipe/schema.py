@@ -295,7 +295,7 @@ _LARGEST = {
         """,
     2**17: "model.dim moe.routing.cosine_dim",
     2**18: "parallel.data train.micro_batches",
-    2**20: "model.ffn_dim moe.hidden_dim moe.shared.hidden_dim",
+    2**20: "model.ffn_dim moe.hidden_dim moe.shared.hidden_dim moe.latent.dim",
     2**22: "model.vocab_size",
     10**12: "train.steps train.stop_after train.warmup_steps train.save_every model.rope_base",
 }

@@ -76,7 +76,7 @@ _ONLY_IN_MEGATRON = """
     apply_residual_connection_post_layernorm layernorm_zero_centered_gamma glu_linear_offset
     activation_func_clamp_value moe_router_group_topk moe_expert_capacity_factor
     moe_apply_probs_on_input moe_router_enable_expert_bias moe_shared_expert_intermediate_size
-    quick_geglu moe_router_force_load_balancing moe_router_force_biased
+    moe_latent_size quick_geglu moe_router_force_load_balancing moe_router_force_biased
     activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear
     """
 
