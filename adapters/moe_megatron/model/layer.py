@@ -108,8 +108,9 @@ class FusedMoELayer(Stages, MoELayer):
         was_meta = self.moe.router.weight.is_meta
         super()._apply(fn, recurse)
         if was_meta and not self.moe.router.weight.is_meta:
-            _initialize(self.moe, self.config)
             _mark_parameters(self.moe, self.config, self.pg_collection)
+            if self.config.init_model_with_meta_device:
+                _initialize(self.moe, self.config)
         return self
 
     @property

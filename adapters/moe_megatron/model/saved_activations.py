@@ -34,7 +34,7 @@ def _recomputed(forward: Callable[..., Tensor], *arguments: Any, **options: Any)
 def _only(wanted: Callable[[Tensor], bool]) -> Any:
     """Within Megatron's hooks, which would take the weights as well, keep all else from them."""
     manager = PipelineOffloadManager.get_instance()
-    if not manager.inside_context:  # it has switched offloading off
+    if not getattr(manager, "inside_context", False):  # it has switched offloading off
         return contextlib.nullcontext()
 
     def pack(tensor: Tensor) -> tuple[bool, Any]:

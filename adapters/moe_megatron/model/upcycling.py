@@ -1,4 +1,4 @@
-"""`--moe-use-upcycling`: Megatron converts the dense weights as for its own layer, and we stack them."""
+"""`--moe-use-upcycling`: Megatron converts as for its own layer, and we stack the experts."""
 
 from collections.abc import Callable
 from types import SimpleNamespace

@@ -39,6 +39,7 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
         if moe.routing.groups == 1:
             small["moe.num_experts"] = min(moe.num_experts, max(enough, 2 * parallel.expert))
         small["moe.shared.hidden_dim"] = min(moe.shared.hidden_dim, 8 * tensor)
+        small["moe.latent.dim"] = min(moe.latent.dim, 8 * tensor)
         small["moe.hidden_dim"] = 8 * tensor
     if counts := model.experts_per_layer:
         shape = replace(model, moe_every=every, dense_layers=small["model.dense_layers"])
