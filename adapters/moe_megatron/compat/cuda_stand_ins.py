@@ -97,10 +97,14 @@ class _Stream:
     def query(self) -> bool:
         return True
 
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, 0
+
 
 @PATCHES.permanent()
 def cuda_streams() -> None:
-    """Streams and events do nothing, and no CUDA graph is ever being captured."""
+    """Streams, events and profiler ranges do nothing, and no CUDA graph is ever being captured."""
     change(
         TORCH.cuda,
         Stream=_Stream,
@@ -109,6 +113,12 @@ def cuda_streams() -> None:
         default_stream=_Stream,
         stream=lambda _: contextlib.nullcontext(),
         is_current_stream_capturing=lambda: False,
+        nvtx=overlay(
+            torch.cuda.nvtx,
+            range_push=_nothing,
+            range_pop=_nothing,
+            range=lambda *_, **__: contextlib.nullcontext(),
+        ),
     )
     _replace_for_everyone(torch.cuda, synchronize=_nothing)
     _replace_for_everyone(torch.Tensor, record_stream=_nothing)

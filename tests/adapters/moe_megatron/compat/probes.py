@@ -21,7 +21,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from moe_megatron.compat import hooks
 from support import megatron_cases as cases
-from support import megatron_optimizers
+from support import megatron_layer_cases, megatron_optimizers
 from support.megatron_flags import SPEC
 
 assert __name__ == "__main__", "a helper process imported the script again"
@@ -171,6 +171,10 @@ def muon_on_stacks():
 def fsdp_wrappers():
     refusals = megatron_optimizers.fsdp_refusals(OURS)
     assert "--use-megatron-fsdp" in "".join(refusals), "FSDP was not refused"
+
+
+def upcycling():
+    megatron_layer_cases.upcycled(STOCK, 1)
 
 
 def traceable_model():

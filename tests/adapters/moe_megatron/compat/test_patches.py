@@ -33,6 +33,7 @@ SYMPTOMS = {
     "optimizer_groups": "the experts went to Adam",
     "muon_on_stacks": "Muon took all experts for one matrix",
     "fsdp_wrappers": "FSDP was not refused",
+    "upcycling": "The experts type .* is not supported by upcycling",
     "traceable_model": r"data-dependent expression(?s:.*)random.py:\d+ in fork",
 }
 # Their probe is a whole script on `megatron.training`.
