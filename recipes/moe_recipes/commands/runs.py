@@ -1,4 +1,4 @@
-"""The commands that look at a run or at this machine: eval, generate, report and doctor."""
+"""The commands that look at a run or this machine: eval, generate, report, check and doctor."""
 
 import argparse
 from typing import Any
@@ -33,6 +33,10 @@ def add_commands(commands: Any) -> None:
     report = add("report", _report, "draw runs on one HTML page")
     report.add_argument("outs", nargs="+", metavar="out", help=_OUT)
     report.add_argument("-o", "--output", help="default: report.html in the first run")
+
+    check = add("check", _check, "say whether a Megatron or fairseq command is accepted")
+    check.add_argument("files", nargs="+", metavar="FILE", help="a command, or a shell script")
+    check.add_argument("--json", action="store_true")
 
     doctor = add("doctor", _doctor, "check this machine; exit with 0 if the tiny recipes can run")
     doctor.add_argument("--json", action="store_true")
@@ -76,6 +80,12 @@ def _report(args: argparse.Namespace) -> int:
     from moe_recipes.report.page import report
 
     return report(args.outs, expand_home(args.output) if args.output else None)
+
+
+def _check(args: argparse.Namespace) -> int:
+    from moe_recipes.check.commands import check
+
+    return check(args.files, args.json)
 
 
 def _doctor(args: argparse.Namespace) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moe_layers.options import ConfigError
+from moe_recipes.hosts.commands import Command, Verdict
 from moe_recipes.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -250,6 +251,19 @@ class Host(ABC):
     def footprint(self, recipe: Recipe) -> Footprint:
         """Return the bytes that each parameter costs at the recipe's precision."""
         raise self._lacks("cannot run `moe-layers plan`", "footprint")
+
+    # check
+
+    def find_arguments(self, words: Sequence[str]) -> int | None:
+        """Return where the arguments of this host's training program begin in a command's `words`.
+
+        None means that the command is not this host's. Every host is asked, so import nothing.
+        """
+        return None
+
+    def check_command(self, command: Command, start: int) -> Verdict:
+        """Judge a `command` whose arguments begin at `start`, without running any of it."""
+        raise self._lacks("cannot run `moe-layers check`", "check_command")
 
     # doctor and bench
 

@@ -1,0 +1,1 @@
+"""Reads the commands of a shell script, and runs none of them."""
