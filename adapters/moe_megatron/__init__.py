@@ -13,6 +13,11 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from moe_megatron.model import spec
+    from moe_megatron.training.step_end import stock_globals
 
+    if stock := stock_globals():  # the model's constructor may crash before it builds our layer
+        from moe_megatron.check.refusals import refuse_or_announce
+
+        refuse_or_announce(stock.get_args())
     globals()[name] = getattr(spec, name)  # Megatron looks in vars(module)
     return globals()[name]

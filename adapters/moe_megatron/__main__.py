@@ -1,14 +1,33 @@
 """`python -m moe_megatron SCRIPT ...` runs an unmodified pretrain script."""
 
 import argparse
+import importlib.util
 import os
 import runpy
 import sys
 import sysconfig
 from pathlib import Path
 
+from moe_layers.options import ConfigError
 from moe_megatron import compat
+from moe_megatron.check import arguments
 from moe_megatron.config import fields, options
+
+
+def _refuse_before_megatron_validates(words: list[str]) -> None:
+    """It would first ask for all that a refused option needs."""
+    if not arguments.has_training():
+        for flag in set(fields.FSDP_FLAGS) & set(words):
+            raise ConfigError(fields.fsdp_refusal(flag))
+        return
+    compat.install(for_script=True)
+    from moe_megatron.check.refusals import refuse_or_announce
+
+    try:
+        args, _ = arguments.parse(words)
+    except ConfigError:  # the script's own parser may take it, or else says what is wrong
+        return
+    refuse_or_announce(args)
 
 
 def main() -> None:
@@ -30,12 +49,13 @@ def main() -> None:
     if not script.is_file():
         parser.error(f"{script} is not a file: name a script first, such as pretrain_gpt.py")
     uses_our_layer = "moe_megatron" in rest or b"moe_megatron" in script.read_bytes()
-    typed = {word.partition("=")[0] for word in rest}
-    for flag in fields.FSDP_FLAGS:  # before Megatron asks for all that FSDP would need
-        if "moe_megatron" in rest and {flag, "--num-experts"} <= typed:
-            parser.error(fields.fsdp_refusal(flag))
     # The script parses the command line itself, and may start other processes.
     os.environ.update(options.flags_as_variables(parser, ours, uses_our_layer))
+
+    is_our_moe = "moe_megatron" in rest and any(word.startswith("--num-experts") for word in rest)
+    if is_our_moe and not importlib.util.find_spec("transformer_engine"):
+        # Megatron would insist on the library for a kernel that our layer replaces.
+        rest = [word for word in rest if word != "--moe-permute-fusion"]
 
     sys.argv = rest
     sys.path.insert(0, str(script.resolve().parent))  # as Python does; a checkout's Megatron wins
@@ -43,6 +63,11 @@ def main() -> None:
     os.environ["PATH"] = os.pathsep.join(
         [sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
     )
+    if is_our_moe:
+        try:
+            _refuse_before_megatron_validates(rest[1:])
+        except ConfigError as error:
+            parser.exit(2, f"{parser.prog}: error: {error}\n")
     compat.install(for_script=True)
     from moe_megatron.compat.torch_view import script_globals  # --help needs no torch
 

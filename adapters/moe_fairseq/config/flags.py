@@ -135,11 +135,12 @@ def _refuse_what_cannot_be_honoured(args: Any) -> None:
         ),
         "base_layers": (read(args, "base_layers"), "those are another kind of MoE layer: use 0"),
     }
-    for name, (refused, reason) in reasons.items():
-        if refused:
-            raise ConfigError(
-                f"{flag(name)}={read(args, name)} cannot be used with MoE layers: {reason}"
-            )
+    if messages := [
+        f"{flag(name)}={read(args, name)} cannot be used with MoE layers: {reason}"
+        for name, (refused, reason) in reasons.items()
+        if refused
+    ]:
+        raise ConfigError("\n".join(messages))
 
 
 def _of_branch_flags(args: Any, has_capacity: bool) -> Iterator[tuple[str, str, Any]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from moe_fairseq.recipe.commands import ChecksCommands
 from moe_layers.options import ConfigError, as_text
 from moe_recipes.data.corpus import Corpus, Pair, Tokens
 from moe_recipes.data.prepared import describe
@@ -67,7 +68,7 @@ def _files_in(data: Path) -> Path:
     return _plain_path("the data's folder", Path(describe(data).binarized or data))
 
 
-class FairseqHost(Host):
+class FairseqHost(ChecksCommands, Host):
     """`host: fairseq`. `Host` documents the methods."""
 
     needs = ("fairseq", "bitarray", "hydra", "omegaconf", "regex", "sacrebleu")

@@ -1,6 +1,7 @@
 """What fairseq would train wrongly with MoE layers, refused before the first step."""
 
 import logging
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -24,20 +25,23 @@ _OPTIMIZERS = ("adam", "adamax", "adagrad", "adadelta", "nag", "sgd")
 _OUT_OF_STEP = "ranks would run different layers, and wait for each other for ever"
 
 
-def check_training(cfg: Any, model: nn.Module, criterion: nn.Module) -> None:
-    """Check a run on any parallel layout.
+def refuse(messages: Iterable[str]) -> None:
+    """Raise a `ConfigError` with a line for each of the `messages`, if there are any."""
+    if text := "\n".join(dict.fromkeys(messages)):
+        raise ConfigError(text)
+
+
+def of_training(cfg: Any, model: nn.Module, criterion: nn.Module) -> Iterator[str]:
+    """What is refused on any parallel layout. Each message names the flag and the remedy.
 
     Args:
         cfg: fairseq's whole config.
         model: One that has MoE layers.
         criterion: The run's.
-
-    Raises:
-        ConfigError: It names the flag and the remedy.
     """
-    _check_criterion(cfg.criterion._name, model, criterion)
+    yield from _of_criterion(cfg.criterion._name, model, criterion)
     if cfg.distributed_training.ddp_backend == "fully_sharded":
-        raise ConfigError(
+        yield (
             "--ddp-backend fully_sharded cannot be used with MoE layers: "
             "use pytorch_ddp or legacy_ddp, and save memory with --moe-expert-parallel-size"
         )
@@ -45,17 +49,15 @@ def check_training(cfg: Any, model: nn.Module, criterion: nn.Module) -> None:
     layers = [layer for layer in moe_layers_of(model) if layer.config.losses.global_batch]
     if layers and ranks > 1:
         if flag := _layerdrop(cfg, model):
-            raise ConfigError(
-                f"{flag} cannot be used with --moe-losses-global-batch: {_OUT_OF_STEP}"
-            )
+            yield (f"{flag} cannot be used with --moe-losses-global-batch: {_OUT_OF_STEP}")
         if any(layer.groups.world is None for layer in layers):
-            raise ConfigError(
+            yield (
                 "a layer with losses.global_batch has no groups, so it would count only its own "
                 "rank's tokens: build it as MoE(config, Groups.create())"
             )
 
 
-def _check_criterion(name: str, model: nn.Module, criterion: nn.Module) -> None:
+def _of_criterion(name: str, model: nn.Module, criterion: nn.Module) -> Iterator[str]:
     if isinstance(criterion, WithGateLoss):
         return
     message = (
@@ -64,7 +66,8 @@ def _check_criterion(name: str, model: nn.Module, criterion: nn.Module) -> None:
         "moe_fairseq.WithGateLoss into your own"
     )
     if any(isinstance(module, MoEModel) for module in model.modules()):
-        raise ConfigError(message)
+        yield message
+        return
     # A user's own model has `aux_loss` in hand, and may have its own way to train on it.
     is_stock = type(criterion).__module__.startswith("fairseq.")
     if is_stock and any(layer.config.losses.balance for layer in moe_layers_of(model)):
@@ -82,8 +85,8 @@ def _layerdrop(cfg: Any, model: nn.Module) -> str | None:
     return None
 
 
-def check_split_training(cfg: Any, model: nn.Module, criterion: nn.Module) -> None:
-    """Check a run whose experts are split over ranks. The arguments are `check_training`'s."""
+def of_split_training(cfg: Any, model: nn.Module, criterion: nn.Module) -> Iterator[str]:
+    """What else is refused when experts are split over ranks. The arguments are `of_training`'s."""
     backend, optimizer = cfg.distributed_training.ddp_backend, cfg.optimizer._name
     split, layerdrop = split_parameters(model), _layerdrop(cfg, model)
     mixes = "it would mix different experts"
@@ -123,7 +126,7 @@ def check_split_training(cfg: Any, model: nn.Module, criterion: nn.Module) -> No
     ]
     for refused, flag, reason in reasons:
         if refused:
-            raise ConfigError(f"{flag} cannot be used when experts are split over ranks: {reason}")
+            yield f"{flag} cannot be used when experts are split over ranks: {reason}"
 
 
 def groups_of(model: nn.Module) -> Groups:

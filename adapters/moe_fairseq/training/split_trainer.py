@@ -27,7 +27,8 @@ class SplitExpertsTrainer(MoETrainer):
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
-        refusals.check_split_training(cfg, model, criterion)
+        if messages := [*refusals.of_split_training(cfg, model, criterion)]:
+            refusals.refuse([*messages, *refusals.of_training(cfg, model, criterion)])
         self.groups = refusals.groups_of(model)
         self._in_step = False
         self._whole: dict[str, Any] = {}

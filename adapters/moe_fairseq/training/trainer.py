@@ -80,7 +80,7 @@ class MoETrainer(Trainer):
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
         if moe_layers_of(model):
-            refusals.check_training(cfg, model, criterion)
+            refusals.refuse(refusals.of_training(cfg, model, criterion))
             # The optimizer's state must be per tensor, to be resharded for any parallel layout.
             cfg.common.fp16_no_flatten_grads = True
         super().__init__(cfg, task, model, criterion, quantizer)

@@ -5,6 +5,10 @@ from typing import Any
 
 from moe_megatron.config.problems import Problem, flags_of
 
+FIELDS = (
+    "cuda_graph_impl", "cuda_graph_modules", "cuda_graph_scope", "enable_cuda_graph",
+    "external_cuda_graph",
+)  # fmt: skip
 _OUTSIDE = ("attn", "mamba", "mlp")  # `mlp` means the dense layers' alone
 
 
@@ -63,4 +67,5 @@ def problems_of(config: Any) -> Iterator[Problem]:
         f"(cuda_graph_impl={implementation_of(config)!r}): {holder} would capture our MoE layer. "
         f"Drop {'them' if flags[1:] else 'it'}, or use "
         f"--cuda-graph-impl transformer_engine --cuda-graph-scope {kept}",
+        FIELDS,
     )

@@ -29,7 +29,7 @@ _HONOURED = """
     heterogeneous_block_specs is_hybrid_model mtp_num_layers delay_wgrad_compute
     overlap_moe_expert_parallel_comm init_model_with_meta_device context_parallel_size
     layernorm_epsilon moe_use_norm_before_up_proj mtp_use_repeated_layer
-    delay_offload_until_cuda_graph
+    delay_offload_until_cuda_graph moe_router_force_biased
     """
 # They choose among Megatron's own kernels, dispatchers and buffers, which ours replace.
 _REPLACED = """
@@ -71,12 +71,13 @@ QUALIFIERS = {
 # `notices.py` tells of the quantization, and `cuda_graphs.py` refuses graphs that hold our layer.
 _FOR_OTHER_LAYERS = """
     defer_embedding_wgrad_compute wgrad_deferral_limit fp4 fp4_param fp4_recipe fp8 fp8_param
-    fp8_recipe cuda_graph_impl cuda_graph_modules cuda_graph_scope enable_cuda_graph
-    external_cuda_graph
+    fp8_recipe
     """
 
 HONOURED = frozenset(_HONOURED.split())
-NO_EFFECT = frozenset(" ".join([_REPLACED, *QUALIFIERS.values(), _FOR_OTHER_LAYERS]).split())
+NO_EFFECT = frozenset(
+    " ".join([_REPLACED, *QUALIFIERS.values(), _FOR_OTHER_LAYERS, *cuda_graphs.FIELDS]).split()
+)
 
 _REASONS = {
     "the experts compute in fp32, bf16 or fp16": """
@@ -86,8 +87,7 @@ _REASONS = {
         activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear
         moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size""",
     "the router has no such option": """
-        moe_num_hash_layers moe_router_force_biased
-        moe_router_skip_muon moe_virtual_expert_load_balance""",
+        moe_num_hash_layers moe_router_skip_muon moe_virtual_expert_load_balance""",
     "tokens are dropped only by an expert's capacity": """
         moe_expert_rank_capacity_factor moe_pad_experts_for_cuda_graph_inference
         moe_token_dropping""",
@@ -147,10 +147,6 @@ def _of_values(config: Any) -> Iterator[Problem]:
     if config.transformer_impl not in ("local", "transformer_engine"):
         reason = "it needs Megatron's own experts"
         yield problem_with(config, "transformer_impl", reason, "Use local or transformer_engine")
-    offloaded = config.offload_modules if config.fine_grained_activation_offloading else None
-    if "fused_group_mlp" in (offloaded or ()):
-        reason = "fused_group_mlp is a path of Megatron's own experts"
-        yield problem_with(config, "offload_modules", reason, "Name expert_fc1 moe_act instead")
 
 
 def problems_of(config: Any) -> list[Problem]:

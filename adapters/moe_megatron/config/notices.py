@@ -5,12 +5,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import __version__
 
 from moe_megatron.config import cuda_graphs
 from moe_megatron.config.problems import flags_of
 
 _LIBRARIES = {"deepep": "DeepEP", "deepepv2": "DeepEP", "hybridep": "HybridEP", "ncclep": "NCCL-EP"}
 _announced: set[str] = set()
+
+
+def _fusion_ignores_clamp(config: Any) -> bool:
+    is_fused = config.bias_activation_fusion and config.activation_func in (F.silu, F.gelu)
+    return bool(is_fused) and __version__.startswith("0.16.")
 
 
 def notices_of(config: Any) -> Iterator[str]:
@@ -37,6 +44,19 @@ def notices_of(config: Any) -> Iterator[str]:
         yield (
             f"{named('moe_shared_expert_overlap')}: Megatron's extra stream is not used. Our layer "
             "runs the shared expert during its own all-to-all instead"
+        )
+    for field in ("moe_router_force_load_balancing", "moe_router_force_biased"):
+        if getattr(config, field, None) not in (None, False):
+            yield f"{named(field)}: the router's logits are random, which suits only a benchmark"
+    if config.activation_func_clamp_value is not None and _fusion_ignores_clamp(config):
+        yield (
+            f"{named('activation_func_clamp_value')}: our experts clamp, but this Megatron's fused "
+            "activation does not. For its dense layers, add --no-bias-swiglu-fusion"
+        )
+    if config.init_model_with_meta_device:
+        yield (
+            f"{named('init_model_with_meta_device')}: without FSDP, Megatron leaves its own layers "
+            "uninitialised. Give --load, or drop it"
         )
     if cuda_graphs.implementation_of(config) != "none" and not any(cuda_graphs.problems_of(config)):
         yield (

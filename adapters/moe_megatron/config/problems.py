@@ -26,10 +26,11 @@ _FLAGS = {
 
 
 class Problem(NamedTuple):
-    """One thing that is refused: the flags that ask for it, and the whole message."""
+    """One thing that is refused: the flags that ask for it, the message, and the fields."""
 
     flags: tuple[str, ...]
     message: str
+    fields: tuple[str, ...] = ()
 
 
 def flags_of(config: Any, field: str) -> tuple[str, ...]:
@@ -44,7 +45,7 @@ def problem_with(config: Any, field: str, reason: str, remedy: str) -> Problem:
     """The refusal of the value that `field` has in `config`."""
     flags, setting = flags_of(config, field), f"{field}={getattr(config, field)!r}"
     named = f"{' and '.join(flags)} ({setting})" if flags else setting
-    return Problem(flags, f"moe_megatron cannot honour {named}: {reason}. {remedy}")
+    return Problem(flags, f"moe_megatron cannot honour {named}: {reason}. {remedy}", (field,))
 
 
 def refuse(problems: Iterable[Problem]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_layers.options import ConfigError, as_text
+from moe_megatron.recipe.commands import ChecksCommands
 from moe_recipes.data.corpus import Corpus, Tokens
 from moe_recipes.data.prepared import describe
 from moe_recipes.hosts import (
@@ -49,7 +50,7 @@ def _install_patches() -> None:
     compat.install()
 
 
-class MegatronHost(Host):
+class MegatronHost(ChecksCommands, Host):
     """`host: megatron`. `Host` documents the methods."""
 
     needs = ("megatron", "psutil", "pydantic", "regex", "six")

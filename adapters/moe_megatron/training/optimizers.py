@@ -23,7 +23,8 @@ def _is_stacked(weight: Tensor) -> bool:
     return (shard := shard_of(weight)) is not None and shard.has_place
 
 
-def _refuse(config: Any) -> None:
+def refuse(config: Any) -> None:
+    """Raise a `ConfigError`, which begins with the flag, for an optimizer that would not work."""
     if config.optimizer not in _SUPPORTED:
         raise ConfigError(
             f"--optimizer {config.optimizer} cannot update moe_megatron's stacked experts one by "
@@ -42,7 +43,7 @@ def _sort_parameters(
     """The stacks come back when the innermost call ends, before any master weight is made."""
     stacked = [one for chunk in model_chunks for one in chunk.parameters() if _is_stacked(one)]
     if stacked:
-        _refuse(config)
+        refuse(config)
     for weight in stacked:
         if weight not in _hidden:
             _hidden[weight], weight.data = weight.data, weight.data[0]

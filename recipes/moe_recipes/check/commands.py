@@ -86,7 +86,12 @@ def check(files: Sequence[str], as_json: bool) -> int:
         verdict = verdict_of(file, hosts)
         lines = _lines(verdict)
         records.append(
-            {"file": file, "accepted": verdict.accepted, "refused": verdict.refused, "notices": lines}
+            {
+                "file": file,
+                "accepted": verdict.accepted,
+                "refused": verdict.refused,
+                "notices": lines,
+            }
         )
         if not as_json:
             print(f"{file}: {_headline(verdict)}", *lines, sep="\n  ", flush=True)

@@ -65,7 +65,9 @@ class Verdict:
         for group in flag_groups(words):
             flag = group[0].partition("=")[0]
             plain = "--" + re.sub(r"^\W+", "", flag).replace("_", "-").lower()
-            if near := _FLAG.match(flag) and difflib.get_close_matches(plain, known, 1, _near(plain)):
+            if near := _FLAG.match(flag) and difflib.get_close_matches(
+                plain, known, 1, _near(plain)
+            ):
                 self.errors.append(f"{parser} does not know {flag}: did you mean {near[0]}?")
             elif _FLAG.match(flag):
                 foreign.append(flag)

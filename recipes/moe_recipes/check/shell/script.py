@@ -15,7 +15,9 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.S)
 _PASTED_AROUND = re.compile(r"^[ \t]*(?:```\w*[ \t]*$|\$ )", re.M)  # a fence or a prompt
 _TAKES_A_SCRIPT = re.compile(r"-[a-z]*c|--wrap|--command")
 _DECLARATIONS = ("export", "declare", "local", "readonly", "typeset")
-_COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_COMPARISONS = {
+    f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
+}
 _DEEPEST = 8  # scripts within scripts
 
 Truth = bool | None  # None: it cannot be told without running something
@@ -68,7 +70,9 @@ def _statements(tokens: Iterator[Token]) -> Iterator[tuple[list[Token], str]]:
         elif token.kind == "word" and redirected:
             redirected = False
         elif token.kind != "operator":
-            statement.append(token._replace(kind="item") if in_array and token.kind == "word" else token)
+            statement.append(
+                token._replace(kind="item") if in_array and token.kind == "word" else token
+            )
         elif in_array:
             in_array = token.text != ")"
         elif token.text == "(" and statement and re.fullmatch(r"\w+\+?=", statement[-1].text):

@@ -1,0 +1,113 @@
+"""`moe-layers check` for a fairseq command. It loads fairseq only where it must."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from moe_layers.options import ConfigError
+from moe_recipes.hosts import Command, Verdict
+from moe_recipes.hosts.commands import UNKNOWN, flag_groups
+
+_PROGRAM = re.compile(r"fairseq(-|_cli[./])(hydra[-_])?train(\.py)?$")
+_CRITERIA = ("cross_entropy", "label_smoothed_cross_entropy", "adaptive_loss")
+
+
+class ChecksCommands:
+    """The part of `FairseqHost` that serves `moe-layers check`. `Host` documents the methods."""
+
+    def find_arguments(self, words: Sequence[str]) -> int | None:
+        has_arch = any(word.partition("=")[0] in ("--arch", "-a") for word in words)
+        for at, word in enumerate(words[:-1]):
+            if _PROGRAM.search(word) or (has_arch and word.endswith("train.py")):
+                return at + 1
+        return None
+
+    def check_command(self, command: Command, start: int) -> Verdict:
+        if "hydra" in PurePath(command.words[start - 1]).name:
+            raise ConfigError(
+                "fairseq-hydra-train composes YAML files, which are not read: "
+                "give the same settings as flags of fairseq-train"
+            )
+        from moe_fairseq.recipe import rehearsal
+
+        verdict = Verdict()
+        groups = [
+            [*first.split("=", 1), *rest] if first.startswith("--") else [first, *rest]
+            for first, *rest in flag_groups(command.words[start:])
+        ]
+        own_folder = _use_our_layer(groups, verdict)
+        parsed = None
+        while parsed is None:  # each pass leaves out one flag that the parser rejects
+            try:
+                parsed = rehearsal.parse([word for group in groups for word in group])
+            except ConfigError as error:
+                message = str(error)
+                named = re.match(r"argument (\S+):", message)
+                at_fault = [one for one in groups if named and one[0] in named[1].split("/")]
+                unknown = any(UNKNOWN.search(word) for one in at_fault for word in one)
+                if own_folder and "invalid choice" in message:
+                    message += f". If {own_folder} defines it, that cannot be checked"
+                message = re.sub(r" \(choose from .{200,}?\)", "", message)
+                if not unknown or not at_fault or at_fault[0][0] in ("--arch", "-a"):
+                    verdict.errors.append(f"fairseq cannot read it: {message}")
+                if not at_fault or at_fault[0][0] in ("--arch", "-a", "--task", "--criterion"):
+                    verdict.errors += [] if verdict.errors else [f"{at_fault[0][0]} is not known"]
+                    return verdict
+                groups = [one for one in groups if one not in at_fault]
+        args, rest, known = parsed
+        verdict.add_unparsed(rest, known, "fairseq 0.12")
+        typed = {group[0] for group in groups}
+        for message in rehearsal.refusals_of(args):
+            named_flags = re.findall(r"--[\w-]+", message)
+            verdict.refused += ([flag for flag in named_flags if flag in typed] or named_flags)[:1]
+            verdict.refusals.append(message)
+        verdict.never_run.append("our layer on a GPU: it is tested on CPUs")
+        return verdict
+
+
+def _use_our_layer(groups: list[list[str]], verdict: Verdict) -> str | None:
+    """Change `groups` as the user will have to. Returns the user's own `--user-dir`, if any."""
+    from fairseq.models import ARCH_MODEL_REGISTRY
+
+    def given(*flags: str) -> list[str] | None:
+        return next((one for one in reversed(groups) if one[0] in flags and one[1:]), None)
+
+    folder = given("--user-dir")
+    own_folder = folder[1] if folder and PurePath(folder[1]).name != "moe_fairseq" else None
+    if own_folder:
+        verdict.notes.append(
+            f"--user-dir {own_folder} was not imported: it must import moe_fairseq"
+        )
+    elif not folder:
+        verdict.changes.append("add --user-dir moe_fairseq")
+    # fairseq takes any start of a flag for it, and would import the folder.
+    groups[:] = [
+        one[2:] if len(one[0]) > 5 and "--user-dir".startswith(one[0]) else one for one in groups
+    ]
+    groups[:] = filter(None, groups)
+    arch = given("--arch", "-a")
+    if not arch:
+        raise ConfigError("the command has no --arch: add one, such as moe_transformer_lm")
+    if arch[1] not in ARCH_MODEL_REGISTRY or arch[1].startswith("moe_"):
+        return own_folder
+    if f"moe_{arch[1]}" not in ARCH_MODEL_REGISTRY:
+        verdict.refused.append(arch[0])
+        verdict.refusals.append(
+            f"{arch[0]} {arch[1]} has no MoE version: use one of transformer_lm or transformer, "
+            "or put moe_layers.MoE into a model of your own"
+        )
+        return own_folder
+    verdict.changes.append(f"replace {arch[0]} {arch[1]} by {arch[0]} moe_{arch[1]}")
+    arch[1] = f"moe_{arch[1]}"
+    criterion = given("--criterion")
+    if criterion is None:
+        verdict.changes.append("add --criterion moe_cross_entropy")
+        groups.append(["--criterion", "moe_cross_entropy"])
+    elif (name := criterion[1]) in _CRITERIA:
+        verdict.changes.append(f"replace --criterion {name} by --criterion moe_{name}")
+        criterion[1] = f"moe_{name}"
+    if not any(re.match(r"--(\w+-)?moe-|--sparse-attention", one[0]) for one in groups):
+        example = [["--moe-freq", "1"], ["--moe-expert-count", "8"]]
+        verdict.changes.append("add --moe-freq and --moe-expert-count, which were taken as 1 and 8")
+        groups += example
+    return own_folder
