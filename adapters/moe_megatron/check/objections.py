@@ -31,7 +31,7 @@ def validated(args: argparse.Namespace, variables: Mapping[str, str]) -> tuple[A
 
     args = copy.deepcopy(args)
     args.rank, args.world_size = 0, fewest_ranks(args)
-    args.moe_permute_fusion = False  # it looks for Transformer Engine's functions
+    args.moe_permute_fusion = args.apply_rope_fusion = False  # it looks for these kernels
     args.deterministic_mode = False  # it changes this process
     if args.use_megatron_fsdp or args.use_torch_fsdp2:
         variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "8", **variables}

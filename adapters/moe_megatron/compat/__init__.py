@@ -2,7 +2,8 @@
 
 `cuda_stand_ins` and `workarounds` make it run without CUDA, Transformer Engine or Apex, and
 `writers` mends the processes that write checkpoints; `install` applies them. `hooks` lets our
-layers into the places where Megatron has no extension point.
+layers into the places where Megatron has no extension point. `validation` serves
+`moe-layers check`.
 """
 
 from moe_layers.compat.registry import patches_of
@@ -18,7 +19,7 @@ def install(for_script: bool = False) -> None:
     """
     import torch
 
-    from moe_megatron.compat import cuda_stand_ins, workarounds, writers
+    from moe_megatron.compat import cuda_stand_ins, validation, workarounds, writers  # noqa: F401
 
     workarounds.typing_override()
     on_cpu = not torch.cuda.is_available()

@@ -38,9 +38,9 @@ def _of_command(name: str, command: Command, start: int) -> Verdict:
     return verdict
 
 
-def _of_file(file: str, hosts: dict[str, Host]) -> Verdict:
+def _of_file(file: str, hosts: dict[str, Host], environment: dict[str, str]) -> Verdict:
     verdicts = []
-    for command in commands_of(read_text(Path(file), _LONGEST), os.environ):
+    for command in commands_of(read_text(Path(file), _LONGEST), environment):
         starts = {name: host.find_arguments(command.words) for name, host in hosts.items()}
         found = [(name, start) for name, start in starts.items() if start is not None]
         verdicts += [_of_command(name, command, start) for name, start in found[:1]]
@@ -58,10 +58,10 @@ def _of_file(file: str, hosts: dict[str, Host]) -> Verdict:
     return Verdict(**merged)
 
 
-def verdict_of(file: str, hosts: dict[str, Host]) -> Verdict:
+def _verdict_of(file: str, hosts: dict[str, Host], environment: dict[str, str]) -> Verdict:
     """The verdict on one file. Whatever goes wrong is an error in it, and spares other files."""
     try:
-        return _of_file(file, hosts)
+        return _of_file(file, hosts, environment)
     except ConfigError as error:
         return Verdict(errors=[str(error)])
     except Exception as error:  # a host's code, on values that it did not expect
@@ -81,9 +81,9 @@ def _headline(verdict: Verdict) -> str:
 def check(files: Sequence[str], as_json: bool) -> int:
     """Print the verdict on each of `files`. Return 0 if all are accepted, and otherwise 2."""
     hosts = {name: find_host(name, installed=False) for name in host_names()}
-    records = []
+    environment, records = dict(os.environ), []  # importing a host adds to it
     for file in files:
-        verdict = verdict_of(file, hosts)
+        verdict = _verdict_of(file, hosts, environment)
         lines = _lines(verdict)
         records.append(
             {

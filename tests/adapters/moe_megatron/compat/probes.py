@@ -19,7 +19,7 @@ from megatron.core.pipeline_parallel import p2p_communication, schedules
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from moe_megatron.compat import hooks
+from moe_megatron.compat import hooks, validation
 from support import megatron_cases as cases
 from support import megatron_layer_cases, megatron_optimizers
 from support.megatron_flags import SPEC
@@ -166,6 +166,11 @@ def muon_on_stacks():
     muon.scaled_orthogonalize_fn = lambda matrix, *_, **__: matrix / matrix.norm()
     stack = torch.ones(2, 1, 1)
     assert muon.orthogonalize(stack, stack).equal(stack), "Muon took all experts for one matrix"
+
+
+def pretended_cluster():
+    with validation.pretended_cluster({}):
+        TransformerConfig(num_layers=1, num_attention_heads=1, num_moe_experts=2, fp8="e4m3")
 
 
 def fsdp_wrappers():

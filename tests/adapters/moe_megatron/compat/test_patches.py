@@ -27,6 +27,7 @@ SYMPTOMS = {
     "own_experts_with_biases": "is a view and is being modified inplace",
     "torch_norm_under_sequence_parallelism": "sequence parallel not supported",
     "distributed_optimizer_steps": r"assert len\(steps\) == 1",
+    "pretended_cluster": "is_te_min_version",
     "checkpoint_save": "Megatron's layer would load our buckets",
     "checkpoint_load": "a sparse run went on as a dense one",
     "step_end": "the balancing bias stood still",

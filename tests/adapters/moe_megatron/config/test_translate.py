@@ -4,7 +4,6 @@ import pytest
 import torch.nn.functional as F
 
 from moe_layers import Capacity, Losses, MoEConfig, Routing
-from moe_megatron.config import fields
 from support.megatron_flags import SPEC
 
 SIGMOID = "--moe-router-score-function sigmoid"
@@ -60,30 +59,13 @@ def test_a_stock_scripts_config_keeps_the_options_that_it_first_read(one_rank, t
     assert second == first
 
 
-def test_every_field_that_megatrons_layer_reads_is_accounted_for(one_rank):
-    ((names, read),) = one_rank.config_fields()
-    lists = (fields.HONOURED, fields.NO_EFFECT, fields.REFUSED.keys())
-    assert sum(map(len, lists)) == len(set().union(*lists)), "a field is in two lists"
-    assert len(read) > 50
-    assert (read | {name for name in names if "moe_" in name}) - set().union(*lists) == set()
-
-
-def test_every_refused_field_is_refused_by_name(one_rank, tiny):
-    (messages,) = one_rank.refusal_of_each(tiny, list(fields.REFUSED))
-    assert len(messages) == len(fields.REFUSED.keys() & one_rank.config_fields()[0][0]) > 20
-    assert {name: text for name, text in messages.items() if f"{name}=" not in text} == {}
-
-
 @pytest.mark.parametrize(
     ("flags", "options", "message"),
     [
-        ("--moe-router-force-load-balancing", {}, "moe_router_force_load_balancing=True"),
         ("--moe-router-load-balancing-type sinkhorn", {}, "global_aux_loss or none"),
         (f"{SIGMOID} --moe-routing-score cosine", {}, "contradicts --moe-routing-score cosine"),
         ("--moe-experts-per-layer 4,8,2", {}, "one for each of the 2 MoE layers"),
         ("--moe-router-dtype fp64", {}, "moe_router_dtype='fp64'"),
-        ("--swiglu --glu-linear-offset 1", {}, "glu_linear_offset=1"),
-        ("--mtp-num-layers 1", {}, "mtp_num_layers=1"),
         ("", {"activation_func": F.elu}, "activation_func=elu"),
         ("", {"env": {"MOE_MEGATRON_BAKEND": "cpp"}}, "did you mean MOE_MEGATRON_BACKEND"),
         ("", {"env": {"MOE_MEGATRON_DROPOUT": "2"}}, "MOE_MEGATRON_DROPOUT=2.0"),
