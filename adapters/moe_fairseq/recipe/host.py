@@ -140,6 +140,11 @@ class FairseqHost(ChecksCommands, Host):
 
         return trained.open_model(checkpoint, data and _files_in(data))
 
+    def open_model_in_bf16(self, checkpoint: Path, data: Path, recipe: Recipe) -> LanguageModel:
+        model = self.open_model(checkpoint, data, recipe)
+        model.module.bfloat16()
+        return model
+
     def held_out(self, data: Path) -> Iterable[Tokens]:
         from moe_fairseq.recipe import datasets
 

@@ -31,6 +31,7 @@ def install(for_script: bool = False) -> None:
         if for_script:
             cuda_stand_ins.cuda_presence()
         workarounds.compiled_fusions()
+        workarounds.cuda_only_libraries()
         # Those from here on import Megatron.
         workarounds.random_state_tracker()
         workarounds.rotary_device()

@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import subprocess
+import sys
 import sysconfig
 import typing
 from typing import Any
@@ -27,6 +28,13 @@ def _module(name: str) -> Any:
 def typing_override() -> None:
     """`typing.override` is all that 0.21 needs of Python 3.12."""
     vars(typing).setdefault("override", typing_extensions.override)
+
+
+@PATCHES.permanent()
+def cuda_only_libraries() -> None:
+    """Megatron takes its last norm and its Adam from these if they import, and they need a GPU."""
+    for name in ("transformer_engine", "apex"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
 @PATCHES.permanent()

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from moe_recipes.installing import install_command
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.conflicts import require_divisor, require_values
 from moe_recipes.recipe.paths import expand_home
-from moe_recipes.recipe.schema import Recipe
+from moe_recipes.recipe.schema import OPTIONAL_KEYS, Recipe
 
 _SCRIPT = (sys.executable, "-m", "moe_megatron.pretrain")
 _RECOMPUTE = {
@@ -57,7 +58,9 @@ class MegatronHost(ChecksCommands, Host):
     distributions = ("megatron-core",)
     checkpoint_format = "megatron"
     splits_sequences = True
+    keeps_scores = keeps_mask = False
     keeps_documents = True
+    optional_keys = OPTIONAL_KEYS
     data_caches = ("train/cache",)  # the order of documents and samples
 
     def install_command(self) -> str:
@@ -109,6 +112,12 @@ class MegatronHost(ChecksCommands, Host):
 
         return open_model(checkpoint, attention_flags(recipe) if recipe else {})
 
+    def open_model_in_bf16(self, checkpoint: Path, data: Path, recipe: Recipe) -> LanguageModel:
+        _install_patches()
+        from moe_megatron.recipe.trained import open_model
+
+        return open_model(checkpoint, attention_flags(recipe), bf16=True)
+
     def held_out(self, data: Path) -> Iterable[Tokens]:
         from moe_megatron.recipe import datasets
 
@@ -150,14 +159,24 @@ class MegatronHost(ChecksCommands, Host):
     def check(self, recipe: Recipe) -> None:
         model, parallel = recipe.model, recipe.parallel
         require_values(recipe, _SUPPORTED)
+        latent = (model.kv_lora_rank or 0) + model.rope_width
         for name, size, divided, value in (
             ("tensor", parallel.tensor, "model.kv_heads", model.kv_heads or 0),
             ("tensor", parallel.tensor, "model.heads", model.heads),
             ("tensor", parallel.tensor, "model.ffn_dim", model.ffn_dim),
             ("tensor", parallel.tensor, "data.sequence_length", recipe.data.sequence_length),
-            ("pipeline", parallel.pipeline, "model.layers", model.layers),
+            ("tensor", parallel.tensor, "model.q_lora_rank", model.q_lora_rank or 0),
+            ("tensor", parallel.tensor, "model.kv_lora_rank + model.qk_rope_head_dim", latent),
+            ("tensor", parallel.tensor, "model.dim", model.dim if model.mtp_layers else 0),
         ):
             require_divisor(f"parallel.{name}", size, divided, value)
+        if parallel.chunks > model.layers:
+            chunks = f" x parallel.virtual_pipeline={parallel.virtual_pipeline}"
+            raise ConfigError(
+                f"parallel.pipeline={parallel.pipeline}{chunks * (parallel.virtual_pipeline > 1)} "
+                f"is not allowed: use at most model.layers ({model.layers})"
+            )
+        _check_latent_and_mtp(recipe)
         if recipe.moe and recipe.moe.top_k == 1 and recipe.moe.renormalizes:
             raise ConfigError(
                 "moe.routing.renormalize=true at moe.top_k=1 cuts the router's gradient, "
@@ -184,6 +203,7 @@ class MegatronHost(ChecksCommands, Host):
             "--tensor-model-parallel-size": parallel.tensor,
             "--sequence-parallel": parallel.tensor > 1,
             "--pipeline-model-parallel-size": parallel.pipeline,
+            **_pipeline_settings(recipe),
             "--expert-model-parallel-size": parallel.expert,
             "--expert-tensor-parallel-size": parallel.expert_tensor_size,
         }
@@ -211,6 +231,10 @@ class MegatronHost(ChecksCommands, Host):
             "--init-method-std": round(model.dim**-0.5, 4),  # its default suits wide models alone
             "--hidden-dropout": model.dropout,
             "--attention-dropout": 0.0,
+            **_latent_settings(recipe),
+            "--mtp-num-layers": model.mtp_layers or None,
+            "--mtp-loss-scaling-factor": train.mtp_loss_weight,
+            **(_gpu_settings() if device == "cuda" else {}),
             **_moe_settings(recipe),
             **attention_flags(recipe),
             **(sizes if parallel.ranks > 1 else {}),
@@ -238,6 +262,51 @@ class MegatronHost(ChecksCommands, Host):
         }
         spec = ["--spec", "moe_megatron", "layer_spec"]
         return [*_SCRIPT, *spec, *words(settings), *recipe.host_args]
+
+
+def _check_latent_and_mtp(recipe: Recipe) -> None:
+    model = recipe.model
+    for key, used in (("kv_lora_rank", model.kv_lora_rank), ("mtp_layers", model.mtp_layers)):
+        if used and not model.rope_base:
+            raise ConfigError(f"model.{key} needs rotary positions: set model.rope_base")
+        if used and recipe.attention:
+            raise ConfigError(
+                f"model.{key} cannot be used with a sparse attention: set attention=null"
+            )
+
+
+def _gpu_settings() -> dict[str, Any]:
+    has_engine = find_spec("transformer_engine") is not None
+    return {
+        "--transformer-impl": "transformer_engine" if has_engine else None,
+        "--overlap-grad-reduce": True,
+    }
+
+
+def _pipeline_settings(recipe: Recipe) -> dict[str, Any]:
+    model, parallel = recipe.model, recipe.parallel
+    settings: dict[str, Any] = {}
+    if parallel.virtual_pipeline > 1:
+        settings["--virtual-pipeline-model-parallel-size"] = parallel.virtual_pipeline
+    if model.layers % parallel.chunks:
+        chunks = "|".join(f"t*{depth}" for depth in parallel.depths(model.layers))
+        settings["--pipeline-model-parallel-layout"] = f"E{chunks}{'m' * model.mtp_layers}L"
+    return settings
+
+
+def _latent_settings(recipe: Recipe) -> dict[str, Any]:
+    if not (model := recipe.model).kv_lora_rank:
+        return {}
+    return {
+        "--multi-latent-attention": True,
+        "--q-lora-rank": model.q_lora_rank or "null",
+        "--kv-lora-rank": model.kv_lora_rank,
+        "--qk-head-dim": model.head_width,
+        "--qk-pos-emb-head-dim": model.rope_width,
+        "--v-head-dim": model.value_width,
+        "--rope-type": "rope",
+        "--normalization": "RMSNorm" if model.norm == "rms" else "LayerNorm",  # another default
+    }
 
 
 def _moe_settings(recipe: Recipe) -> dict[str, Any]:

@@ -54,6 +54,10 @@ OTHER_KEYS = {
 }
 # The norm before an MoE layer has the first name without Transformer Engine, and the second with.
 NORM, _NORM_WITH_TE = "mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm."
+# So have the norms of latent attention.
+_LATENT_NORMS = {
+    f".{name}_layernorm.": f".linear_{name}_up_proj.layer_norm_" for name in ("q", "kv")
+}
 # The stock script's arguments whose names differ from those of `TransformerConfig`.
 STOCK_NAMES = {
     "num_experts": "num_moe_experts",
@@ -94,7 +98,13 @@ ARCHITECTURE = {
     "moe_shared_expert_gate": False, "quick_geglu": False,
     "moe_router_force_load_balancing": False, "moe_router_force_biased": None,
     "moe_latent_size": None, "moe_use_norm_before_up_proj": False,
+    "multi_latent_attention": False, "mtp_num_layers": None,
 }  # fmt: skip
+# With latent attention these count too. The two scripts' defaults differ, so both record them all.
+LATENT = (
+    "q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "rope_type",
+    "rotary_scaling_factor", "mscale", "mscale_all_dim",
+)  # fmt: skip
 # What else decides its loss in training.
 TRAINING = {
     "hidden_dropout": 0.1, "attention_dropout": 0.1, "moe_router_load_balancing_type": "aux_loss",
@@ -109,6 +119,11 @@ SHOWN_BY_TENSORS = (
     "hidden_size", "ffn_hidden_size", "num_query_groups", "kv_channels", "vocab_size",
     "max_position_embeddings", "num_moe_experts", "moe_ffn_hidden_size", "moe_layer_freq",
 )  # fmt: skip
+
+
+def architecture_fields(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`ARCHITECTURE`, and `LATENT` if the model with these `settings` has latent attention."""
+    return ARCHITECTURE | dict.fromkeys(LATENT if settings.get("multi_latent_attention") else ())
 
 
 def folder_of(root: Path, step: int) -> Path:
@@ -164,6 +179,12 @@ def _settings_in(common: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
+def _without_te(key: str) -> str:
+    for name, with_te in ({NORM: _NORM_WITH_TE} | _LATENT_NORMS).items():
+        key = key.replace(with_te, name)
+    return key
+
+
 def _read(folder: Path) -> Weights:
     contents = distcp.read(folder)
     common, tensors, optimizer_bytes = _common_state(folder, contents), {}, 0
@@ -178,7 +199,7 @@ def _read(folder: Path) -> Weights:
     settings = _settings_in(common)
     return Weights(
         HOST,
-        {key.replace(_NORM_WITH_TE, NORM): tensor for key, tensor in tensors.items()},
+        {_without_te(key): tensor for key, tensor in tensors.items()},
         settings,
         common.get("iteration"),
         with_version("Megatron torch_dist", tensors),
@@ -250,6 +271,9 @@ def _write(weights: Weights, root: Path) -> None:
         for kind in ("weight", "bias"):
             if layer + NORM + kind in tensors:
                 tensors[layer + _NORM_WITH_TE + kind] = tensors[layer + NORM + kind]
+    for key, tensor in list(tensors.items()) if settings.get("multi_latent_attention") else ():
+        for name, other in ({NORM: _NORM_WITH_TE} | _LATENT_NORMS).items():
+            tensors[key.replace(name, other)] = tensor  # there a dense layer's norm has both too
     counts = {t.shape[0] for key, t in tensors.items() if key.endswith("router.weight")}
     stacks = settings.get("moe_layer_freq", 1) == 1 and len(counts) <= 1
     if stacks:
@@ -388,7 +412,7 @@ class MegatronFormat(Format):
         stamped = ("moe_",) if weights.layers else ()
         return {
             name: weights.settings.get(name, default)
-            for name, default in ARCHITECTURE.items()
+            for name, default in architecture_fields(weights.settings).items()
             if weights.settings and name not in SHOWN_BY_TENSORS and not name.startswith(stamped)
         }
 

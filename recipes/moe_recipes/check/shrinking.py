@@ -15,7 +15,9 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
     parallel, model, moe = recipe.parallel, recipe.model, recipe.moe
     tensor = math.lcm(parallel.tensor, parallel.expert_tensor_size)
     every = min(model.moe_every, 2)
-    layers = math.lcm(parallel.pipeline, every, 2)
+    layers = math.lcm(parallel.chunks, every, 2)
+    layers += bool(model.layers % parallel.chunks)  # uneven stages stay so
+    in_flight = parallel.pipeline if parallel.virtual_pipeline > 1 else 2
     small: dict[str, Any] = {
         **dict.fromkeys([*schema.PATH_LISTS, "data.binarized", "data.tokenizer"]),
         **dict.fromkeys(["data.format", "data.source_key", "data.target_key"]),
@@ -32,8 +34,15 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
         "model.ffn_dim": 16 * tensor,
         "data.sequence_length": 32 * parallel.tensor,
         "train.micro_batch": min(recipe.train.micro_batch, 2),
-        "train.micro_batches": min(recipe.train.micro_batches, 2 * parallel.data_size),
+        "train.micro_batches": min(recipe.train.micro_batches, in_flight * parallel.data_size),
+        "model.mtp_layers": min(model.mtp_layers, 2),
     }
+    if model.kv_lora_rank:
+        small["model.kv_heads"] = None
+        small["model.kv_lora_rank"] = 8 * parallel.tensor
+        small["model.q_lora_rank"] = model.q_lora_rank and 8 * parallel.tensor
+        small["model.qk_rope_head_dim"] = 4 * parallel.tensor
+        small["model.v_head_dim"] = model.v_head_dim and 16
     if moe:
         enough = parallel.expert * math.ceil(2 * moe.top_k / parallel.expert)
         if moe.routing.groups == 1:

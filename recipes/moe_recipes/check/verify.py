@@ -120,10 +120,12 @@ def _rerouted(found: Record, expected: Record) -> float:
 
 def _table(differences: dict[str, float], recipe: Recipe) -> str:
     parallel = recipe.parallel
+    chunks = f" x {parallel.virtual_pipeline} chunks" * (parallel.virtual_pipeline > 1)
     title = (
         f"\nlargest relative difference from one process in {recipe.train.steps} steps, at data "
         f"{parallel.data_size}, expert {parallel.expert}, tensor {parallel.tensor}, expert-tensor "
-        f"{parallel.expert_tensor_size}, pipeline {parallel.pipeline} (allowed: {TOLERANCE}):"
+        f"{parallel.expert_tensor_size}, pipeline {parallel.pipeline}{chunks} "
+        f"(allowed: {TOLERANCE}):"
     )
     rows = [
         f"  {label:<24}{error:9.1e}  {'ok' if error <= TOLERANCE else 'MISMATCH'}"

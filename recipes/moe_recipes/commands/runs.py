@@ -29,6 +29,11 @@ def add_commands(commands: Any) -> None:
     flag("--temperature", type=at_least(0.0), help="0 takes the likeliest token (default: 0.8)")
     flag("--top-k", type=at_least(0), help="sample among this many tokens; 0 is all (default: 40)")
     flag("--seed", type=at_least(0), help="default: 1")
+    for command in (evaluate, generate):
+        command.add_argument(
+            "--precision", choices=("fp32", "bf16"), default="fp32",
+            help="of a language model's weights (default: fp32)",
+        )  # fmt: skip
 
     report = add("report", _report, "draw runs on one HTML page")
     report.add_argument("outs", nargs="+", metavar="out", help=_OUT)
@@ -59,7 +64,7 @@ def _eval(args: argparse.Namespace) -> int:
     recipe = _trained(args.out)
     from moe_recipes.infer.evaluation import evaluate
 
-    return evaluate(recipe, args.json)
+    return evaluate(recipe, args.json, args.precision)
 
 
 def _generate(args: argparse.Namespace) -> int:
@@ -72,7 +77,7 @@ def _generate(args: argparse.Namespace) -> int:
     if given and recipe.translates:
         flag = min(given).replace("_", "-")
         raise ConfigError(f"--{flag} is for language models, and this one translates: leave it out")
-    return generate(recipe, args.prompt, Sampling(**given))
+    return generate(recipe, args.prompt, Sampling(**given), args.precision)
 
 
 def _report(args: argparse.Namespace) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from typing import NamedTuple
 
 from moe_layers import MoEConfig
@@ -56,7 +57,7 @@ class Estimate:
     """
 
     def __init__(self, recipe: Recipe, host: Host, weights: list[Weight], vocab_size: int) -> None:
-        self._recipe, self._host, self._weights, self._vocab = recipe, host, weights, vocab_size
+        self._recipe, self._host, self._vocab = recipe, host, vocab_size
         self._parallel, self._model = recipe.parallel, recipe.model
         self._bytes = 4 if recipe.train.precision == "fp32" else 2
         self._dense_ranks = recipe.parallel.tensor if host.splits_sequences else 1
@@ -70,6 +71,27 @@ class Estimate:
             for routed in [set(model.moe_positions(depth) if recipe.moe else ())]
             for at in range(depth)
         ]
+        parallel = recipe.parallel
+        self._stage_of = [
+            chunk % parallel.pipeline
+            for chunk, depth in enumerate(parallel.depths(len(self._layers)))
+            for _ in range(depth)
+        ] + [parallel.pipeline - 1] * model.mtp_layers
+        self._layers += [(model.layers, False, recipe.mtp_moe)] * model.mtp_layers
+        self._held = self._parameters_by_stage(weights)
+
+    def _parameters_by_stage(self, weights: list[Weight]) -> list[Counter[str | None]]:
+        """By what splits them."""
+        held = [Counter[str | None]() for _ in range(self._parallel.pipeline)]
+        last = len(held) - 1
+        for weight in weights:
+            if weight.layer is None:
+                stages = {last if weight.last_stage else 0, *([last] if weight.tied else ())}
+            else:  # `host_args` may have added layers
+                stages = {self._stage_of[min(weight.layer, len(self._stage_of) - 1)]}
+            for stage in stages:
+                held[stage][weight.split_by] += weight.size
+        return held
 
     def costs(self) -> Costs:
         """Return the costs of the pipeline stage that needs the most memory."""
@@ -81,45 +103,42 @@ class Estimate:
 
     def _of_stage(self, stage: int) -> Costs:
         stages, recomputes = self._parallel.pipeline, self._recipe.train.recompute
-        depth = len(self._layers) // stages
-        layers = self._layers[stage * depth : (stage + 1) * depth]
+        layers = [one for one, at in zip(self._layers, self._stage_of, strict=True) if at == stage]
+        depth, chunks = len(layers), self._parallel.virtual_pipeline
         row = self._tokens * self._model.dim * self._bytes
         kept = [self._attention(at) * (1 + crosses) + self._ffn(moe) for at, crosses, moe in layers]
-        waiting = min(stages - stage, self._microbatches)  # microbatches between their two passes
+        # Microbatches between their two passes. Interleaved, each has been through some chunks.
+        ahead = stages - stage - 1
+        ahead = ahead if chunks == 1 else 2 * ahead + (chunks - 1) * stages
+        waiting = min((ahead + 1) / chunks, self._microbatches)
         activations = waiting * depth * row + max(kept) if recomputes else waiting * sum(kept)
-        if not self._host.keeps_scores and not self._recipe.attention:  # the causal mask
+        if self._host.keeps_mask and not self._host.keeps_scores and not self._recipe.attention:
             activations += self._recipe.data.sequence_length**2 * self._bytes
         if stage == stages - 1:
-            activations += 2 * row + self._tokens * self._vocab * 4
+            output, predictions = 2 * row + self._tokens * self._vocab * 4, self._model.mtp_layers
+            activations += output + predictions * (output + 4 * row)
         passes = self._microbatches * (3 if recomputes else 2)
         tokens = passes * sum(self.exchanged(moe) for _, _, moe in layers if moe)
         # Each dense block gathers its tokens and scatters its result.
         blocks = sum(1 + (moe is None) for _, _, moe in layers)
         other = passes * blocks * _all_reduce(row * self._dense_ranks, self._dense_ranks)
-        other += self._microbatches * row * ((stage > 0) + (stage < stages - 1))
+        other += self._microbatches * row * (2 * chunks - (stage == 0) - (stage == stages - 1))
         state, gradients = self._state(stage)
         return Costs(state, activations, tokens, gradients, other)
 
     def _state(self, stage: int) -> tuple[float, float]:
         parallel, footprint = self._parallel, self._host.footprint(self._recipe)
-        last, sharded = parallel.pipeline - 1, self._recipe.train.shard_optimizer
+        sharded = self._recipe.train.shard_optimizer
         expert_ranks = parallel.expert * parallel.expert_tensor_size
         state = sent = 0.0
-        for weight in self._weights:
-            if weight.layer is None:
-                stages = {last if weight.last_stage else 0, *([last] if weight.tied else ())}
-            else:
-                stages = {weight.layer * parallel.pipeline // self._model.layers}
-            if stage in stages:
-                parts = {"expert": expert_ranks, "tensor": self._dense_ranks, None: 1}
-                size, copies = weight.size / parts[weight.split_by], parallel.data_size
-                if weight.split_by == "expert":
-                    copies = parallel.data_size * parallel.tensor // expert_ranks
-                state += size * (
-                    footprint.always + footprint.optimizer / (copies if sharded else 1)
-                )
-                travels = (footprint.reduced + self._bytes) / 2 if sharded else footprint.reduced
-                sent += _all_reduce(size * travels, copies)
+        parts = {"expert": expert_ranks, "tensor": self._dense_ranks, None: 1}
+        for split_by, whole in self._held[stage].items():
+            size, copies = whole / parts[split_by], parallel.data_size
+            if split_by == "expert":
+                copies = parallel.data_size * parallel.tensor // expert_ranks
+            state += size * (footprint.always + footprint.optimizer / (copies if sharded else 1))
+            travels = (footprint.reduced + self._bytes) / 2 if sharded else footprint.reduced
+            sent += _all_reduce(size * travels, copies)
         return state, sent
 
     def _destinations(self, moe: MoEConfig) -> tuple[float, int]:
@@ -140,13 +159,18 @@ class Estimate:
 
     def _attention(self, index: int) -> float:
         model, sparse = self._model, self._recipe.attention
-        head = model.head_dim or model.dim // model.heads
+        head = model.head_width
+        is_sparse = sparse and (sparse.layers is None or index in sparse.layers)
         numbers = 2 * model.dim + 2 * model.heads * head
-        if sparse and (sparse.layers is None or index in sparse.layers):
+        if model.kv_lora_rank:  # the kernel takes one width, and its output is cut back in a copy
+            padded = max(head + model.rope_width, model.value_width)
+            numbers = 2 * model.dim + model.heads * (4 * padded + model.value_width)
+            numbers += (model.kv_lora_rank + (model.q_lora_rank or 0)) * (1 + model.qk_norm)
+        elif is_sparse or not self._host.keeps_scores:
             numbers += 2 * (model.kv_heads or model.heads) * head
         else:
             numbers += 2 * model.heads * head
-            numbers += model.heads * self._recipe.data.sequence_length * self._host.keeps_scores
+            numbers += model.heads * self._recipe.data.sequence_length
         return self._tokens * numbers * self._bytes
 
     def _ffn(self, moe: MoEConfig | None) -> float:

@@ -20,7 +20,7 @@ class LanguageModel(NamedTuple):
     """A trained language model, as `eval`, `generate` and `export` use it.
 
     Attributes:
-        module: fp32, in evaluation mode: tokens [batch, length] -> [batch, length, vocab_size].
+        module: in evaluation mode: tokens [batch, length] -> [batch, length, vocab_size].
         vocab_size: the number of logits.
         max_length: the most tokens that it takes at once.
         traceable: The context in which `torch.export` can trace the module.
@@ -69,7 +69,7 @@ class Weight(NamedTuple):
 
     Attributes:
         size: its number of elements.
-        layer: from 0; None outside the layers.
+        layer: from 0; None outside the layers. Those of multi-token prediction come last.
         split_by: "expert", "tensor", or None if each rank of its stage has all of it.
         last_stage: outside the layers: whether it is on the last pipeline stage.
         tied: whether the last pipeline stage has a copy.
@@ -112,10 +112,13 @@ class Host(ABC):
             commands find the host of a checkpoint that lies outside any run.
         splits_sequences: whether tensor parallelism splits the dense layers and the sequence too.
         keeps_scores: whether its own attention keeps every score for backward.
+        keeps_mask: if not, whether it keeps a causal mask of length x length.
         keeps_documents: whether `write_text` is told where documents end. Its training must then
             go on into the next epoch within a step, because a short corpus is not repeated.
         data_caches: folders that it derives inside the prepared data. They have no checksums, so
             each start removes them.
+        optional_keys: which of the keys for latent attention, multi-token prediction and virtual
+            pipelines it honours. The others are refused before `check`.
     """
 
     needs: tuple[str, ...] = ()
@@ -123,8 +126,10 @@ class Host(ABC):
     checkpoint_format: str | None = None
     splits_sequences = False
     keeps_scores = True
+    keeps_mask = True
     keeps_documents = False
     data_caches: tuple[str, ...] = ()
+    optional_keys: tuple[str, ...] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -201,13 +206,17 @@ class Host(ABC):
     def open_model(
         self, checkpoint: Path, data: Path | None, recipe: Recipe | None = None
     ) -> LanguageModel:
-        """Load a language model into this process.
+        """Load a language model into this process, in fp32.
 
         Args:
             checkpoint: one checkpoint, as `latest_checkpoint` returns it.
             data: the folder of its prepared data, if that is known.
             recipe: the run's settings. None for a checkpoint that lies outside any run.
         """
+
+    def open_model_in_bf16(self, checkpoint: Path, data: Path, recipe: Recipe) -> LanguageModel:
+        """As `open_model(checkpoint, data, recipe)`, for `--precision bf16`."""
+        raise self._lacks("cannot use --precision bf16", "open_model_in_bf16")
 
     @abstractmethod
     def held_out(self, data: Path) -> Iterable[Tokens]:

@@ -50,7 +50,7 @@ def _score(model: LanguageModel, runs: Iterable[Tokens], recipe: Recipe) -> Scor
                 f"the held-out data holds the token {largest}, and the model knows "
                 f"{model.vocab_size}: train with a larger model.vocab_size"
             )
-        logits = model.module(inputs).flatten(0, 1)
+        logits = model.module(inputs).flatten(0, 1).float()
         loss += float(F.cross_entropy(logits, targets.flatten(), reduction="sum"))
         count += targets.numel()
     return Scored(loss, count)
@@ -63,13 +63,13 @@ def _bleu(translations: Sequence[tuple[list[int], list[int]]], vocabulary: Vocab
     return float(sacrebleu.corpus_bleu(found, [wanted]).score)
 
 
-def evaluate(recipe: Recipe, as_json: bool) -> int:
+def evaluate(recipe: Recipe, as_json: bool, precision: str = "fp32") -> int:
     """Print the run's held-out loss and perplexity, and BLEU if it translates. Return 0.
 
     The result is also stored in `OUT/eval.json`, which is what `as_json` prints.
     """
     host = find_host(recipe.host)
-    check_run(host, recipe)
+    check_run(host, recipe, precision)
     checkpoint = host.latest_checkpoint(recipe)
     require_same_data(host, recipe)
     step, more = host.saved_step(recipe), {}
@@ -81,7 +81,8 @@ def evaluate(recipe: Recipe, as_json: bool) -> int:
                 "bleu": _bleu(scored.translations, Vocabulary(recipe.prepared, translator.symbols))
             }
         else:
-            scored = _score(open_latest(host, recipe), host.held_out(recipe.prepared), recipe)
+            model = open_latest(host, recipe, precision)
+            scored = _score(model, host.held_out(recipe.prepared), recipe)
     if not scored.tokens:
         raise ConfigError(f"{recipe.out} holds out too little: give a longer data.valid")
     loss = scored.loss / scored.tokens

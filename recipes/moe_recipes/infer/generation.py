@@ -55,10 +55,10 @@ def _explaining_moved_data(host: Host, recipe: Recipe) -> Iterator[None]:
         raise
 
 
-def generate(recipe: Recipe, prompt: str, sampling: Sampling) -> int:
+def generate(recipe: Recipe, prompt: str, sampling: Sampling, precision: str = "fp32") -> int:
     """Print `prompt` with its continuation, or its translation. Return 0."""
     host = find_host(recipe.host)
-    check_run(host, recipe)
+    check_run(host, recipe, precision)
     with quiet():
         if recipe.translates:
             with _explaining_moved_data(host, recipe):
@@ -69,7 +69,7 @@ def generate(recipe: Recipe, prompt: str, sampling: Sampling) -> int:
             )
         else:
             with _explaining_moved_data(host, recipe):
-                model = open_latest(host, recipe)
+                model = open_latest(host, recipe, precision)
             model = model._replace(max_length=min(model.max_length, recipe.data.sequence_length))
             vocabulary = Vocabulary(recipe.prepared, model.symbols, model.vocab_size)
             tokens = _continue(model, vocabulary.encode(prompt), vocabulary, sampling)

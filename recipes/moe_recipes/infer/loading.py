@@ -2,6 +2,7 @@
 
 import torch
 
+from moe_layers.options import ConfigError
 from moe_recipes.hosts import Host, LanguageModel
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.schema import Recipe
@@ -12,17 +13,22 @@ from moe_recipes.run.resume import verify_checkpoint
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def check_run(host: Host, recipe: Recipe) -> None:
-    """Refuse a run that is damaged, or whose weights do not fit on `DEVICE`."""
+def check_run(host: Host, recipe: Recipe, precision: str = "fp32") -> None:
+    """Refuse a run that is damaged, or whose weights in `precision` do not fit on `DEVICE`."""
+    if recipe.translates and precision != "fp32":
+        raise ConfigError(
+            f"--precision {precision} is for language models, and this one translates: leave it out"
+        )
     require_whole_data(recipe)
-    require_room_for_weights(recipe, host, DEVICE)
+    require_room_for_weights(recipe, host, DEVICE, precision)
     if host.checkpoint_format:
         verify_checkpoint(recipe.folder)
 
 
-def open_latest(host: Host, recipe: Recipe) -> LanguageModel:
-    """Return the language model of the run's latest checkpoint, on `DEVICE`."""
+def open_latest(host: Host, recipe: Recipe, precision: str = "fp32") -> LanguageModel:
+    """Return the language model of the run's latest checkpoint, on `DEVICE` in `precision`."""
+    open_model = host.open_model_in_bf16 if precision == "bf16" else host.open_model
     with quiet():
-        model = host.open_model(host.latest_checkpoint(recipe), recipe.prepared, recipe)
+        model = open_model(host.latest_checkpoint(recipe), recipe.prepared, recipe)
     model.module.to(DEVICE)
     return model

@@ -33,8 +33,9 @@ def layouts(recipe: Recipe, host: Host, devices: int) -> Iterator[Recipe]:
             if stage % tensor or stage % (expert * split):
                 continue
             parallel = Parallel(
-                stage // tensor, expert, tensor, split if recipe.moe else None, pipeline
-            )
+                stage // tensor, expert, tensor, split if recipe.moe else None, pipeline,
+                virtual_pipeline=recipe.parallel.virtual_pipeline if pipeline > 1 else 1,
+            )  # fmt: skip
             try:
                 check_together(candidate := replace(recipe, parallel=parallel))
                 host.check(candidate)
@@ -43,8 +44,16 @@ def layouts(recipe: Recipe, host: Host, devices: int) -> Iterator[Recipe]:
             yield candidate
 
 
+def _predicts(recipe: Recipe, weight: Weight) -> bool:
+    return recipe.model.mtp_layers > 0 and (weight.layer or 0) >= recipe.model.layers
+
+
 def count_parameters(recipe: Recipe, weights: list[Weight]) -> tuple[int, int]:
-    """Return the number of all parameters, and of those that are active for one token."""
+    """Return the number of all parameters, and of those that are active for one token.
+
+    The layers of multi-token prediction are left out.
+    """
+    weights = [weight for weight in weights if not _predicts(recipe, weight)]
     total = sum(weight.size for weight in weights)
     experts = sum(layer.num_experts for layer in recipe.moe_layers)
     idle = experts - sum(layer.top_k for layer in recipe.moe_layers)
@@ -76,7 +85,10 @@ def make_plan(recipe: Recipe, devices: int) -> dict[str, Any]:
         )
     rows.sort(key=lambda row: tuple(row["estimated_bytes"].values()))
     total, active = count_parameters(recipe, weights)
-    return {"parameters": total, "active_parameters": active, "devices": devices, "layouts": rows}
+    counts = {"parameters": total, "active_parameters": active}
+    if predicting := sum(weight.size for weight in weights if _predicts(recipe, weight)):
+        counts["mtp_parameters"] = predicting
+    return counts | {"devices": devices, "layouts": rows}
 
 
 def plan(recipe: Recipe, devices: int | None, as_json: bool) -> int:
@@ -98,10 +110,12 @@ def plan(recipe: Recipe, devices: int | None, as_json: bool) -> int:
         costs = (in_units(row["estimated_bytes"][name]) for name in columns)
         table.append(("*" * row["in_recipe"], *(str(row[name]) for name in _SIZES), *costs))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    counts = "{parameters:,} parameters, {active_parameters:,} of them active for a token"
+    if "mtp_parameters" in found:
+        counts += "; multi-token prediction adds {mtp_parameters:,} in training"
     print(
-        f"{found['parameters']:,} parameters, {found['active_parameters']:,} of them active for "
-        f"a token\n\nEstimates for {found['devices']} devices: the MEMORY of a rank, and the "
-        "bytes that it has SENT after one step.\n"
+        f"{counts.format_map(found)}\n\nEstimates for {found['devices']} devices: the MEMORY of a "
+        "rank, and the bytes that it has SENT after one step.\n"
     )
     for line in table:
         print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))

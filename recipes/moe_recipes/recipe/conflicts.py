@@ -37,6 +37,12 @@ def require_defaults(recipe: Recipe, honoured: Collection[str]) -> None:
         raise ConfigError(f"host_args is not supported by host={recipe.host}: use null")
 
 
+def require_optional_keys(recipe: Recipe, honoured: Collection[str]) -> None:
+    """Refuse each of `schema.OPTIONAL_KEYS` that is set, unless it is among `honoured`."""
+    lacking = [key for key in schema.OPTIONAL_KEYS if key not in honoured]
+    require_values(recipe, {key: (default_of(key),) for key in lacking})
+
+
 def require_divisor(name: str, size: int, divided: str, value: int) -> None:
     """Refuse the key `name` unless its `size` divides `value`, which `divided` names."""
     if value % size:
@@ -69,8 +75,10 @@ def check_totals(recipe: Recipe) -> None:
 def check_together(recipe: Recipe) -> None:
     """Raise a `ConfigError` if two keys of the recipe contradict each other."""
     _check_model(recipe)
+    _check_latent_and_mtp(recipe)
     _check_data(recipe)
     _check_layout(recipe)
+    _check_virtual_pipeline(recipe)
 
 
 def _check_model(recipe: Recipe) -> None:
@@ -99,6 +107,39 @@ def _check_model(recipe: Recipe) -> None:
                 f"attention.max_seq_length={longest} is not allowed: "
                 f"use at least data.sequence_length ({length})"
             )
+
+
+def _check_latent_and_mtp(recipe: Recipe) -> None:
+    model = recipe.model
+    for key, needed in (
+        ("model.q_lora_rank", "model.kv_lora_rank"),
+        ("model.qk_rope_head_dim", "model.kv_lora_rank"),
+        ("model.v_head_dim", "model.kv_lora_rank"),
+        ("train.mtp_loss_weight", "model.mtp_layers"),
+    ):
+        if value_at(recipe, key) and not value_at(recipe, needed):
+            raise ConfigError(f"{key} would have no effect: set {needed} too, or set it to null")
+    if model.kv_lora_rank and model.kv_heads not in (None, model.heads):
+        raise ConfigError(
+            f"model.kv_heads={model.kv_heads} cannot be used with model.kv_lora_rank, which gives "
+            "each head its own keys: use null"
+        )
+    if model.rope_width % 2:
+        raise ConfigError(f"model.qk_rope_head_dim={model.rope_width} is odd: use an even width")
+
+
+def _check_virtual_pipeline(recipe: Recipe) -> None:
+    parallel = recipe.parallel
+    if parallel.virtual_pipeline == 1:
+        return
+    given = f"parallel.virtual_pipeline={parallel.virtual_pipeline}"
+    if parallel.pipeline == 1:
+        raise ConfigError(f"{given} interleaves pipeline stages: raise parallel.pipeline, or use 1")
+    if recipe.train.micro_batches % (group := parallel.pipeline * parallel.data_size):
+        raise ConfigError(
+            f"train.micro_batches={recipe.train.micro_batches} cannot be used with {given}: use a "
+            f"multiple of pipeline stages x data-parallel ranks ({group})"
+        )
 
 
 def _check_layout(recipe: Recipe) -> None:

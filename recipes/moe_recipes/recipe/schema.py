@@ -74,7 +74,9 @@ class Model:
     heads: int = option(4, help="attention heads", at_least=1)
     kv_heads: int | None = _size("key and value heads (Megatron; default: heads)")
     head_dim: int | None = _size("width of a head (Megatron; default: dim / heads)")
-    qk_norm: bool = option(False, help="normalise each head's queries and keys (Megatron)")
+    qk_norm: bool = option(
+        False, help="normalise each head's queries and keys, or their latents (Megatron)"
+    )
     ffn_dim: int = option(256, help="hidden width of the dense layers", at_least=1)
     activation: str = option(
         "gelu",
@@ -96,6 +98,32 @@ class Model:
         None, help=EXPERTS_PER_LAYER.rule.help, at_least=1
     )
     dropout: float = option(0.0, help="dropout on the residual branches", at_least=0, below=1)
+    kv_lora_rank: int | None = _size(
+        "use latent attention, with this rank for keys and values (Megatron)"
+    )
+    q_lora_rank: int | None = _size("latent attention: the queries' rank (default: not compressed)")
+    qk_rope_head_dim: int | None = _size(
+        "latent attention: rotary width of a query and key, beside head_dim (default: 64)"
+    )
+    v_head_dim: int | None = _size("latent attention: width of a value (default: head_dim)")
+    mtp_layers: int = option(
+        0, help="layers of multi-token prediction, which only training uses (Megatron)", at_least=0
+    )
+
+    @property
+    def head_width(self) -> int:
+        """`head_dim`, or its default."""
+        return self.head_dim or self.dim // self.heads
+
+    @property
+    def rope_width(self) -> int:
+        """What latent attention adds to a query and key: `qk_rope_head_dim`, or its default."""
+        return (self.qk_rope_head_dim or 64) if self.kv_lora_rank else 0
+
+    @property
+    def value_width(self) -> int:
+        """`v_head_dim`, or its default."""
+        return self.v_head_dim or self.head_width
 
     def moe_positions(self, depth: int) -> list[int]:
         """Return the indices, from 0, of the MoE layers in a stack of `depth` layers."""
@@ -119,6 +147,12 @@ class Parallel:
     )
     pipeline: int = option(1, help="pipeline stages (Megatron)", at_least=1, affects="speed")
     nodes: int = option(1, help="machines, each with as many ranks", at_least=1, affects="speed")
+    virtual_pipeline: int = option(
+        1,
+        help="chunks of layers on each pipeline stage, for the interleaved schedule (Megatron)",
+        at_least=1,
+        affects="speed",
+    )
 
     @property
     def expert_tensor_size(self) -> int:
@@ -136,6 +170,20 @@ class Parallel:
     def ranks(self) -> int:
         """The world size."""
         return self.data_size * self.tensor * self.pipeline
+
+    @property
+    def chunks(self) -> int:
+        """The number of parts into which the layers are cut. Part i is on stage i % pipeline."""
+        return self.pipeline * self.virtual_pipeline
+
+    def depths(self, layers: int) -> list[int]:
+        """Return how many of `layers` each chunk has.
+
+        What does not divide goes to the inner chunks first: the two ends have the embeddings.
+        """
+        depth, rest = divmod(layers, self.chunks)
+        deeper = [*range(1, self.chunks - 1), 0][:rest]
+        return [depth + (chunk in deeper) for chunk in range(self.chunks)]
 
 
 @dataclass(frozen=True)
@@ -179,6 +227,9 @@ class Train:
     )
     check_memory: bool = option(
         True, help="refuse a run whose estimate exceeds the machine's memory", affects="speed"
+    )
+    mtp_loss_weight: float | None = option(
+        None, help="of the mean loss of model.mtp_layers (default: 0.1)", above=0
     )
 
     @property
@@ -246,6 +297,13 @@ class Recipe(Settings):
         ]
 
     @property
+    def mtp_moe(self) -> MoEConfig | None:
+        """The experts of each multi-token prediction layer, which are like the last layer's."""
+        model = self.model
+        routed = self.moe and model.layers - 1 in model.moe_positions(model.layers)
+        return self.moe_layers[-1] if routed and model.mtp_layers else None
+
+    @property
     def folder(self) -> Path:
         """`out`, as a path."""
         return expand_home(self.out)
@@ -281,19 +339,28 @@ SPECIAL_KEYS = {
     "extends": "a recipe whose keys this one starts from: a path from this file, or a bundled name",
     "host_args": "more words for the host's command: a list, or one string",
 }
+# Refused unless the host lists them in `Host.optional_keys`.
+OPTIONAL_KEYS = (
+    "model.kv_lora_rank", "model.q_lora_rank", "model.qk_rope_head_dim", "model.v_head_dim",
+    "model.mtp_layers", "train.mtp_loss_weight", "parallel.virtual_pipeline",
+)  # fmt: skip
 # The largest value of each key that is a whole number. They lie well above any real model, and
 # keep a slip of the finger from costing minutes or gigabytes.
 _LARGEST = {
-    1024: "parallel.tensor parallel.expert_tensor parallel.pipeline moe.exchange.chunks",
+    64: "model.mtp_layers",
+    1024: """
+        parallel.tensor parallel.expert_tensor parallel.pipeline parallel.virtual_pipeline
+        moe.exchange.chunks
+        """,
     4096: "model.heads model.kv_heads moe.top_k",
     10_000: "model.layers model.encoder_layers model.dense_layers model.moe_every attention.layers",
-    16_384: "model.head_dim",
+    16_384: "model.head_dim model.qk_rope_head_dim model.v_head_dim",
     65_535: "train.grace_seconds",  # Slurm's own limit
     2**16: """
         moe.num_experts model.experts_per_layer moe.routing.groups moe.routing.top_groups
         moe.routing.group_rank_by parallel.expert parallel.nodes train.micro_batch
         """,
-    2**17: "model.dim moe.routing.cosine_dim",
+    2**17: "model.dim model.kv_lora_rank model.q_lora_rank moe.routing.cosine_dim",
     2**18: "parallel.data train.micro_batches",
     2**20: "model.ffn_dim moe.hidden_dim moe.shared.hidden_dim moe.latent.dim",
     2**22: "model.vocab_size",

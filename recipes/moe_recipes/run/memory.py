@@ -135,16 +135,21 @@ def require_room(recipe: Recipe, host: Host, vocab_size: int, device: str) -> st
     return facts
 
 
-def require_room_for_weights(recipe: Recipe, host: Host, device: str) -> None:
-    """Refuse to load a run's whole model, in fp32, onto a `device` that cannot hold it."""
+def require_room_for_weights(
+    recipe: Recipe, host: Host, device: str, precision: str = "fp32"
+) -> None:
+    """Refuse to load a run's whole model, in `precision`, onto a `device` that cannot hold it."""
     try:
-        weights = _weights(recipe, host, recipe.model.vocab_size or 1)
+        served = with_values(recipe, {"model.mtp_layers": 0, "train.mtp_loss_weight": None})
+        weights = _weights(served, host, recipe.model.vocab_size or 1)
     except ConfigError:
         return
-    if (needed := 4 * sum(weight.size for weight in weights)) > (limit := limits(device)[0]).size:
+    needed = (4 if precision == "fp32" else 2) * sum(weight.size for weight in weights)
+    if needed > (limit := limits(device)[0]).size:
+        halving = "--precision bf16 in eval and generate, or " * (precision == "fp32")
         raise ConfigError(
             f"the model of {recipe.out} does not fit in memory: one process needs "
-            f"{in_units(needed)} for its fp32 weights, and "
-            f"{limit.what.format(in_units(limit.size))}. Use a larger machine, or "
+            f"{in_units(needed)} for its {precision} weights, and "
+            f"{limit.what.format(in_units(limit.size))}. Use {halving}a larger machine, or "
             "`moe-layers convert` it for a server that splits it"
         )

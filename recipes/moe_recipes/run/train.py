@@ -17,6 +17,7 @@ from moe_recipes.data.corpus import Corpus
 from moe_recipes.data.prepared import VERSION, describe
 from moe_recipes.hosts import Host, find_host, word_for
 from moe_recipes.quiet import quiet
+from moe_recipes.recipe.conflicts import require_optional_keys
 from moe_recipes.recipe.paths import expand_home
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run import memory, resume
@@ -27,7 +28,9 @@ from moe_recipes.run.preparing import prepare
 
 def checked_host(recipe: Recipe) -> Host:
     """Return the recipe's host, once it has accepted the recipe and is found to be installed."""
-    find_host(recipe.host, installed=False).check(recipe)
+    host = find_host(recipe.host, installed=False)
+    require_optional_keys(recipe, host.optional_keys)
+    host.check(recipe)
     if recipe.train.tensorboard and not find_spec("tensorboard"):
         raise ModuleNotFoundError(name="tensorboard")
     return find_host(recipe.host)

@@ -6,6 +6,7 @@ It has no `if __name__` guard, as many scripts have none.
 
 import importlib.util
 import os
+import runpy
 import sys
 import time
 from pathlib import Path
@@ -43,6 +44,14 @@ def cuda_streams():
 
 def cuda_random_state():
     cases.start(STOCK)
+
+
+def cuda_only_libraries():
+    (package := Path(FOLDER, "site/transformer_engine/pytorch")).mkdir(parents=True)
+    (package / "optimizers.py").write_text("FusedAdam = FusedSGD = None")
+    with mock.patch.object(sys, "path", [f"{FOLDER}/site", *sys.path]):
+        again = runpy.run_path(optimizer.__file__, run_name="megatron.core.optimizer.again")
+    assert again["USING_PYTORCH_OPTIMIZER"], "it would use Transformer Engine on a CPU"
 
 
 def compiled_fusions():

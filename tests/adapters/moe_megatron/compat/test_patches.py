@@ -17,6 +17,7 @@ SYMPTOMS = {
     "cuda_tensor_types": "Wrapped parameters must be one of",
     "cuda_streams": r"torch\.cuda\.(synchronize|\w*[sS]tream\w*)\(",
     "cuda_random_state": "in get_rng_state",
+    "cuda_only_libraries": "it would use Transformer Engine on a CPU",
     "compiled_fusions": "a fusion was compiled",
     "random_state_tracker": "the tracker has no state of its own",
     "rotary_device": r"torch\.device\(.cuda.",
