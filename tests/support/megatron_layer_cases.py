@@ -116,7 +116,9 @@ def places_of_work(flags, unchecked):
         }
 
     def watching(owner, method):
-        def watch(node, *tensors, plain=getattr(owner, method)):
+        plain = getattr(owner, method)
+
+        def watch(node, *tensors):
             inside.append(f"{node.name} {method.strip('_')}")
             before, result = state(), plain(node, *tensors)
             for name, after in state().items():
@@ -206,7 +208,7 @@ def offloaded(flags, unchecked):
 
 
 def built_on_meta(flags):
-    """By name, each tensor of a layer with its marks: built as usual, and as the stock script does."""
+    """By name, each tensor of a layer with its marks: built as usual, and on the meta device."""
     run, found = start(f"{flags} {cases.SPEC}"), []
     for on_meta in (False, True):
         run.config.init_model_with_meta_device = on_meta

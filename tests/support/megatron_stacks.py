@@ -108,7 +108,7 @@ def _as_the_stock_script(spec, args, config):
 
 
 class _LocalBackend(backends.LocalSpecProvider):
-    """Megatron builds Qwen3-Next from Transformer Engine's linear layers, and so must be lent some."""
+    """Megatron builds Qwen3-Next from Transformer Engine's linear layers. These stand in."""
 
     def column_parallel_layer_norm_linear(self):
         return ColumnParallelLinear
@@ -168,7 +168,7 @@ def layers_of_a_bare_block(flags):
 
 
 def biases_and_logs(flags, steps):
-    """The records, the balancing biases by layer, and Megatron's per-layer log summed over ranks."""
+    """The records, the balancing biases by layer, and Megatron's per-layer log over all ranks."""
     run = cases.start(f"{flags} {cases.SPEC}")
     records = [run.train_step() for _ in range(steps)]
     rows = run.config.num_layers + (run.config.mtp_num_layers or 0)

@@ -31,7 +31,8 @@ def model_flags(weights: Weights) -> list[str]:
     settings, layers = _with_implied(weights), _layers_in_order(weights)
     attention = settings.get(megatron.ATTENTION_FLAGS, {})
     words = ["--spec", "moe_megatron", "layer_spec"] if layers or attention else []
-    defaults = megatron.ARCHITECTURE | {"padded_vocab_size": None} | megatron.TRAINING
+    architecture = megatron.architecture_fields(settings)
+    defaults = architecture | {"padded_vocab_size": None} | megatron.TRAINING
     for field, default in defaults.items():
         if (value := settings.get(field, default)) != default:
             words += _words(field, value)

@@ -26,7 +26,7 @@ from moe_layers.checkpoint.weights import Weights
 from moe_layers.convert.finding import explaining_damage
 from moe_layers.convert.formats import megatron
 from moe_layers.options import ConfigError
-from moe_megatron.checkpoint import integrity
+from moe_megatron.checkpoint import integrity, transformer_engine
 from moe_megatron.checkpoint.sharded_state import FOR_STOCK_LAYER, LAYOUT_KEY
 from moe_megatron.compat import hooks, writers
 
@@ -197,6 +197,7 @@ def _load(
     _check_model(request, saved, keys, folder, lenient)
     if _keys_with(stamp.KEY, request) and _has_buckets(request):
         _check_buckets(request, saved, keys, folder)
+    transformer_engine.ask_for_saved_norms(_shards(request), keys, folder)
     _keep_what_is_not_saved(request, keys)
     if not request.get("optimizer") or _has_buckets(request):
         return load(request)
@@ -266,12 +267,7 @@ def _copy_counters(saved: dict[str, Any], state: dict[str, Any]) -> None:
     """The loss scale, and Adam's step, wherever this kind of optimizer keeps it."""
     if "grad_scaler" in saved:
         state["grad_scaler"] = saved["grad_scaler"]
-    saved, state = saved.get("optimizer", saved), state.get("optimizer", state)
-    steps = [group["step"] for group in saved["param_groups"] if group.get("step") is not None]
-    for group in state["param_groups"] if steps else ():
-        group["step"] = steps[0]
-    if "common_step" in saved.get("state", ()):
-        state["state"]["common_step"] = saved["state"]["common_step"]
+    transformer_engine.copy_step(saved.get("optimizer", saved), state.get("optimizer", state))
 
 
 def install() -> None:

@@ -97,6 +97,8 @@ _REASONS = {
     "it needs the inner stages of Megatron's own layer": """
         batch_invariant_mode cpu_offloading moe_ep_invariant_combine moe_megakernel_backend
         moe_paged_stash overlap_dispatch_backward_with_experts_wgrad""",
+    "the balance losses are summed over fixed groups of ranks": """
+        dynamic_context_parallel hybrid_context_parallel""",
     "the experts' weights are built whole": """
         expert_gtp_weight_remat_size gtp_weight_remat_size""",
 }

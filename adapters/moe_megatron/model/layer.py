@@ -18,6 +18,7 @@ from moe_megatron.model.saved_activations import recomputes, save_less
 from moe_megatron.model.stages import Stages
 from moe_megatron.model.upcycling import upcycled_state
 from moe_megatron.training.main_grad import fuse_gradient_accumulation
+from moe_megatron.training.router_controls import RouterControls
 from moe_megatron.training.step_end import StepEnd
 
 
@@ -101,6 +102,7 @@ class FusedMoELayer(Stages, MoELayer):
         self.local_expert_indices = list(self.moe.experts.shard.experts)
         self.num_local_experts = len(self.local_expert_indices)
         self.use_shared_expert = self.moe.shared is not None
+        self._controls = RouterControls(self)
         self._set_up_stages()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -139,7 +141,8 @@ class FusedMoELayer(Stages, MoELayer):
             if padding_mask.shape[1] == len(hidden_states) * ranks.size():
                 # Megatron cuts it for sequence parallelism on the first pipeline stage alone.
                 padding_mask = padding_mask.tensor_split(ranks.size(), 1)[ranks.rank()]
-        return hidden_states.transpose(0, 1), padding_mask, None
+        experts = self._controls.before_routing(hidden_states, replay)
+        return hidden_states.transpose(0, 1), padding_mask, experts
 
     def forward(
         self,

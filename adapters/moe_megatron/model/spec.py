@@ -20,6 +20,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from moe_layers.options import ConfigError
 from moe_megatron.checkpoint import resuming
 from moe_megatron.compat import hooks
+from moe_megatron.config import notices
 from moe_megatron.config.fields import refuse_what_cannot_be_honoured
 from moe_megatron.config.options import FLAGS, PluginOptions
 from moe_megatron.config.translate import expert_counts
@@ -92,6 +93,7 @@ def _prepare(config: Any) -> None:
     ours = PluginOptions.of(config)
     if counts := expert_counts(config):
         refuse_what_cannot_be_honoured(config)
+        notices.announce(config)
         if len(set(counts.values())) > 1:  # then the layers cannot be stacked in a checkpoint
             config.hetereogenous_dist_checkpoint = True
     elif ours.moe:

@@ -34,7 +34,8 @@ def map_layers(spec: Any, change: Callable[[ModuleSpec], ModuleSpec]) -> Any:
     if isinstance(spec, type) or not dataclasses.is_dataclass(spec):
         return spec
     parts = {part.name: getattr(spec, part.name) for part in dataclasses.fields(spec) if part.init}
-    return dataclasses.replace(spec, **{k: map_layers(v, change) for k, v in parts.items()})
+    instance: Any = spec
+    return dataclasses.replace(instance, **{k: map_layers(v, change) for k, v in parts.items()})
 
 
 def layers_in(spec: Any) -> list[ModuleSpec]:

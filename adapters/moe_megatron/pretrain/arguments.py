@@ -15,7 +15,7 @@ from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
-from moe_layers.convert.formats.megatron import ATTENTION_FLAGS
+from moe_layers.convert.formats.megatron import ATTENTION_FLAGS, LATENT
 from moe_layers.options import ConfigError
 from moe_megatron.config import options
 from moe_megatron.config.options import PluginOptions
@@ -171,12 +171,18 @@ def _plugin_options(
     return PluginOptions.read(variables, argv)
 
 
+def with_latent_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """`settings`, with every size of the latent attention if the model has one."""
+    names = LATENT if settings.get("multi_latent_attention") else ()
+    return {name: _LATENT_DEFAULTS.get(name, _FIELDS[name].default) for name in names} | settings
+
+
 def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     """What a checkpoint records of the model in `args`: plain values under Megatron's names."""
     names = {*_FIELDS, *OF_THE_MODEL}
     settings = {
         name: value
-        for name, value in vars(args).items()
+        for name, value in with_latent_defaults(vars(args)).items()
         if name in names and isinstance(value, int | float | str | list)
     }
     attention = args.plugin_options.attention_flags() if args.spec else {}

@@ -14,7 +14,7 @@ from moe_layers.convert import finding
 from moe_layers.convert.formats import megatron
 from moe_layers.monitoring.metrics import replace_text
 from moe_layers.options import ALLOW_VARIABLE, ConfigError, allowed_changes
-from moe_megatron.checkpoint import integrity, resuming
+from moe_megatron.checkpoint import integrity, resuming, transformer_engine
 from moe_megatron.config.translate import layer_config
 from moe_megatron.pretrain import arguments, setup, vocabulary
 
@@ -112,7 +112,7 @@ def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
     request = _state(model, optimizer if whole_run else None, True)
     saved = dist_checkpointing.load(request, str(folder))
     for name, module in _modules(model).items():
-        module.load_state_dict(saved[name])
+        transformer_engine.load_weights(module, saved[name])
     if not whole_run:
         optimizer.reload_model_params()
         return 0
@@ -121,12 +121,11 @@ def resume(args: argparse.Namespace, model: Any, optimizer: Any) -> int:
 
 
 def _refuse_changes(args: argparse.Namespace, config: Any, folder: Path) -> None:
-    saved, now = (
-        resuming.open_checkpoint(folder),
-        megatron.ARCHITECTURE | arguments.settings_of(args),
-    )
-    before = megatron.ARCHITECTURE | saved.settings
-    for name in megatron.ARCHITECTURE if saved.settings else ():
+    saved = resuming.open_checkpoint(folder)
+    defaults = megatron.architecture_fields(saved.settings)
+    before = defaults | arguments.with_latent_defaults(saved.settings)
+    now = defaults | arguments.settings_of(args)
+    for name in defaults if saved.settings else ():
         checked_elsewhere = name in megatron.SHOWN_BY_TENSORS or (
             name.startswith("moe_") and saved.layers
         )

@@ -110,7 +110,8 @@ def _check_stock_script(command: Command, start: int, verdict: Verdict) -> None:
 
     from moe_megatron.check import objections
 
-    name, front, words = f"Megatron {__version__.partition('+')[0]}", command.words[:start], command.words[start:]
+    name = f"Megatron {__version__.partition('+')[0]}"
+    front, words = command.words[:start], command.words[start:]
     if launched := "moe_megatron" in front:  # its own flags may stand before the script
         words = front[front.index("moe_megatron") + 1 : -1] + words
     args, unread = _parse(words, name, verdict)

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from megatron.core import ModelParallelConfig, dist_checkpointing
-from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_config import MLATransformerConfig
 from torch import Tensor, nn
 
 from moe_layers import MoE
+from moe_layers.convert.formats.megatron import LAYERS
 from moe_layers.options import ConfigError
-from moe_megatron.checkpoint import resuming
+from moe_megatron.checkpoint import resuming, transformer_engine
 from moe_megatron.checkpoint.sharded_state import LAYOUT_KEY
 from moe_megatron.compat import hooks
 from moe_megatron.config import fields
@@ -20,10 +21,10 @@ from moe_megatron.model.layer import FusedMoELayer
 from moe_megatron.pretrain import arguments, setup
 from moe_recipes.hosts import LanguageModel
 
-# How a model was run, not what it computes.
+# How a model was trained, not what it computes.
 _OF_THE_RUN = re.compile(
     r"fus(ed|ion)|recompute|cuda_graph|offload|overlap|fp[48]|pipeline|persist|backend|_impl$"
-    r"|^use_te|^account_for|^distribute_|^cp_|^init_model"
+    r"|^use_te|^account_for|^distribute_|^cp_|^init_model|^mtp_|routing_replay"
 )
 
 
@@ -40,11 +41,11 @@ class _Logits(nn.Module):
 
 
 def _for_one_process(saved: dict[str, Any]) -> dict[str, Any]:
-    lacking = ("use_rope_scaling", "rotary_seq_len_interpolation_factor", "multi_latent_attention")
+    lacking = ("use_rope_scaling", "rotary_seq_len_interpolation_factor")
     for name in filter(saved.get, lacking):
         raise ConfigError(f"--{name.replace('_', '-')} is not supported outside Megatron")
     of_ranks = {field.name for field in dataclasses.fields(ModelParallelConfig)} | fields.NO_EFFECT
-    of_config = {field.name for field in dataclasses.fields(TransformerConfig)}
+    of_config = {field.name for field in dataclasses.fields(MLATransformerConfig)}
     return {
         name: value
         for name, value in saved.items()
@@ -54,15 +55,17 @@ def _for_one_process(saved: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def open_model(folder: Path, attention: dict[str, str]) -> LanguageModel:
+def open_model(folder: Path, attention: dict[str, str], bf16: bool = False) -> LanguageModel:
     """`Host.open_model`.
 
     Args:
         folder: one checkpoint in the `torch_dist` format.
         attention: the flags of a sparse attention, which the checkpoint does not hold.
+        bf16: whether the model is built in bf16, and not in fp32.
     """
     saved = resuming.open_checkpoint(folder)
-    args = arguments.of_model(_for_one_process(saved.required_settings()), attention)
+    settings = _for_one_process(saved.required_settings()) | {"bf16": bf16}
+    args = arguments.of_model(settings, attention)
     if not attention and any(LAYOUT_KEY in key for key in saved.tensors):
         raise ConfigError(
             f"{folder} has a sparse attention (--sparse-attention), which is not supported here: "
@@ -70,15 +73,20 @@ def open_model(folder: Path, attention: dict[str, str]) -> LanguageModel:
         )
     config = arguments.transformer_config(args)
     setup.start_ranks(config)
-    configs = {int(prefix.split(".")[2]): config for prefix, config in saved.layers.items()}
+    configs = {
+        int(prefix.split(".")[2]): own
+        for prefix, own in saved.layers.items()
+        if prefix.startswith(LAYERS)
+    }
     config.hetereogenous_dist_checkpoint |= len({one.num_experts for one in configs.values()}) > 1
     model = setup.build_gpt(args, config)
     for layer in [module for module in model.modules() if isinstance(module, FusedMoELayer)]:
         if own := configs.get(layer.layer_number - 1):
-            layer.moe = MoE(own, layer.moe.groups)
+            layer.moe = MoE(own, layer.moe.groups, dtype=config.params_dtype)
+    model.to(config.params_dtype)  # torch's norms do not read the config
     wanted = model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp})
     loaded = dist_checkpointing.load({"model": wanted}, str(folder))
-    model.load_state_dict(loaded["model"])
+    transformer_engine.load_weights(model, loaded["model"])
     module = _Logits(model.cuda(), args.vocab_size, masked=not attention).eval()
     return LanguageModel(
         module, args.vocab_size, model.max_sequence_length, lambda: hooks.traceable_model(model)

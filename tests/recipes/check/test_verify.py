@@ -43,6 +43,14 @@ def test_verify_passes_on_a_shrunken_cluster_recipe(tmp_path, recipe):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.megatron
+@pytest.mark.slow
+def test_the_tiny_deepseek_v3_passes_on_two_stages_with_split_experts(tmp_path):
+    layout = ["parallel.pipeline=2", "parallel.expert=2", "train.device=cpu"]
+    command = ["moe-layers", "verify", "megatron_deepseek_v3_tiny", "--steps=2", *layout]
+    assert "OK" in run(*command, cwd=tmp_path).stdout
+
+
 @pytest.mark.parametrize(
     ("recipe", "layout", "fault", "caught"),
     [

@@ -110,7 +110,7 @@ def test_our_variables_count(verdict):
         ("--moe-layer-freq '[9**9**9]'", False, "over 100000 layers"),
         ("--moe-layer-freq '[1]*99999*99999'", False, "over 100000 layers"),
         ("--pipeline-model-parallel-layout 'E(t*99999|)*99999L'", False, "over 100000 layers"),
-        ("--moe-layer-freq '[open(\"made\",\"w\")]'", False, "--moe-layer-freq: invalid"),
+        ('--moe-layer-freq \'[open("made","w")]\'', False, "--moe-layer-freq: invalid"),
         ("--yaml-cfg model.yaml", False, "is not read"),
     ],
 )

@@ -143,6 +143,15 @@ def distributed_optimizer_steps():
     cases.train(flags, 1)
 
 
+def typing_override():
+    importlib.import_module("megatron.core.models.gpt")
+
+
+def model_specs():
+    layers = cases.start(f"{OURS} --mtp-num-layers 1 --position-embedding-type rope").moe_layers
+    assert layers[-1].is_mtp_layer, "multi-token prediction has no layer of ours"
+
+
 def checkpoint_save():
     Path(folder := f"{FOLDER}/buckets").mkdir()
     flags = f"{STOCK} --use-distributed-optimizer"

@@ -1,6 +1,5 @@
 """Each patch is needed, and none changes what other libraries compute."""
 
-import importlib.util
 import re
 import sys
 from pathlib import Path
@@ -28,7 +27,9 @@ SYMPTOMS = {
     "own_experts_with_biases": "is a view and is being modified inplace",
     "torch_norm_under_sequence_parallelism": "sequence parallel not supported",
     "distributed_optimizer_steps": r"assert len\(steps\) == 1",
+    "typing_override": "cannot import name 'override'",
     "pretended_cluster": "is_te_min_version",
+    "model_specs": "multi-token prediction has no layer of ours|AttributeError",
     "checkpoint_save": "Megatron's layer would load our buckets",
     "checkpoint_load": "a sparse run went on as a dense one",
     "step_end": "the balancing bias stood still",
@@ -52,26 +53,20 @@ WITH_TRAINING = (
     "--transformer-impl local --no-rope-fusion --no-masked-softmax-fusion "
     "--no-gradient-accumulation-fusion --no-persist-layer-norm"
 )
-IS_NEW = importlib.util.find_spec("megatron.training") is not None
-NOT_NEEDED = (
-    ("checkpoint_writer", "writer_lifetime", "router_without_transformer_engine")
-    if IS_NEW
-    else ("rotary_device",)
-)
-needs_training = pytest.mark.skipif(
-    not IS_NEW, reason="this megatron-core has no megatron.training"
-)
+# Faults that one version alone has. The other probes run on the installed one.
+OF_NEWEST = ("rotary_device", "typing_override")
+OF_OLDEST = ("checkpoint_writer", "writer_lifetime", "router_without_transformer_engine")
 
 
-def probe(tiny, folder, *names, skipped="", **options):
-    env = NO_GPU | {"MOE_LAYERS_SKIP_PATCHES": skipped}
+def probe(megatron, tiny, folder, *names, skipped="", **options):
+    env = NO_GPU | megatron.env | {"MOE_LAYERS_SKIP_PATCHES": skipped}
     launcher = (sys.executable, "-m", "moe_megatron")
     return run(*launcher, HERE / "probes.py", tiny, folder, *names, env=env, **options)
 
 
-def start_up(folder, skipped="", **options):
+def start_up(newest, folder, skipped="", **options):
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
-    env = NO_GPU | {"MOE_LAYERS_SKIP_PATCHES": skipped, "CXX": "false"}
+    env = NO_GPU | newest.env | {"MOE_LAYERS_SKIP_PATCHES": skipped, "CXX": "false"}
     command = (sys.executable, *torchrun, "-m", "moe_megatron", *WITH_TRAINING.split())
     return run(*command, env=env, cwd=folder, **options)
 
@@ -82,32 +77,33 @@ def test_every_patch_has_a_probe(one_rank):
 
 @pytest.mark.cold
 @pytest.mark.slow
-def test_every_probe_passes_with_the_patches(tiny, tmp_path):
-    probe(tiny, tmp_path, *SYMPTOMS)
+def test_every_probe_passes_with_the_patches(installed, tiny, tmp_path):
+    probe(installed, tiny, tmp_path, *SYMPTOMS)
 
 
 @pytest.mark.parametrize("name", SYMPTOMS)
 @pytest.mark.slow
-def test_a_probe_fails_without_its_patch(tiny, tmp_path, name):
-    if name in NOT_NEEDED:
+def test_a_probe_fails_without_its_patch(installed, newest, tiny, tmp_path, name):
+    if name in OF_OLDEST and installed.is_newest:
         pytest.skip("this megatron-core does not have the fault")
-    result = probe(tiny, tmp_path, name, skipped=name, check=False)
+    if name == "typing_override" and sys.version_info >= (3, 12):
+        pytest.skip("this Python has it")
+    megatron = newest if name in OF_NEWEST else installed
+    result = probe(megatron, tiny, tmp_path, name, skipped=name, check=False)
     assert result.returncode != 0
     assert re.search(SYMPTOMS[name], result.stdout.partition("Traceback")[2]), result.stdout[-1500:]
 
 
-@needs_training
 @pytest.mark.cold
 @pytest.mark.slow
-def test_megatrons_training_loop_runs_with_the_patches(tmp_path):
-    assert "after training is done" in start_up(tmp_path).stdout
+def test_megatrons_training_loop_runs_with_the_patches(newest, tmp_path):
+    assert "after training is done" in start_up(newest, tmp_path).stdout
 
 
-@needs_training
 @pytest.mark.parametrize("name", START_UP_SYMPTOMS)
 @pytest.mark.slow
-def test_megatrons_training_loop_does_not_start_without_its_patch(tmp_path, name):
-    result = start_up(tmp_path, name, check=False)
+def test_megatrons_training_loop_does_not_start_without_its_patch(newest, tmp_path, name):
+    result = start_up(newest, tmp_path, name, check=False)
     assert result.returncode != 0
     assert re.search(START_UP_SYMPTOMS[name], result.stdout), result.stdout[-5000:]
 

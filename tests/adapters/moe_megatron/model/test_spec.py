@@ -45,9 +45,9 @@ def test_megatrons_own_hybrid_spec_gets_our_slots(megatron):
 
 def test_qwen3_nexts_attention(newest, tiny):
     flags = (
-        f"{tiny} {MODEL} --experimental-attention-variant gated_delta_net --linear-attention-freq 2 "
-        "--linear-conv-kernel-dim 2 --linear-key-head-dim 4 --linear-value-head-dim 4 "
-        "--linear-num-key-heads 2 --linear-num-value-heads 4"
+        f"{tiny} {MODEL} --experimental-attention-variant gated_delta_net "
+        "--linear-attention-freq 2 --linear-conv-kernel-dim 2 --linear-key-head-dim 4 "
+        "--linear-value-head-dim 4 --linear-num-key-heads 2 --linear-num-value-heads 4"
     )
     found = newest.ranks(1).of(STACKS).qwen3_next(flags, 20)
     assert_same_training(found)
@@ -94,5 +94,5 @@ def test_a_run_gains_and_loses_the_spec(megatron, tiny, tmp_path, stack, base):
         )
         return column(records, "loss")
 
-    moved = [losses(f"{spec} --save {tmp_path}", 2, save=True) for spec in ("", SPEC, "")]
-    assert sum(moved, []) == pytest.approx(losses("", 6), abs=1e-5)
+    runs = [losses(f"{spec} --save {tmp_path}", 2, save=True) for spec in ("", SPEC, "")]
+    assert [loss for run in runs for loss in run] == pytest.approx(losses("", 6), abs=1e-5)

@@ -13,11 +13,19 @@ LLAMA_LIKE = (
     "--rotary-base 50 --num-query-groups 2 --untie-embeddings-and-output-weights "
     "--moe-layer-freq [0,1] --moe-preset deepseek_v3 --moe-router-topk 2"
 )
+DEEPSEEK_LIKE = (
+    f"{LLAMA_LIKE} --num-query-groups 4 --multi-latent-attention --q-lora-rank 8 --kv-lora-rank 8 "
+    "--qk-head-dim 6 --qk-pos-emb-head-dim 4 --v-head-dim 4 --qk-layernorm --mtp-num-layers 1"
+)
 
 
-def test_onnx_runtime_gives_the_loss_that_megatron_gives(one_rank, tiny, tmp_path):
-    flags = f"{tiny} {SPEC} {LLAMA_LIKE} --save {tmp_path}"
-    one_rank.train(flags, 3, save=True)
+@pytest.mark.parametrize("model", [LLAMA_LIKE, DEEPSEEK_LIKE], ids=["Llama", "DeepSeek, with TE"])
+def test_onnx_runtime_gives_the_loss_that_megatron_gives(one_rank, tiny, tmp_path, model):
+    flags = f"{tiny} {SPEC} {model} --save {tmp_path}"
+    if model == LLAMA_LIKE:
+        one_rank.train(flags, 3, save=True)
+    else:
+        one_rank.of("support.megatron_dense").as_with_te("train", flags, 3, save=True)
     ((tokens, labels, loss),) = one_rank.loss_of_next_step(flags)
     run("moe-layers", "export", tmp_path, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

@@ -16,6 +16,7 @@ PUBLISHED = {
     "megatron_qwen3_30b_a3b": (30_532_122_624, 3_353_032_704),
     "megatron_long_context": (30_532_122_624, 3_353_032_704),
     "megatron_deepseek_16b": (16_375_728_128, 2_828_650_496),
+    "megatron_deepseek_v3": (671_026_404_352, 37_552_282_624),
 }
 
 
@@ -46,17 +47,23 @@ def test_a_recipe_has_its_published_size_and_a_shrunken_copy_trains(
     assert [record["loss"] for record in records] == pytest.approx([6] * 2, abs=1)
 
 
-@pytest.mark.parametrize("attention", ["null", "{mode: sliding_window, block: 16}"])
-def test_eval_agrees_with_training_and_generate_with_the_text(
-    one_rank, command, tmp_path, attention
-):
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        ["megatron_gpt_tiny"],
+        ["megatron_gpt_tiny", "attention={mode: sliding_window, block: 16}"],
+        ["megatron_deepseek_v3_tiny", "model.layers=2"],
+    ],
+    ids=["dense attention", "sparse attention", "latent attention"],
+)
+def test_eval_agrees_with_training_and_generate_with_the_text(one_rank, command, tmp_path, recipe):
     # Every sequence is the same, so the next step's loss is the held-out loss.
     line = "the quick brown fox jumps over a lazy dog, then runs far away...\n"[-64:]
     (tmp_path / "text").write_text(line * 40)
     (tmp_path / "valid").write_text(line * 5 + line[0])
     settings = [
-        "megatron_gpt_tiny", "model.dim=32", "moe.hidden_dim=8", "train.steps=41", "train.lr=0.02",
-        "train.micro_batch=1", "train.micro_batches=1", f"attention={attention}",
+        *recipe, "model.dim=32", "moe.hidden_dim=8", "train.steps=41", "train.lr=0.02",
+        "train.micro_batch=1", "train.micro_batches=1",
         f"data.text={tmp_path}/text", f"data.valid={tmp_path}/valid", f"out={tmp_path}/run",
         "train.tensorboard=true",
     ]  # fmt: skip
@@ -66,6 +73,8 @@ def test_eval_agrees_with_training_and_generate_with_the_text(
         "generate", tmp_path / "run", "--prompt", line[:9], "--temperature=0", "--max-tokens=20"
     )
     assert said.endswith(line[:29] + "\n")
+    in_bf16 = last_json(command("eval", tmp_path / "run", "--json", "--precision=bf16"))["loss"]
+    assert 0 < abs(in_bf16 - found["loss"]) < 0.05 * found["loss"]
     one_rank.run_printed(prepared_command(*settings))
     records = read_metrics(tmp_path / "run/metrics.jsonl")[0]
     assert (found["step"], found["tokens"]) == (40, 5 * 64)

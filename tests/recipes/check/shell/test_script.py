@@ -8,7 +8,7 @@ from support.processes import run
 
 AS_IN_BASH = [
     "train --a 1 \\\n  --b 'x y' \"\" --c=a\\ b#c # comment\n",
-    "train --a \"it's \\\"$GIVEN\\\"\" '$GIVEN' \\$GIVEN 2>&1 >out.txt </dev/null",
+    'train --a "it\'s \\"$GIVEN\\"" \'$GIVEN\' \\$GIVEN 2>&1 >out.txt </dev/null',
     "true && train --a 1 2>&1 | cat; echo train --b >/dev/null",
     "A=2; B=$((A * (3 + $A) / 2)); train ${B}x $B ${C:-$A} ${C:=7} $C ${A:+yes} ${D:+no}",
     'A=(--a 1 # why\n "x y" \\\n --b)\nA+=(--c)\nE=()\ntrain "${A[@]}" ${A[@]} "${E[@]}" ${A[1]}',
