@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_layers import stamp
-from moe_layers.compat import state_dicts
+from moe_layers.compat import optimizing, state_dicts
 from moe_layers.compat.ddp import protect_experts_from_ddp
 from moe_layers.config import MoEConfig
 from moe_layers.experts.decoding import Decoder, runs_bare
@@ -130,6 +130,8 @@ class MoE(nn.Module):
         if self.groups.splits_experts:
             protect_experts_from_ddp()
             state_dicts.watch(self)
+            optimizing.experts_in_clip_grad_norm()
+            optimizing.protect_experts_from_optimizers()
 
     def mark_parameters(self) -> dict[str, ParameterShard]:
         """Give shards to the parameters of a wrapper around the experts, such as PEFT's.

@@ -1,4 +1,4 @@
-"""The two ways to change what one library sees and nothing else: import hooks and overlays."""
+"""The ways to change what a library sees: overlays, replaced functions and import hooks."""
 
 import functools
 import sys
@@ -21,6 +21,17 @@ def overlay(library: Any, **changes: Any) -> Any:
     view = ModuleType(library.__name__)
     vars(view).update(changes, __getattr__=functools.partial(getattr, library))
     return view
+
+
+def replacing(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Decorates the replacement of `owner.name`, which takes the original first."""
+
+    def install(replacement: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        wrapper = functools.wraps(original)(lambda *a, **k: replacement(original, *a, **k))
+        setattr(owner, name, wrapper)
+
+    return install
 
 
 class _Loader(SourceFileLoader):

@@ -4,9 +4,8 @@ A rank's state dict holds its shards as plain tensors, which that code takes for
 tensor, so it would keep one rank's experts. We know a shard by its memory.
 """
 
-import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moe_layers import stamp
-from moe_layers.compat.imports import when_imported
+from moe_layers.compat.imports import replacing, when_imported
 from moe_layers.compat.registry import patches_of
 from moe_layers.options import ConfigError
 from moe_layers.parallel.dtensors import as_dtensor, fits_dtensor, local_of
@@ -34,17 +33,6 @@ def watch(layer: nn.Module) -> None:
     protect_experts_from_peft()
 
 
-def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Decorates the replacement of `owner.name`, which takes the original first."""
-
-    def install(replacement: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        wrapper = functools.wraps(original)(lambda *a, **k: replacement(original, *a, **k))
-        setattr(owner, name, wrapper)
-
-    return install
-
-
 def _memory(value: Any) -> tuple[Any, ...] | None:
     if type(value) not in (Tensor, nn.Parameter) and not is_dtensor(value):
         return None
@@ -53,7 +41,8 @@ def _memory(value: Any) -> tuple[Any, ...] | None:
     return (address, value.shape) if address else None
 
 
-def _split() -> dict[Tensor, ParameterShard]:
+def watched_shards() -> dict[Tensor, ParameterShard]:
+    """The split tensors of all live layers, for torch's functions that are not given the model."""
     return {tensor: shard for layer in _layers for tensor, shard in split_tensors(layer).items()}
 
 
@@ -63,7 +52,7 @@ class _Shards:
     def __init__(self) -> None:
         split = {
             tensor: shard
-            for tensor, shard in _split().items()
+            for tensor, shard in watched_shards().items()
             if not (is_dtensor(tensor) and tensor.shape == shard.whole_shape)
         }
         self._known = {_memory(tensor): shard for tensor, shard in split.items()}
@@ -90,9 +79,15 @@ class _Shards:
 
     def all_whole(self, state: Any, key: Any = "") -> Any:
         """`state` with `whole` tensors and their stamps. Only containers that change are copied."""
-        if isinstance(state, list):
+        if isinstance(state, list | tuple):
             items = [self.all_whole(value, key) for value in state]
-            return state if all(a is b for a, b in zip(items, state, strict=True)) else items
+            if all(a is b for a, b in zip(items, state, strict=True)):
+                return state
+            if isinstance(state, tuple):
+                raise ConfigError(
+                    f"{key} is a tuple, of which {_DCP} would keep one rank's: use a dict or a list"
+                )
+            return items
         if not isinstance(state, Mapping):
             return self.whole(key, state)
         found = {name: self.all_whole(value, name) for name, value in state.items()}
@@ -128,14 +123,14 @@ def experts_in_distributed_checkpoints() -> None:
 
 
 def _patch_optimizers() -> None:
-    @_wrap(Optimizer, "state_dict")
+    @replacing(Optimizer, "state_dict")
     def _(original: Any, optimizer: Optimizer) -> Any:
         _optimizers.add(optimizer)
         return original(optimizer)
 
-    @_wrap(Optimizer, "load_state_dict")
+    @replacing(Optimizer, "load_state_dict")
     def _(original: Any, optimizer: Optimizer, state_dict: dict[str, Any]) -> Any:
-        result, split = original(optimizer, state_dict), _split()
+        result, split = original(optimizer, state_dict), watched_shards()
         for weight, state in optimizer.state.items():
             for kind, value in state.items() if weight in split else ():
                 state[kind] = for_this_rank(value, weight, split[weight])
@@ -143,13 +138,17 @@ def _patch_optimizers() -> None:
 
 
 def _patch_saving(module: Any) -> None:
-    @_wrap(module, "_stateful_to_state_dict")
+    @replacing(module, "_stateful_to_state_dict")
     def _(original: Any, state_dict: Any) -> Any:
         return _Shards().all_whole(original(state_dict))
 
+    @replacing(module, "_save_state_dict")  # `dcp.save_state_dict` comes here directly
+    def _(original: Any, state_dict: Any, *rest: Any, **options: Any) -> Any:
+        return original(_Shards().all_whole(state_dict), *rest, **options)
+
 
 def _patch_loading(module: Any) -> None:
-    @_wrap(module, "create_default_local_load_plan")
+    @replacing(module, "create_default_local_load_plan")
     def _(original: Any, state_dict: Any, metadata: Any, *rest: Any, **options: Any) -> Any:
         shards = _Shards()
         for key, value in state_dict.items():  # the planner's own dict, from which it resolves
@@ -173,13 +172,13 @@ def _patch_state_dict(module: Any) -> None:
             for name in getattr(type(inner), kind, ()):
                 yield f"{path}.{name}".removeprefix("."), inner, name
 
-    @_wrap(module, "_iterate_valid_model_state")
+    @replacing(module, "_iterate_valid_model_state")
     def _(original: Any, model: nn.Module, *rest: Any, **options: Any) -> Iterator[Any]:
         yield from original(model, *rest, **options)
         for key, inner, name in entries(model, "_plain_state"):
             yield key, getattr(inner, name)
 
-    @_wrap(module, "_load_model_state_dict")
+    @replacing(module, "_load_model_state_dict")
     def _(original: Any, model: nn.Module, state_dict: dict[str, Any], info: Any) -> Any:
         for key, _, _ in entries(model, "_stamps"):  # which bare weights lack
             (plain,) = module._get_fqns(model, key)
@@ -188,7 +187,7 @@ def _patch_state_dict(module: Any) -> None:
                 state_dict[own] = state_dict.pop(plain)
         return original(model, state_dict, info)
 
-    @_wrap(module, "_maybe_full_or_cpu_state_dict")
+    @replacing(module, "_maybe_full_or_cpu_state_dict")
     def _(original: Any, state_dict: dict[str, Any], info: Any) -> Any:
         copies = info.full_state_dict or info.cpu_offload
         return original(_Shards().all_whole(state_dict) if copies else state_dict, info)
@@ -201,7 +200,7 @@ def protect_experts_from_peft() -> None:
 
 
 def _patch_peft(module: Any) -> None:
-    @_wrap(module, "get_peft_model_state_dict")
+    @replacing(module, "get_peft_model_state_dict")
     def _(original: Any, *arguments: Any, **options: Any) -> Any:
         state, shards = original(*arguments, **options), _Shards()
         for key in (key for key, value in state.items() if shards.of(value)):

@@ -22,6 +22,12 @@ def local_of(tensor: Any) -> Tensor:
     return local
 
 
+def device_of(parameter: Any) -> torch.device:
+    """The device of a parameter's collectives, even if FSDP has offloaded it."""
+    sharded = is_dtensor(parameter)
+    return torch.device(parameter.device_mesh.device_type if sharded else parameter.device)
+
+
 def reshard(model: torch.nn.Module) -> None:
     """After a forward pass without a backward, FSDP's root shows gathered stand-ins for weights."""
     for module in model.modules():

@@ -2,12 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from moe_layers.options import ConfigError
-from moe_layers.parallel.groups import Groups, size_of
+from moe_layers.parallel.dtensors import reshard
+from moe_layers.parallel.groups import Group, Groups, is_dtensor, size_of
 from moe_layers.parallel.shared_tokens import summed
 from moe_layers.routing.balancing import Balancing
 from moe_layers.routing.router import Router
@@ -20,6 +24,18 @@ def _balancers(model: nn.Module) -> dict[Balancing, Router]:
     return {router.balancing: router for router in routers if router.balancing is not None}
 
 
+def _groups_of_wrappers(model: nn.Module, routers: list[Router]) -> list[Group]:
+    """Layers without groups are still replicas of each other if DDP or FSDP makes them so."""
+    if not dist.is_initialized():
+        return []
+    for wrapper in model.modules():
+        if isinstance(wrapper, DistributedDataParallel) and {*routers} <= {*wrapper.modules()}:
+            return [wrapper.process_group]
+    reshard(model)
+    weight: Any = next(routers[0].parameters())
+    return weight.device_mesh.get_all_groups() if is_dtensor(weight) else []
+
+
 @torch.no_grad()
 def update_balance(model: nn.Module, groups: Groups | None = None) -> None:
     """End a step: move each balancing bias towards an even load, and start counting anew.
@@ -30,7 +46,8 @@ def update_balance(model: nn.Module, groups: Groups | None = None) -> None:
 
     Args:
         model: any module that holds MoE layers, wrapped or not.
-        groups: the ranks whose loads are summed; by default the layers' own.
+        groups: the ranks whose loads are summed; by default the layers' own. If they have none,
+            they are those of a DDP or FSDP in `model`.
     """
     balancers = _balancers(model)
     if not balancers:
@@ -40,7 +57,10 @@ def update_balance(model: nn.Module, groups: Groups | None = None) -> None:
         raise ConfigError("the model's layers run on other ranks: pass the groups that they have")
     # Tensor ranks that share tokens count them as often on every expert, which keeps each sign.
     loads = [one.own_load for one in balancers]
-    totals = summed(torch.cat(loads), world).split([len(load) for load in loads])
+    summed_loads = torch.cat(loads)
+    for group in [world] if groups or world else _groups_of_wrappers(model, [*balancers.values()]):
+        summed_loads = summed(summed_loads, group)
+    totals = summed_loads.split([len(load) for load in loads])
     for (balancer, router), total in zip(balancers.items(), totals, strict=True):
         balancer.finish_step(total, router.moves_bias)
 

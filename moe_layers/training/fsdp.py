@@ -20,6 +20,7 @@ from moe_layers.parallel.groups import Groups, size_of
 from moe_layers.parallel.shard import ParameterShard, refuse_unplaced, shard_of, split_parameters
 
 Modules = TypeVar("Modules", nn.Module, list[nn.Module])
+_REPLACED = "_moe_layers_replaced"  # set on a parameter whose place a DTensor has taken
 
 
 def fully_shard(module: Modules, groups: Groups, **options: Any) -> Modules:
@@ -57,12 +58,14 @@ def fully_shard(module: Modules, groups: Groups, **options: Any) -> Modules:
     if any(size_of(shard.groups.world) != size_of(groups.world) for shard in split.values()):
         raise ConfigError("the model's layers run on other ranks: pass the groups that they have")
 
-    units = list(_units_of_experts(roots, split))
+    units = [*dict.fromkeys(_units_of_experts(roots, split))]  # layers may share one
     for unit in units:
         _shard_experts(unit, split, mesh.device_type, options)
     if dense := [root for root in roots if root not in units]:
         rest: Any = dense[0] if isinstance(module, nn.Module) else dense
         fsdp.fully_shard(rest, mesh=mesh, **_spreading_experts(options, mesh))
+        for root in dense:
+            _pass_settings_on(root, [unit for unit in units if isinstance(unit, fsdp.FSDPModule)])
     _reset_as_on_one_process(roots)
     return module
 
@@ -103,6 +106,11 @@ def _shard_experts(
     groups = split[next(iter(weights))].groups
     if weights <= ignored:
         return
+    if any(_REPLACED in vars(weight) for weight in weights):
+        raise ConfigError(
+            "two layers share a weight of their split experts, which FSDP would untie: "
+            "share the whole module, as in `second.experts = first.experts`"
+        )
     # DTensors of the whole shape serve torch's checkpoints. Other code that reads the weights,
     # such as a parametrization, expects this rank's shard.
     bare = [one for one in unit.modules() if isinstance(one, Experts) and one.is_bare]
@@ -113,6 +121,7 @@ def _shard_experts(
                 whole = as_dtensor(weight, split[weight], device_type)
                 parameter = nn.Parameter(whole, weight.requires_grad)
                 setattr(bare[0].get_submodule(owner), attribute, parameter)
+                vars(weight)[_REPLACED] = True
         bare[0].mark_parameters()
     # The layer casts the tokens itself, and its scores stay in fp32.
     policy = options.get("mp_policy") or fsdp.MixedPrecisionPolicy()
@@ -122,6 +131,20 @@ def _shard_experts(
         own["reshard_after_forward"] = own["reshard_after_forward"] > 1
     mesh = expert_mesh(groups, device_type)["replica"]
     fsdp.fully_shard(unit, mesh=mesh, **_spreading_experts(own | {"mp_policy": policy}, mesh))
+    # A divide factor counts all data ranks, and backward has divided by the expert ranks already.
+    divide, scale = unit.set_gradient_divide_factor, groups.expert_gradient_scale
+    vars(unit)["set_gradient_divide_factor"] = lambda factor: divide(factor * scale)  # type: ignore[operator]
+
+
+def _pass_settings_on(root: nn.Module, units: list[nn.Module]) -> None:
+    """How `root` reduces its gradients holds for the units that we made of its experts too."""
+
+    def set_all(setters: list[Callable[..., None]], *arguments: Any, **named: Any) -> None:
+        for setter in setters:
+            setter(*arguments, **named)
+
+    for name in ("set_gradient_divide_factor", "set_force_sum_reduction_for_comms"):
+        vars(root)[name] = functools.partial(set_all, [getattr(m, name) for m in (root, *units)])
 
 
 def _spreading_experts(options: dict[str, Any], mesh: DeviceMesh) -> dict[str, Any]:

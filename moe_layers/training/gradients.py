@@ -1,8 +1,6 @@
 """After backward: average gradients over ranks, and clip them by their norm over all ranks."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_layers.options import ConfigError
-from moe_layers.parallel.dtensors import local_of, reshard
+from moe_layers.parallel.dtensors import device_of, local_of, reshard
 from moe_layers.parallel.groups import Group, Groups, is_dtensor, ranks_of, size_of
+from moe_layers.parallel.norms import clip, dense_squares, total_norm
 from moe_layers.parallel.shard import refuse_unplaced, shards_in, split_parameters
 from moe_layers.training.averaging import average
 
@@ -76,17 +75,11 @@ def _average_across_meshes(sharded: list[Any], groups: Groups) -> None:
         average(parts, groups.tensor if ranks == ranks_of(groups.data) else groups.data)
 
 
-def _device_of(parameter: Any) -> torch.device:
-    """That of its collectives, even if FSDP has offloaded it."""
-    sharded = is_dtensor(parameter)
-    return torch.device(parameter.device_mesh.device_type if sharded else parameter.device)
-
-
 @torch.no_grad()
 def _share_overflow(parameters: list[Tensor], world: Group) -> None:
     """A loss scaler looks at its own rank alone, and all ranks must skip the same steps."""
     grads = [local_of(p.grad) for p in parameters if p.grad is not None and local_of(p).numel()]
-    signal = torch.zeros((), device=_device_of(parameters[0]), dtype=torch.float32)
+    signal = torch.zeros((), device=device_of(parameters[0]), dtype=torch.float32)
     for grad in grads:
         signal += grad.sum(dtype=torch.float32) * 0  # 0, or NaN
     dist.all_reduce(signal, group=world)
@@ -110,62 +103,6 @@ def sync_replicas(model: nn.Module) -> None:
         average(parameters, group)
 
 
-def _squared_norm(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
-    """Of these parameters' gradients on this rank, in fp32."""
-    total = torch.zeros((), device=device, dtype=torch.float32)
-    for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
-        values = grad.coalesce().values() if grad.is_sparse else local_of(grad)
-        wide = torch.promote_types(values.dtype, torch.float32)
-        total += torch.linalg.vector_norm(values, dtype=wide).square().to(device)
-    return total
-
-
-def _squared_norm_of_dtensors(parameters: list[Any], device: torch.device) -> Tensor:
-    """Over all ranks, of DTensors that have their whole shapes."""
-    alike = defaultdict(list)
-    for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.placements != parameter.placements:
-            parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
-        alike[parameter.device_mesh, _sharded_dims(parameter)].append(parameter)
-    total = torch.zeros((), device=device, dtype=torch.float32)
-    for (mesh, dims), same_kind in alike.items():
-        squares = _squared_norm(same_kind, device)
-        for dim in dims:
-            dist.all_reduce(squares, group=mesh.get_group(dim))
-        total += squares
-    return total
-
-
-def _sharded_dims(tensor: Any) -> tuple[int, ...]:
-    return tuple(dim for dim, how in enumerate(tensor.placements) if not how.is_replicate())
-
-
-def _copies(parameter: Any, groups: Groups) -> int:
-    """How many ranks hold the same elements of a split parameter."""
-    if not is_dtensor(parameter):
-        return size_of(groups.replica)
-    mesh = parameter.device_mesh
-    return int(mesh.size() // math.prod(mesh.size(dim) for dim in _sharded_dims(parameter)))
-
-
-def total_norm(dense_squares: Tensor, split: Mapping[Tensor, Groups]) -> Tensor:
-    """Compute the whole model's gradient norm, counting each expert once. Call it on every rank.
-
-    Args:
-        dense_squares: the squared norm of the gradients that are equal on all ranks, a scalar.
-        split: this rank's split parameters, or a host's fp32 copies of them, with their groups.
-
-    Returns:
-        The 2-norm, a scalar that is equal on all ranks.
-    """
-    if not split:
-        return dense_squares.sqrt()
-    parts = (_squared_norm([p], dense_squares.device) / _copies(p, own) for p, own in split.items())
-    of_experts = torch.stack(list(parts)).sum()
-    dist.all_reduce(of_experts, group=next(iter(split.values())).world)
-    return (dense_squares + of_experts).sqrt()
-
-
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float, groups: Groups | None = None) -> Tensor:
     """Clip the gradients by the whole model's norm. Call it on every rank, after `sync_gradients`.
@@ -182,13 +119,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, groups: Groups | None = N
     if not max_norm > 0:
         raise ConfigError(f"max_norm={max_norm!r} is not allowed: use a number above 0, or inf")
     parameters = list(model.parameters())
-    device = _device_of(next(iter(split or parameters), torch.empty(0)))
-    dense = [p for p in parameters if p not in split]
-    squares = _squared_norm((p for p in dense if not is_dtensor(p)), device)
-    squares += _squared_norm_of_dtensors([p for p in dense if is_dtensor(p)], device)
-    norm = total_norm(squares, split)
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
-    for parameter in parameters:
-        if parameter.grad is not None:
-            local_of(parameter.grad).mul_(factor.to(parameter.grad.device))
+    device = device_of(next(iter(split or parameters), torch.empty(0)))
+    norm = total_norm(dense_squares([p for p in parameters if p not in split], device), split)
+    clip(parameters, max_norm, norm)
     return norm

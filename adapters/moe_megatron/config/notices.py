@@ -38,7 +38,7 @@ def notices_of(config: Any) -> Iterator[str]:
         library = _LIBRARIES.get(config.moe_flex_dispatcher_backend, "its library")
         yield (
             f"{named('moe_token_dispatcher_type')} flex: {library} is neither used nor needed. Our "
-            "all-to-all over torch.distributed runs instead, and sends a token once to each node"
+            "all-to-all over torch.distributed runs instead"
         )
     if config.moe_shared_expert_overlap and config.moe_shared_expert_intermediate_size:
         yield (

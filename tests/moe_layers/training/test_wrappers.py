@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from support import torch_tool_cases
 from support import wrapper_cases as cases
 from support.oracle import assert_close
 from support.ranks import Ranks
@@ -213,3 +214,48 @@ def test_groups_from_a_mesh(four, mesh, dims, of_rank_1):
 )
 def test_a_mesh_that_does_not_fit_is_refused(four, options, message):
     assert message in four.refusal("ranks_from_mesh", (2, 2), ("dp", "ep"), **options)[0]
+
+
+@pytest.fixture
+def tools(four):
+    return four.of("support.torch_tool_cases")
+
+
+@pytest.mark.parametrize("wrappers", [[], ["DDP"], ["FSDP"]], ids=str)
+@pytest.mark.parametrize("layout", [EXPERT_2, EXPERT_4, TENSOR], ids=str)
+def test_torchs_own_clipping_counts_every_expert_once(tools, layout, wrappers):
+    assert_close(merged(tools.clipped_by_torch(layout, wrappers)), on_one_process(1))
+
+
+def test_torchs_tools_that_would_mix_experts_are_refused(tools):
+    for zero, averager, other_norm, over_replicas in tools.refusals_of_mixing():
+        assert "ZeroRedundancyOptimizer would mix" in zero
+        assert "averager would mix" in averager
+        assert "norm_type=1" in other_norm
+        assert over_replicas == "nothing was refused"
+
+
+@pytest.mark.parametrize("wrapper", ["DDP", "torch's FSDP"])
+def test_layers_without_groups_balance_over_their_wrappers_ranks(tools, wrapper):
+    expected = torch_tool_cases.bias_without_groups(None)
+    assert expected.any()
+    assert all(torch.equal(bias, expected) for bias in tools.bias_without_groups(wrapper))
+
+
+def test_layers_share_their_experts_under_fsdp_or_are_refused(tools):
+    expected = whole([torch_tool_cases.gradients_with_shared_experts(ONE)])
+    assert_close(whole(tools.gradients_with_shared_experts(EXPERT_2)), expected)
+    assert "share the whole module" in tools.refusal_of_one_shared_weight()[0]
+
+
+@pytest.mark.parametrize("layout", [EXPERT_2, EXPERT_4], ids=str)
+def test_a_divide_factor_holds_for_the_experts_too(tools, layout):
+    mean, total = (whole(tools.gradients_divided_by(layout, factor)) for factor in (4, 1))
+    assert_close(mean, whole(tools.gradients_divided_by(DATA, 4)))
+    assert_close(total, {name: 4 * gradient for name, gradient in mean.items()})
+
+
+def test_the_deprecated_save_keeps_all_experts_and_a_tuple_is_refused(tools, tmp_path):
+    assert all("is a tuple" in message for message in tools.save_the_old_way(tmp_path))
+    saved = whole([cases.located(cases.build(ONE, [])[0], lambda tensor: tensor)])
+    assert_close(whole([cases.through_dcp(ONE, tmp_path, saves=False)]), saved)
