@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_layers.kernels.exporting import exporting
+
 Spans = Sequence[tuple[int, int]]
 Documents = Sequence[Sequence[int]]
 
@@ -152,7 +154,7 @@ def dense_attention(
     if sink_logits is not None:
         sink = (torch.arange(width, device=k.device) == dim).to(k.dtype)
     attend = functools.partial(_attend, sink=sink, scale=scale, dropout=dropout)
-    if mask is None and causal and torch.compiler.is_exporting():  # one call, for any length
+    if mask is None and causal and exporting():  # one call, for any length
         mask = torch.ones((), dtype=torch.bool, device=q.device)
     if mask is not None or not causal:
         if causal and mask is not None:

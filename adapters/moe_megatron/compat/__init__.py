@@ -39,6 +39,7 @@ def install(for_script: bool = False) -> None:
         writers.checkpoint_writer()
     writers.writer_lifetime()
     workarounds.router_without_transformer_engine()
+    workarounds.classes_without_transformer_engine()
     workarounds.own_experts_with_biases()
     workarounds.torch_norm_under_sequence_parallelism()
     workarounds.distributed_optimizer_steps()

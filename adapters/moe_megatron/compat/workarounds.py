@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import typing
 from typing import Any
+from unittest import mock
 
 import torch
 import typing_extensions
@@ -86,6 +87,16 @@ def pipeline_sends() -> None:
 def router_without_transformer_engine() -> None:
     """0.16's own router uses a name that is defined only when Transformer Engine is there."""
     vars(_module("core.transformer.moe.moe_utils")).setdefault("te_general_gemm", None)
+
+
+@PATCHES.permanent()
+def classes_without_transformer_engine() -> None:
+    """Its subclasses are mocks then, on which `isinstance` fails in latent attention and MTP."""
+    for name in ("transformer.multi_latent_attention", "tensor_parallel.inference_layers"):
+        members = vars(_module(f"core.{name}"))
+        for key, member in members.items():
+            if key.endswith("Linear") and isinstance(member, mock.Mock):
+                members[key] = type(key, (), {})
 
 
 @PATCHES.permanent()

@@ -19,7 +19,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from moe_layers.options import ConfigError
 from moe_megatron.checkpoint import resuming
-from moe_megatron.compat import hooks
+from moe_megatron.compat import hooks, workarounds
 from moe_megatron.config import notices
 from moe_megatron.config.fields import refuse_what_cannot_be_honoured
 from moe_megatron.config.options import FLAGS, PluginOptions
@@ -194,6 +194,7 @@ def _for_prediction(arguments: dict[str, Any]) -> None:
 resuming.install()
 optimizers.install()
 sharding.install()
+workarounds.classes_without_transformer_engine()
 hooks.model_specs(_for_gpt, _for_hybrid, _for_prediction)
 # The submodules here are only for hosts that look into a spec before they build it.
 layer_spec = ModuleSpec(

@@ -10,6 +10,7 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch import Tensor
 
 from moe_layers.attention.dense import Documents, Spans, dense_attention
+from moe_layers.kernels.exporting import exporting
 from moe_layers.options import ConfigError
 from moe_megatron.model.attention import context, masks
 from moe_megatron.training.step_end import stock_globals
@@ -113,7 +114,8 @@ class DenseCoreAttention(DotProductAttention):
             return {"causal": self._causal}
         if hidden.shape[-2] < queries:  # it hides keys, and says nothing of order
             return {"causal": self._causal, "mask": ~hidden.bool()}
-        if self._causal and hidden.shape[1] == 1 and queries <= hidden.shape[-1]:
+        is_plain = self._causal and hidden.shape[1] == 1 and queries <= hidden.shape[-1]
+        if is_plain and not exporting():  # a graph must serve any mask
             documents: Documents | None = masks.causal_documents(hidden, spans)
             if documents is not None:
                 return {"causal": True, "documents": documents}

@@ -127,6 +127,10 @@ def router_without_transformer_engine():
     cases.train(STOCK, 1)
 
 
+def classes_without_transformer_engine():
+    cases.start(f"{OURS} --multi-latent-attention --position-embedding-type rope")
+
+
 def own_experts_with_biases():
     cases.train(f"{STOCK} --bf16", 1)
 

@@ -24,6 +24,7 @@ SYMPTOMS = {
     "writer_lifetime": "a writer outlived its rank",
     "pipeline_sends": "an output was freed before it was sent",
     "router_without_transformer_engine": "name 'te_general_gemm' is not defined",
+    "classes_without_transformer_engine": "isinstance.. arg 2 must be a type",
     "own_experts_with_biases": "is a view and is being modified inplace",
     "torch_norm_under_sequence_parallelism": "sequence parallel not supported",
     "distributed_optimizer_steps": r"assert len\(steps\) == 1",
@@ -55,7 +56,10 @@ WITH_TRAINING = (
 )
 # Faults that one version alone has. The other probes run on the installed one.
 OF_NEWEST = ("rotary_device", "typing_override")
-OF_OLDEST = ("checkpoint_writer", "writer_lifetime", "router_without_transformer_engine")
+OF_OLDEST = (
+    "checkpoint_writer", "writer_lifetime", "router_without_transformer_engine",
+    "classes_without_transformer_engine",
+)  # fmt: skip
 
 
 def probe(megatron, tiny, folder, *names, skipped="", **options):
