@@ -6,6 +6,8 @@ layers into the places where Megatron has no extension point. `validation` serve
 `moe-layers check`.
 """
 
+import sys
+
 from moe_layers.compat.registry import patches_of
 
 PATCHES = patches_of("megatron")
@@ -37,6 +39,8 @@ def install(for_script: bool = False) -> None:
         workarounds.rotary_device()
         workarounds.pipeline_sends()
         writers.checkpoint_writer()
+    if sys.version_info < (3, 12):
+        workarounds.warning_prefixes()
     writers.writer_lifetime()
     workarounds.router_without_transformer_engine()
     workarounds.classes_without_transformer_engine()

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import typing
+import warnings
 from typing import Any
 from unittest import mock
 
@@ -27,8 +28,19 @@ def _module(name: str) -> Any:
 
 @PATCHES.permanent()
 def typing_override() -> None:
-    """`typing.override` is all that 0.21 needs of Python 3.12."""
+    """0.21 imports `typing.override`, which Python 3.11 lacks."""
     vars(typing).setdefault("override", typing_extensions.override)
+
+
+@PATCHES.permanent()
+def warning_prefixes() -> None:
+    """0.21 gives `warnings.warn` an argument that Python 3.11 lacks."""
+
+    def warn(*arguments: Any, skip_file_prefixes: Any = (), **options: Any) -> None:
+        warnings.warn(*arguments, **options)  # noqa: B028
+
+    for name in ("process_groups_config", "models.common.language_module.language_module"):
+        _module(f"core.{name}").warnings = overlay(warnings, warn=warn)
 
 
 @PATCHES.permanent()

@@ -22,7 +22,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from moe_megatron.compat import hooks, validation
 from support import megatron_cases as cases
-from support import megatron_layer_cases, megatron_optimizers
+from support import megatron_layer_cases, megatron_optimizers, megatron_stacks
 from support.megatron_flags import SPEC
 
 assert __name__ == "__main__", "a helper process imported the script again"
@@ -152,8 +152,13 @@ def typing_override():
 
 
 def model_specs():
-    layers = cases.start(f"{OURS} --mtp-num-layers 1 --position-embedding-type rope").moe_layers
-    assert layers[-1].is_mtp_layer, "multi-token prediction has no layer of ours"
+    flags = f"{OURS} --mtp-num-layers 1 --position-embedding-type rope"
+    layers = megatron_stacks.with_stack("stock", "start", flags).moe_layers
+    assert len(layers) == 3, "multi-token prediction has no layer of ours"
+
+
+def warning_prefixes():
+    cases.start(STOCK)
 
 
 def checkpoint_save():
@@ -205,7 +210,8 @@ def upcycling():
 
 
 def traceable_model():
-    model = cases.start(f"{OURS} --num-layers 1").model.module.eval()
+    unfused = "--window-size [4,4]"  # keeps Megatron's own attention
+    model = cases.start(f"{OURS} --num-layers 1 {unfused}").model.module.eval()
     tokens, future = torch.arange(5)[None], torch.ones(1, 1, 5, 5, dtype=torch.bool).triu(1)
     with hooks.traceable_model(model):
         traced = torch.export.export(model, (tokens, tokens.clone(), future))

@@ -29,8 +29,9 @@ SYMPTOMS = {
     "torch_norm_under_sequence_parallelism": "sequence parallel not supported",
     "distributed_optimizer_steps": r"assert len\(steps\) == 1",
     "typing_override": "cannot import name 'override'",
+    "warning_prefixes": "skip_file_prefixes. is an invalid keyword",
     "pretended_cluster": "is_te_min_version",
-    "model_specs": "multi-token prediction has no layer of ours|AttributeError",
+    "model_specs": "multi-token prediction has no layer of ours",
     "checkpoint_save": "Megatron's layer would load our buckets",
     "checkpoint_load": "a sparse run went on as a dense one",
     "step_end": "the balancing bias stood still",
@@ -55,7 +56,8 @@ WITH_TRAINING = (
     "--no-gradient-accumulation-fusion --no-persist-layer-norm"
 )
 # Faults that one version alone has. The other probes run on the installed one.
-OF_NEWEST = ("rotary_device", "typing_override")
+FOR_OLD_PYTHON = ("typing_override", "warning_prefixes")
+OF_NEWEST = ("rotary_device", *FOR_OLD_PYTHON)
 OF_OLDEST = (
     "checkpoint_writer", "writer_lifetime", "router_without_transformer_engine",
     "classes_without_transformer_engine",
@@ -90,7 +92,7 @@ def test_every_probe_passes_with_the_patches(installed, tiny, tmp_path):
 def test_a_probe_fails_without_its_patch(installed, newest, tiny, tmp_path, name):
     if name in OF_OLDEST and installed.is_newest:
         pytest.skip("this megatron-core does not have the fault")
-    if name == "typing_override" and sys.version_info >= (3, 12):
+    if name in FOR_OLD_PYTHON and sys.version_info >= (3, 12):
         pytest.skip("this Python has it")
     megatron = newest if name in OF_NEWEST else installed
     result = probe(megatron, tiny, tmp_path, name, skipped=name, check=False)
