@@ -187,17 +187,21 @@ def traceable_model(model: Any) -> Iterator[None]:
     Args:
         model: The `GPTModel` that can be traced within the context.
     """
-    uncached: Any = contextlib.nullcontext()
-    if (rotary := getattr(model, "rotary_pos_emb", None)) is not None:
-        angles = rotary(model.max_sequence_length)
-        uncached = mock.patch.object(rotary, "forward", lambda length, *_, **__: angles[:length])
+
+    def first_angles(angles: Any, length: int, *_: Any, **__: Any) -> Any:
+        is_yarn = isinstance(angles, tuple)  # it has a scale too
+        return (angles[0][:length], angles[1]) if is_yarn else angles[:length]
 
     def new_buffer(shape: Any, dtype: torch.dtype, *_: Any, **__: Any) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype)
 
     with (
-        uncached,
+        contextlib.ExitStack() as stack,
         mock.patch.object(get_cuda_rng_tracker(), "fork", contextlib.nullcontext),
         mock.patch.object(parallel_state.get_global_memory_buffer(), "get_tensor", new_buffer),
     ):
+        for module in model.modules():  # latent attention has one in each layer
+            if (rotary := getattr(module, "rotary_pos_emb", None)) is not None:
+                uncached = functools.partial(first_angles, rotary(model.max_sequence_length))
+                stack.enter_context(mock.patch.object(rotary, "forward", uncached))
         yield

@@ -99,7 +99,8 @@ def test_narrower_vectors_and_plain_threads_give_the_same_results(tmp_path, capa
     env = {"MOE_LAYERS_CACHE": tmp_path, "CXX": compiler, "ATEN_CPU_CAPABILITY": capability}
     code = f"import pytest; raise SystemExit(pytest.main(['-q', '-k', 'cpp', *{tests}]))"
     assert " passed" in run_python(code, env=env, cwd=ROOT).stdout
-    assert len(list(tmp_path.glob("*.so"))) == 2
+    built = sorted(library.name.partition("-")[0] for library in tmp_path.glob("*.so"))
+    assert built == ["attention", "decoding", "experts"]
 
 
 def test_the_cache_key_covers_source_torch_compiler_and_cpu(tmp_path, monkeypatch):
