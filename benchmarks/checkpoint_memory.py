@@ -52,7 +52,7 @@ def write_mixtral(folder, layers, width):
         "model_type": "mixtral", "vocab_size": 128, "hidden_size": width, "num_attention_heads": 4,
         "intermediate_size": 2 * width, "num_hidden_layers": layers, "num_local_experts": EXPERTS,
         "num_experts_per_tok": 2, "max_position_embeddings": 64, "rms_norm_eps": 1e-5,
-        "rope_theta": 1e6, "tie_word_embeddings": True,
+        "rope_theta": 1e6, "tie_word_embeddings": True, "num_key_value_heads": 4,
     }  # fmt: skip
     tensors = {"model.embed_tokens.weight": ones(128, width), "model.norm.weight": ones(width)}
     for layer in (f"model.layers.{index}." for index in range(layers)):

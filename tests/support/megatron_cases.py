@@ -182,6 +182,10 @@ def beside_megatrons_own(flags, steps, **fields):
         run.backward()
         gradients = stacked({name: weight.main_grad.clone() for name, weight in named.items()})
         logged, run.step = _logged_losses(), 0
+        if "z_loss" in logged:  # a log sums our ranks' shares, and averages Megatron's means
+            group = core.parallel_state.get_tensor_and_context_parallel_group()
+            torch.distributed.all_reduce(logged["z_loss"], group=group)
+            logged["z_loss"] /= 1 if spec else group.size()
         _record_routes(run, routes)
         for name, layer in run.model.named_modules():
             if layer in run.moe_layers:
@@ -318,7 +322,7 @@ def with_compiled_microbatches(flags):
     compiled = torch.compile(moe.forward, backend="aot_eager", fullgraph=True)
     for ways in ([moe.forward], [moe.forward, compiled]):
         turns, run.step = itertools.cycle(ways), 0
-        moe.forward = lambda *arguments, turns=turns: next(turns)(*arguments)
+        moe.forward = lambda *given, turns=turns, **named: next(turns)(*given, **named)
         run.backward()
         results.append({name: one.main_grad.clone() for name, one in moe.named_parameters()})
     return results

@@ -16,11 +16,15 @@ from support import megatron_cases as cases
 from megatron.core.extensions import transformer_engine
 from megatron.core.pipeline_parallel import fine_grained_activation_offload as offload
 from megatron.core.pipeline_parallel.utils import ScheduleNode
+from megatron.core.tensor_parallel import RowParallelLinear
 from megatron.core.transformer.moe import upcycling_utils
 from megatron.core.transformer.moe.router import TopKRouter
 
 from moe_layers.routing.router import Router
 from moe_megatron.pretrain import arguments, setup
+
+if not hasattr(RowParallelLinear, "backward_dw"):  # in 0.16 only TE's layers delay anything
+    RowParallelLinear.backward_dw = lambda _: None
 
 
 def start(flags, unchecked=None, **fields):
@@ -72,7 +76,7 @@ def beside_megatrons_own(flags, steps, *variants):
 
     During the steps ours replays Megatron's routes, or rounding could tip a near tie.
     """
-    run = start(flags)
+    run = start(f"{flags} --moe-token-dispatcher-type allgather")  # its all-to-all needs a GPU
     weights = cases.stacked({name: w.detach().clone() for name, w in run.model.named_parameters()})
     routes = [[] for _ in _routers(run, TopKRouter)]
 

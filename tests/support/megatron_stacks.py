@@ -144,9 +144,9 @@ def qwen3_next(flags, steps):
     local["_get_self_attention_module_spec"] = lambda **_: dataclasses.replace(
         _MOE.submodules.self_attention, metainfo={"fuse_input_layernorm": False}
     )
-    # In deterministic mode it computes with torch alone, and still asks for its kernels' library.
+    # It computes with torch alone, and still asks for its kernels' library.
     with mock.patch.multiple(experimental, **local), mock.patch.object(gated_delta_net, "HAVE_FLA"):
-        return cases.beside_megatrons_own(flags, steps, deterministic_mode=True)
+        return cases.beside_megatrons_own(flags, steps, gdn_kernel_backend="torch")
 
 
 def layers_of_the_stock_stack():

@@ -98,6 +98,7 @@ def gradients_divided_by(layout, factor):
 
 
 def save_the_old_way(root):
-    state = cases.build((2, 1), [])[0].state_dict()
+    model = cases.build((2, 1), [])[0]
+    state = model.state_dict()
     dcp.save_state_dict(state, dcp.FileSystemWriter(root))
     return _refusal(lambda: dcp.save({"both": (state, 3)}, checkpoint_id=root / "tuple"))

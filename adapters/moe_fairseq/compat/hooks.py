@@ -1,12 +1,14 @@
 """Patches that our models need where fairseq has no extension point. Stock models see none."""
 
+import ast
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-from fairseq import checkpoint_utils
+from fairseq import checkpoint_utils, utils
+from fairseq.models import transformer_lm
 from fairseq.modules import SinusoidalPositionalEmbedding
 from fairseq.trainer import Trainer
 from fairseq.utils import make_positions
@@ -89,6 +91,23 @@ def sharded_load(load: Callable[..., dict[str, Any]]) -> Iterator[None]:
         load: Stands in for `load_checkpoint_to_cpu` within the context, and reads this rank's part.
     """
     with mock.patch.object(checkpoint_utils, "load_checkpoint_to_cpu", load):
+        yield
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.strip())
+    except (SyntaxError, ValueError):
+        raise ValueError(f"{text} is code, which is not run: write out its value") from None
+
+
+@PATCHES.scoped(essential=True)
+def literals_only() -> Iterator[None]:
+    """Its parser and its models pass some flags to `eval`, and `moe-layers check` runs nothing."""
+    with (
+        mock.patch.object(utils, "eval", _literal, create=True),
+        mock.patch.object(transformer_lm, "eval", _literal, create=True),
+    ):
         yield
 
 

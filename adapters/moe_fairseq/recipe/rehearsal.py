@@ -14,6 +14,7 @@ from fairseq.criterions import CRITERION_REGISTRY
 from fairseq.data import Dictionary
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
+from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
 from moe_fairseq.model.architectures import moe_layers_of
 from moe_fairseq.training import refusals
@@ -39,7 +40,8 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str], list[str]]:
     parser = options.get_training_parser()
     parser.error = _fail
     parser.print_help = lambda *_: _fail("it only asks for help")
-    args, rest = options.parse_args_and_arch(parser, words, parse_known=True)
+    with hooks.literals_only():
+        args, rest = options.parse_args_and_arch(parser, words, parse_known=True)
     return args, rest, [flag for action in parser._actions for flag in action.option_strings]
 
 
@@ -50,7 +52,7 @@ def _model(args: argparse.Namespace) -> tuple[Any, torch.nn.Module]:
     )
     cfg, symbols = convert_namespace_to_omegaconf(args), _LargeDictionary()
     task = SimpleNamespace(source_dictionary=symbols, target_dictionary=symbols)
-    with torch.device("meta"):
+    with torch.device("meta"), hooks.literals_only():
         return cfg, models.build_model(cfg.model, task)
 
 

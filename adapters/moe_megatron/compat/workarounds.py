@@ -37,7 +37,7 @@ def warning_prefixes() -> None:
     """0.21 gives `warnings.warn` an argument that Python 3.11 lacks."""
 
     def warn(*arguments: Any, skip_file_prefixes: Any = (), **options: Any) -> None:
-        warnings.warn(*arguments, **options)  # noqa: B028
+        warnings.warn(*arguments, **options)
 
     for name in ("process_groups_config", "models.common.language_module.language_module"):
         _module(f"core.{name}").warnings = overlay(warnings, warn=warn)
@@ -103,11 +103,11 @@ def router_without_transformer_engine() -> None:
 
 @PATCHES.permanent()
 def classes_without_transformer_engine() -> None:
-    """Its subclasses are mocks then, on which `isinstance` fails in latent attention and MTP."""
+    """They are mocks or None, on which `isinstance` fails in latent attention and MTP."""
     for name in ("transformer.multi_latent_attention", "tensor_parallel.inference_layers"):
         members = vars(_module(f"core.{name}"))
         for key, member in members.items():
-            if key.endswith("Linear") and isinstance(member, mock.Mock):
+            if key.endswith(("Linear", "Tensor")) and isinstance(member, mock.Mock | None):
                 members[key] = type(key, (), {})
 
 

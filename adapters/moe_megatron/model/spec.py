@@ -10,6 +10,7 @@ import importlib
 import pkgutil
 from typing import Any
 
+from megatron.core.extensions import transformer_engine
 from megatron.core.models.gpt import experimental_attention_variant_module_specs as experimental
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.models.gpt.heterogeneous import heterogeneous_layer_specs
@@ -30,7 +31,7 @@ from moe_megatron.training import optimizers, sharding
 
 def uses_te(config: Any) -> bool:
     """Whether Transformer Engine builds the layers of `config`."""
-    return bool(config.transformer_impl == "transformer_engine" and gpt_layer_specs.HAVE_TE)
+    return bool(config.transformer_impl == "transformer_engine" and transformer_engine.HAVE_TE)
 
 
 def stock_specs(config: Any) -> list[Any]:
@@ -58,7 +59,7 @@ def stock_block(config: Any, vp_stage: int | None = None, pp_rank: int | None = 
 
 def _stock_stack(config: Any) -> Any:
     """The default spec of a `HybridModel`, which 0.16 calls `MambaModel`."""
-    if not gpt_layer_specs.HAVE_TE:
+    if not transformer_engine.HAVE_TE:
         raise ConfigError(
             "Megatron's hybrid stack needs Transformer Engine: install it, or name a stack of "
             f"local layers with {FLAGS['base_spec']}"

@@ -1,6 +1,7 @@
 """The script's flags. They have Megatron's names; most are fields of its `TransformerConfig`."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
@@ -50,10 +51,10 @@ _LATENT_DEFAULTS = {
 
 def _literal(text: str) -> Any:
     """A number or a list if it reads as one. The config checks its own values."""
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
+    for read in (json.loads, float):  # JSON has no `.1`
+        with contextlib.suppress(ValueError):
+            return read(text)
+    return text
 
 
 def _add_config_flags(parser: argparse.ArgumentParser) -> None:

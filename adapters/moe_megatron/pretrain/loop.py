@@ -37,7 +37,8 @@ def _forward_step(
         return total, count.int(), {"sums": torch.stack([total.detach(), count]).double()}
 
     run = model.build_schedule_plan if return_schedule_plan else model
-    targets = {name: batch[name] for name in ("labels", "loss_mask")}
+    names = ("labels", "loss_mask") if model.config.mtp_num_layers else ("labels",)
+    targets = {name: batch[name] for name in names}
     return run(batch["tokens"], batch["position_ids"], None, **targets), loss_of
 
 

@@ -101,7 +101,7 @@ def build_gpt(args: argparse.Namespace, config: Any, vp_stage: int | None = None
     """This pipeline stage's `GPTModel` for the script's `args` and their `config`, unwrapped."""
     seed_everything(args.seed)
     block, prediction = _specs(args, config, vp_stage)
-    return GPTModel(
+    model = GPTModel(
         config=config,
         transformer_layer_spec=block,
         mtp_block_spec=prediction,
@@ -115,6 +115,10 @@ def build_gpt(args: argparse.Namespace, config: Any, vp_stage: int | None = None
         rotary_percent=args.rotary_percent,
         vp_stage=vp_stage,
     )
+    if model.share_embeddings_and_output_weights and model.mtp_process and model.post_process:
+        # This stage has a copy of the embedding. Megatron adds a second, and then cannot save.
+        model.output_layer.weight = None
+    return model
 
 
 def build_model(args: argparse.Namespace, config: Any, vp_stage: int | None = None) -> Any:
@@ -131,7 +135,7 @@ def build_model(args: argparse.Namespace, config: Any, vp_stage: int | None = No
         overlap_param_gather=args.overlap_param_gather,
     )
     model = DistributedDataParallel(config, reduction, model)
-    if args.overlap_grad_reduce:
+    if args.overlap_grad_reduce and vp_stage is None:  # later chunks copy the config
         config.no_sync_func = model.no_sync
     return model
 

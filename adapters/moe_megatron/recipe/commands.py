@@ -122,6 +122,8 @@ def _check_stock_script(command: Command, start: int, verdict: Verdict) -> None:
     typed = [word.partition("=")[0] for word in words]
     if not launched and (ours := [flag for flag in typed if flag in options.FLAGS.values()]):
         verdict.changes.append(f"put -m moe_megatron before the script, which lacks {ours[0]}")
+    if {"--cuda-graph-modules", "--cuda-graph-scope"} & {*unread}:
+        args.cuda_graph_modules = ["attn"]  # none would mean the whole layer
     if "--num-experts" in unread:
         args.num_experts = 512 * args.expert_model_parallel_size  # to judge the other flags
     elif not args.num_experts and any(map(UNKNOWN.fullmatch, unread)):

@@ -27,7 +27,8 @@ def upcycle(folder, settings, **options):
 
 def test_upcycled_experts_keep_the_dense_activation(tmp_path):
     flags = " ".join(convert_checkpoint(upcycle(tmp_path, GPT_OSS), tmp_path / "megatron"))
-    (config,) = find(tmp_path / "megatron").read().layers.values()
+    format, path = find(tmp_path / "megatron")
+    (config,) = format.read(path).layers.values()
     assert config.glu == GLU(clamp=7, offset=1, sigmoid_slope=1.702)
     assert "--glu-linear-offset 1.0 --activation-func-clamp-value 7.0 " in flags
     assert "--quick-geglu" in flags

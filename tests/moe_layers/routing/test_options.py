@@ -44,7 +44,7 @@ def test_the_shared_configs_use_every_option():
     }
     groups = ("routing.", "noise.", "losses.", "capacity.", "shared.")
     assert {path for path in options_of(MoEConfig) if path.startswith(groups)} - used == {
-        "routing.balance_when_frozen",
+        "routing.balance_when_frozen", "routing.random_logits",
         "routing.renormalize", "routing.group_rank_by", "routing.balancing_rate",
         "losses.balance", "capacity.eval_factor",
     }  # fmt: skip

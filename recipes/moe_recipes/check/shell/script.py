@@ -1,6 +1,7 @@
 """Follows a script's assignments and plain conditions, and lists the commands that it would run."""
 
 import fnmatch
+import itertools
 import operator
 import re
 from collections.abc import Iterator, Mapping
@@ -179,17 +180,18 @@ class _Reader:
         return None if self._blocks and self._blocks[-1].in_condition else True
 
     def _assign(self, tokens: list[Token]) -> None:
-        variables, name = self._variables, ""
-        for token in tokens:
+        variables = self._variables
+        for at, token in enumerate(tokens):
             if token.kind == "item":
-                variables.assign(name, (variables.get(name) or []) + variables.words(token.text))
                 continue
             found = _ASSIGNMENT.match(token.text)
             name = found[1] if found else token.text
             if found:
                 earlier = (variables.get(name) or []) if found[2] else []
                 value = "".join(earlier[:1]) + variables.text(found[3])
-                variables.assign(name, earlier if token.kind == "array" else [value])
+                items = itertools.takewhile(lambda one: one.kind == "item", tokens[at + 1 :])
+                words = [word for item in items for word in variables.words(item.text)]
+                variables.assign(name, earlier + words if token.kind == "array" else [value])
             if tokens[0].text == "export":
                 variables.exported.add(name)
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fairseq import utils
 
 from moe_fairseq.compat import hooks
 from moe_fairseq.training.trainer import MoETrainer
@@ -42,7 +43,7 @@ def test_without_expert_gradients_replicas_drift_apart(ranks, data, tmp_path):
 
 
 def test_without_sharded_load_the_optimizer_gets_all_experts(two_ranks, data, tmp_path):
-    flags = f"{LM} --moe-expert-parallel-size 2"
+    flags = f"{LM} --moe-expert-parallel-size 2 --bf16"  # its state belongs to fp32 copies
     two_ranks.train(data, f"{flags} --max-update 1", tmp_path)
     two_ranks.train(data, f"{flags} --max-update 2", tmp_path)
     with pytest.raises(AssertionError, match=r"size of tensor a \(4\) must match .* b \(2\)"):
@@ -69,3 +70,11 @@ def test_without_traceable_decoder_the_trace_stops_at_the_padding(data, monkeypa
     monkeypatch.setenv("MOE_LAYERS_SKIP_PATCHES", "traceable_decoder")
     with pytest.raises(RuntimeError, match="data-dependent"):
         trace()
+
+
+def test_without_literals_only_a_flag_is_run(monkeypatch):
+    with hooks.literals_only(), pytest.raises(ValueError, match="is code, which is not run"):
+        utils.eval_str_list("len('ab')")
+    monkeypatch.setenv("MOE_LAYERS_SKIP_PATCHES", "literals_only")
+    with hooks.literals_only():
+        assert utils.eval_str_list("len('ab')") == [2]

@@ -30,6 +30,7 @@ SYMPTOMS = {
     "trainer_class": "it trained without the balance loss",
 }
 IN_TEST_HOOKS = {
+    "literals_only",
     "dummy_batches",
     "expert_gradients",
     "no_future_mask",

@@ -128,7 +128,7 @@ def router_without_transformer_engine():
 
 
 def classes_without_transformer_engine():
-    cases.start(f"{OURS} --multi-latent-attention --position-embedding-type rope")
+    cases.train(f"{OURS} --multi-latent-attention --position-embedding-type rope", 1)
 
 
 def own_experts_with_biases():

@@ -58,10 +58,7 @@ WITH_TRAINING = (
 # Faults that one version alone has. The other probes run on the installed one.
 FOR_OLD_PYTHON = ("typing_override", "warning_prefixes")
 OF_NEWEST = ("rotary_device", *FOR_OLD_PYTHON)
-OF_OLDEST = (
-    "checkpoint_writer", "writer_lifetime", "router_without_transformer_engine",
-    "classes_without_transformer_engine",
-)  # fmt: skip
+OF_OLDEST = ("checkpoint_writer", "writer_lifetime", "router_without_transformer_engine")
 
 
 def probe(megatron, tiny, folder, *names, skipped="", **options):

@@ -24,13 +24,17 @@ def test_a_field_counts_as_a_mere_qualifier_only_while_what_it_qualifies_is_refu
 def test_every_refused_field_is_refused_by_name(megatron, tiny):
     worker = megatron.ranks(1)
     (messages,) = worker.refusal_of_each(tiny, list(fields.REFUSED))
-    assert len(messages) == len(fields.REFUSED.keys() & worker.config_fields()[0][0]) > 8
+    assert len(messages) == len(fields.REFUSED.keys() & worker.config_fields()[0][0])
+    assert {"cpu_offloading", "moe_token_dropping"} <= messages.keys()
     assert {name: text for name, text in messages.items() if f"{name}=" not in text} == {}
 
 
 def test_the_flags_that_refusals_name_are_the_stock_scripts(newest):
     ((named, known),) = newest.ranks(1).of(CASES).stock_flags_of_refused_fields()
-    assert {flag for flags in named.values() for flag in flags} - known == set()
+    assert {flag for flags in named.values() for flag in flags} - known == {
+        "--hybrid-context-parallel",  # of 0.16
+        "--kitchen-config-file",  # only where that library is installed
+    }
     assert {name for name, flags in named.items() if not flags} == {
         "activation_func_fp8_input_store",
         "moe_token_dropping",

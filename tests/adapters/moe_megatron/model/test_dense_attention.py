@@ -88,6 +88,7 @@ def test_the_kv_cache_gives_what_one_pass_gives(megatron, tiny, flags):
 def test_latent_attention_has_one_process_gradients_on_tensor_ranks(installed, tiny, tmp_path):
     """Megatron's own module is wrong in the rotary rows of `linear_kv_down_proj`."""
     split = "--tensor-model-parallel-size 2 --sequence-parallel"
-    installed.ranks(1).on_layout(f"{tiny} {LATENT}", 1, tmp_path / "one")
-    installed.ranks(2).on_layout(f"{tiny} {LATENT} {split}", 1, tmp_path / "two")
+    flags = f"{tiny} {LATENT} --disable-bias-linear"
+    installed.ranks(1).on_layout(flags, 1, tmp_path / "one")
+    installed.ranks(2).on_layout(f"{flags} {split}", 1, tmp_path / "two")
     assert max(largest_differences(tmp_path / "two", tmp_path / "one", 1).values()) < 2e-5

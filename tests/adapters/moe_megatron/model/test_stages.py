@@ -162,7 +162,7 @@ def test_a_layer_built_on_the_meta_device_gets_its_weights_and_marks(megatron, t
         assert not late["moe.router.balancing.bias"][0].any()
         for name, (tensor, marks) in late.items():
             assert marks == usual[name][1]
-            assert tensor.std() == pytest.approx(usual[name][0].std(), rel=0.2), name
+            assert tensor.std().item() == pytest.approx(usual[name][0].std().item(), rel=0.2), name
 
 
 def test_the_shared_expert_alone_can_be_recomputed(megatron, tiny):
