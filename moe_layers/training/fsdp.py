@@ -130,7 +130,12 @@ def _shard_experts(
     if type(own.get("reshard_after_forward")) is int:  # it counts the dense weights' ranks
         own["reshard_after_forward"] = own["reshard_after_forward"] > 1
     mesh = expert_mesh(groups, device_type)["replica"]
+    # On one rank, torch divides twice wherever it sums and then divides: in fp16, or if told to.
+    if mesh.size() == 1 and (policy.reduce_dtype or policy.param_dtype) == torch.float16:
+        policy = dataclasses.replace(policy, reduce_dtype=torch.float32)
     fsdp.fully_shard(unit, mesh=mesh, **_spreading_experts(own | {"mp_policy": policy}, mesh))
+    if mesh.size() == 1:
+        vars(unit)["set_force_sum_reduction_for_comms"] = lambda enable: None
     # A divide factor counts all data ranks, and backward has divided by the expert ranks already.
     divide, scale = unit.set_gradient_divide_factor, groups.expert_gradient_scale
     vars(unit)["set_gradient_divide_factor"] = lambda factor: divide(factor * scale)  # type: ignore[operator]

@@ -146,7 +146,9 @@ def qwen3_next(flags, steps):
     )
     # It computes with torch alone, and still asks for its kernels' library.
     with mock.patch.multiple(experimental, **local), mock.patch.object(gated_delta_net, "HAVE_FLA"):
-        return cases.beside_megatrons_own(flags, steps, gdn_kernel_backend="torch")
+        return cases.beside_megatrons_own(
+            flags, steps, deterministic_mode=True, gdn_kernel_backend="torch"
+        )
 
 
 def layers_of_the_stock_stack():

@@ -91,7 +91,6 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.tune:
         os.environ["MOE_LAYERS_TUNE"] = "1"
-    logging.disable(logging.WARNING)  # the peers'
     warnings.filterwarnings("ignore", "(?!moe-layers)")
 
     def save(report: race.Report) -> None:
@@ -102,6 +101,7 @@ def run(args: argparse.Namespace) -> int:
     # A file is rewritten as the figures come in. A pipe or a terminal gets the last report alone.
     if args.json and not (args.json.is_fifo() or args.json.is_char_device()):
         how["save"] = save
+    logging.disable(logging.WARNING)  # the peers'
     try:
         if args.kind == "layer":
             sizes = (args.model_dim, args.hidden_dim, args.experts, args.top_k)
@@ -127,6 +127,8 @@ def run(args: argparse.Namespace) -> int:
         if not re.search("allocate memory|overflow", str(error)):
             raise
         raise ConfigError("that shape does not fit in memory: use smaller sizes") from None
+    finally:
+        logging.disable(logging.NOTSET)
     print(race.table(report))
     save(report)
     return 0

@@ -60,8 +60,9 @@ def test_tokens_are_copied_before_the_host_waits_and_nothing_is_sorted(device, l
     monkeypatch.setattr(path, "spread", lambda *a: events.append("copy") or spread(*a))
     monkeypatch.setattr(Counts, "of_chunk", lambda *a: events.append("wait") or read(*a))
     route = layer.router(x, None)
+    scores = route.scores.detach().requires_grad_()  # the router's backward is not under test
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        for chunk in layer.dispatcher.prepare(x, route.experts, route.scores, Traffic(x.device)):
+        for chunk in layer.dispatcher.prepare(x, route.experts, scores, Traffic(x.device)):
             chunk.start_dispatch()
             chunk.start_combine(chunk.finish_dispatch().x)
             torch.autograd.grad(chunk.finish_combine().sum(), x, retain_graph=True)

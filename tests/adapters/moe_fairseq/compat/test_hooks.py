@@ -46,7 +46,7 @@ def test_without_sharded_load_the_optimizer_gets_all_experts(two_ranks, data, tm
     flags = f"{LM} --moe-expert-parallel-size 2 --bf16"  # its state belongs to fp32 copies
     two_ranks.train(data, f"{flags} --max-update 1", tmp_path)
     two_ranks.train(data, f"{flags} --max-update 2", tmp_path)
-    with pytest.raises(AssertionError, match=r"size of tensor a \(4\) must match .* b \(2\)"):
+    with pytest.raises(AssertionError, match=r"size of tensor a \(2\) must match .* b \(4\)"):
         two_ranks.train(data, f"{flags} --max-update 3", tmp_path, env=skipping("sharded_load"))
 
 
