@@ -44,6 +44,7 @@ def install(for_script: bool = False) -> None:
     writers.writer_lifetime()
     workarounds.router_without_transformer_engine()
     workarounds.classes_without_transformer_engine()
+    workarounds.recompute_without_transformer_engine()
     workarounds.own_experts_with_biases()
     workarounds.torch_norm_under_sequence_parallelism()
     workarounds.distributed_optimizer_steps()

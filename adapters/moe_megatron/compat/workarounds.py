@@ -112,6 +112,20 @@ def classes_without_transformer_engine() -> None:
 
 
 @PATCHES.permanent()
+def recompute_without_transformer_engine() -> None:
+    """Before 0.21, recomputing a norm takes `fp8=False` for fp8, and asks Transformer Engine."""
+    random = _module("core.tensor_parallel.random")
+    build = random.CheckpointWithoutOutput.__init__
+
+    def build_without_fp8(self: Any, *arguments: Any, **options: Any) -> None:
+        build(self, *arguments, **options)
+        self.fp8 = False
+
+    if not random.HAVE_TE:
+        random.CheckpointWithoutOutput.__init__ = build_without_fp8
+
+
+@PATCHES.permanent()
 def own_experts_with_biases() -> None:
     """Megatron's own experts add their bias in place to a view, which autograd forbids."""
     layers = _module("core.tensor_parallel.layers")

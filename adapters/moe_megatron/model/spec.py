@@ -196,6 +196,7 @@ resuming.install()
 optimizers.install()
 sharding.install()
 workarounds.classes_without_transformer_engine()
+workarounds.recompute_without_transformer_engine()
 hooks.model_specs(_for_gpt, _for_hybrid, _for_prediction)
 # The submodules here are only for hosts that look into a spec before they build it.
 layer_spec = ModuleSpec(

@@ -1,6 +1,7 @@
 """Which module goes into a layer's `core_attention` slot."""
 
 import copy
+import importlib.util
 from typing import Any
 
 from megatron.core.tensor_parallel import ColumnParallelLinear
@@ -30,6 +31,16 @@ def _keeps_local_attention(config: Any) -> bool:
     return config.attention_backend.name in ("unfused", "local") or bool(needs_all_scores(config))
 
 
+def _refuse_a_fused_query_norm(config: Any) -> None:
+    """Newer versions normalise uncompressed queries too, within a layer that only TE has."""
+    is_asked = config.multi_latent_attention and config.qk_layernorm and not config.q_lora_rank
+    if is_asked and importlib.util.find_spec("megatron.core.transformer.mla_qk_norm_config"):
+        raise ConfigError(
+            "in this Megatron, --qk-layernorm without --q-lora-rank needs Transformer Engine: "
+            "install it, add --q-lora-rank (model.q_lora_rank), or drop --qk-layernorm"
+        )
+
+
 def attention_spec(stock: ModuleSpec, config: Any, sparse: bool) -> ModuleSpec:
     """A layer's `self_attention` spec with our slots swapped in. `stock` is not changed.
 
@@ -55,6 +66,7 @@ def attention_spec(stock: ModuleSpec, config: Any, sparse: bool) -> ModuleSpec:
         spec.module, spec.submodules.core_attention = SparseSelfAttention, SparseCoreAttention
     elif core is DotProductAttention and not _keeps_local_attention(config):
         refuse_for_dense_attention(config)
+        _refuse_a_fused_query_norm(config)
         spec.submodules.core_attention = DenseCoreAttention
         if (
             stock.module is MLASelfAttention

@@ -131,6 +131,10 @@ def classes_without_transformer_engine():
     cases.train(f"{OURS} --multi-latent-attention --position-embedding-type rope", 1)
 
 
+def recompute_without_transformer_engine():
+    cases.train(f"{OURS} --recompute-granularity selective --recompute-modules layernorm", 1)
+
+
 def own_experts_with_biases():
     cases.train(f"{STOCK} --bf16", 1)
 

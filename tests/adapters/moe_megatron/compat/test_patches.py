@@ -25,6 +25,7 @@ SYMPTOMS = {
     "pipeline_sends": "an output was freed before it was sent",
     "router_without_transformer_engine": "name 'te_general_gemm' is not defined",
     "classes_without_transformer_engine": "isinstance.. arg 2 must be a type",
+    "recompute_without_transformer_engine": "name 'FP8GlobalStateManager' is not defined",
     "own_experts_with_biases": "is a view and is being modified inplace",
     "torch_norm_under_sequence_parallelism": "sequence parallel not supported",
     "distributed_optimizer_steps": r"assert len\(steps\) == 1",
@@ -58,7 +59,10 @@ WITH_TRAINING = (
 # Faults that one version alone has. The other probes run on the installed one.
 FOR_OLD_PYTHON = ("typing_override", "warning_prefixes")
 OF_NEWEST = ("rotary_device", *FOR_OLD_PYTHON)
-OF_OLDEST = ("checkpoint_writer", "writer_lifetime", "router_without_transformer_engine")
+OF_OLDEST = (
+    "checkpoint_writer", "writer_lifetime", "router_without_transformer_engine",
+    "recompute_without_transformer_engine",
+)  # fmt: skip
 
 
 def probe(megatron, tiny, folder, *names, skipped="", **options):

@@ -92,3 +92,8 @@ def test_latent_attention_has_one_process_gradients_on_tensor_ranks(installed, t
     installed.ranks(1).on_layout(flags, 1, tmp_path / "one")
     installed.ranks(2).on_layout(f"{flags} {split}", 1, tmp_path / "two")
     assert max(largest_differences(tmp_path / "two", tmp_path / "one", 1).values()) < 2e-5
+
+
+def test_a_norm_that_only_transformer_engine_has_is_refused(newest, tiny):
+    (message,) = newest.ranks(1).refusal(f"{tiny} {SPEC} {LATENT} --q-lora-rank null")
+    assert "--qk-layernorm without --q-lora-rank needs Transformer Engine" in message

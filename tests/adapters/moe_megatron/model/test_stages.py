@@ -41,11 +41,10 @@ def test_20_overlapped_steps_match_megatrons_own_layer(megatron, tiny):
 def test_so_do_the_other_ways_to_overlap(megatron, tiny):
     losses = "--moe-router-load-balancing-type seq_aux_loss aux_loss"
     flags = f"{tiny} {EXPERT} {SHARED} --moe-shared-expert-gate {losses} --moe-aux-loss-coeff .1 .2"
-    norms = "layernorm" if megatron.is_newest else ""  # 0.16 needs TE to recompute them
     variants = [
         ("", OVERLAP),
         ("--moe-exchange-chunks 2", DELAY | flex("deepep")),
-        (f"{SELECTIVE} {norms} shared_experts", DELAY | flex("hybridep")),
+        (f"{SELECTIVE} layernorm shared_experts", DELAY | flex("hybridep")),
         ("--moe-backend torch", DELAY | {"ep_overlap_early_attn_memory_release": True}),
     ]
     if megatron.is_newest:
