@@ -11,7 +11,7 @@ from moe_layers.compat import optimizing, state_dicts
 from moe_layers.compat.ddp import protect_experts_from_ddp
 from moe_layers.config import MoEConfig
 from moe_layers.experts.decoding import Decoder, runs_bare
-from moe_layers.experts.init import Init, initialize
+from moe_layers.experts.init import DeferredInit, Init, initialize
 from moe_layers.experts.latent import LatentProjections
 from moe_layers.experts.module import Experts, SharedGradients
 from moe_layers.experts.shared import SharedCall, SharedExpert
@@ -84,6 +84,7 @@ class MoE(nn.Module):
 
     _stamps = (stamp.KEY,)  # entries of the state dict that are neither parameters nor buffers
     _decoder: Decoder | None = None
+    _deferred = DeferredInit()
 
     def __init__(
         self,
@@ -123,6 +124,8 @@ class MoE(nn.Module):
         self.latent = (
             LatentProjections(config, device=device, dtype=dtype) if config.latent.dim else None
         )
+        if self.router.weight.is_meta:
+            self._deferred = DeferredInit(Init.of(init))
         self.reset_parameters(init)
 
     def _apply_patches(self) -> None:
@@ -145,11 +148,12 @@ class MoE(nn.Module):
         """Draw all weights anew, as after `to_empty`. Every rank must call it.
 
         Args:
-            init: As for the constructor.
+            init: As for the constructor. If that was on the meta device, its `init` by default.
         """
         reshard(self)
         router, experts = inside(self.router, Router), inside(self.experts, Experts)
-        initialize(router, experts, self.shared, self.latent, Init.of(init))
+        chosen = Init.of(self._deferred.init if init is None else init)
+        initialize(router, experts, self.shared, self.latent, chosen)
 
     def forward(
         self, x: Tensor, padding_mask: Tensor | None = None, *, experts: Tensor | None = None
@@ -222,7 +226,8 @@ class MoE(nn.Module):
         self._check_input(x, padding_mask)
         refuse_transforms(self._sources(x))
         tokens = x.reshape(-1, self.config.model_dim).contiguous()
-        padding = None if padding_mask is None else padding_mask.reshape(-1)
+        # A copy, since the statistics read it late, and a caller may reuse its buffer.
+        padding = None if padding_mask is None else padding_mask.reshape(-1).clone()
         replay = () if experts is None else (self._checked_choices(experts, x),)
         route = self.router(tokens, padding, *replay)
         if self.groups.shares_tokens and not self._tokens_checked:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from moe_layers import stamp
 from moe_layers.checkpoint import folder as folders
@@ -28,8 +29,10 @@ from moe_layers.checkpoint.model_state import (
     names_of_parameters,
     unwrapped,
 )
+from moe_layers.compat.state_dicts import first_shard_in
 from moe_layers.options import ConfigError
 from moe_layers.parallel.dtensors import local_of, part_of, reshard
+from moe_layers.parallel.groups import is_dtensor
 from moe_layers.parallel.shard import ParameterShard, split_parameters
 
 
@@ -68,6 +71,12 @@ class _RankFile:
 
 
 def _rank_file(model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any) -> _RankFile:
+    if path := first_shard_in(extra):
+        raise ConfigError(
+            f"extra{path} is split over ranks, and only rank 0's `extra` is saved: put a second "
+            "model into an nn.ModuleDict with the first, and save a second optimizer with a call "
+            "of its own, in another folder"
+        )
     contents, weights = _RankFile(), by_plain_name(model.state_dict())
     weights |= model_state.whole_stamps(weights)
     shards = by_plain_name(model_state.split_keys(model))
@@ -84,11 +93,13 @@ def _rank_file(model: nn.Module, optimizer: torch.optim.Optimizer | None, extra:
         trained = [weight for group in optimizer.param_groups for weight in group["params"]]
         for index, values in packed["state"].items():
             for kind, value in values.items():
+                key, weight = f"{folders.OPTIMIZER}{flat[index]}/{kind}", trained[index]
                 if isinstance(value, Tensor):
-                    key, weight = f"{folders.OPTIMIZER}{flat[index]}/{kind}", trained[index]
                     model_state.refuse_unlike(key, value, weight, split)
                     contents.add(key, value, split.get(weight))
                 else:
+                    if weight in split or is_dtensor(weight):
+                        _refuse_nested(key, value)
                     others.setdefault(flat[index], {})[kind] = value
         state["optimizer"] = {
             "kind": type(optimizer).__name__,
@@ -102,6 +113,14 @@ def _rank_file(model: nn.Module, optimizer: torch.optim.Optimizer | None, extra:
         )
     contents.add(folders.STATE, _serialized(state))
     return contents
+
+
+def _refuse_nested(key: str, value: Any) -> None:
+    if any(isinstance(leaf, Tensor) and leaf.dim() for leaf in tree_leaves(value)):
+        raise ConfigError(
+            f"{key} nests the tensors of a split weight in a {type(value).__name__}, so only rank "
+            "0's would be saved: use torch.distributed.checkpoint, or another optimizer"
+        )
 
 
 def _serialized(state: dict[str, Any]) -> Tensor:
@@ -137,7 +156,7 @@ def save_checkpoint(
         model: the whole model, wrapped or not.
         optimizer: saved too, if given. Where experts are split, its state must be elementwise.
         extra: tensors, numbers, text, lists and dicts, such as the schedule's state and the place
-            in the data. Rank 0's is saved.
+            in the data. Rank 0's is saved, so tensors that are split over ranks are refused.
         keep: once this checkpoint is whole, delete all but this many of those up to `step`.
 
     Returns:

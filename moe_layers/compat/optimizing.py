@@ -1,5 +1,6 @@
 """Patches for torch's tools that take a list of parameters to be the same on all ranks."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,12 +36,18 @@ def experts_in_clip_grad_norm() -> None:
             return original(grads, norm_type, *options)
         if float(norm_type) != 2:
             raise ConfigError(f"norm_type={norm_type!r} is not allowed on split experts: use 2")
+        by_mesh = defaultdict(list)
+        for grad in (grad for grad in grads if grad not in owners):
+            by_mesh[grad.device_mesh if is_dtensor(grad) else None].append(grad)
         with torch.no_grad():
-            dense = original([grad for grad in grads if grad not in owners])
-            whole = dense.full_tensor() if is_dtensor(dense) else dense
-            norm = total_norm(whole.float().square().to(device_of(next(iter(split)))), split)
+            squares = torch.zeros((), device=device_of(next(iter(split))))
+            for mesh, dense in by_mesh.items():
+                part = original(dense) if mesh is None else original(dense).full_tensor()
+                squares += part.float().square().to(squares.device)
+            norm = total_norm(squares, split)
         norm = original([norm], norm_type, *options)  # for its `error_if_nonfinite`
-        return _replicated(norm, dense.device_mesh) if is_dtensor(dense) else norm
+        mesh = next((mesh for mesh in by_mesh if mesh is not None), None)
+        return norm if mesh is None else _replicated(norm, mesh)
 
     @replacing(clip_grad, "_clip_grads_with_norm_")
     def _(original: Any, parameters: Any, max_norm: float, norm: Tensor, *options: Any) -> None:

@@ -4,13 +4,17 @@ A rank's state dict holds its shards as plain tensors, which that code takes for
 tensor, so it would keep one rank's experts. We know a shard by its memory.
 """
 
+import functools
+import math
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
 
 from moe_layers import stamp
 from moe_layers.compat.imports import replacing, when_imported
@@ -58,13 +62,21 @@ class _Shards:
         self._known = {_memory(tensor): shard for tensor, shard in split.items()}
         for optimizer in _optimizers:
             for weight, shard in split.items():
-                for value in optimizer.state.get(weight, {}).values():
+                for value in pytree.tree_leaves(optimizer.state.get(weight, {})):
                     if isinstance(value, Tensor) and value.dim():
                         self._known[_memory(value)] = shard
         self._known.pop(None, None)
+        self._shapes = {shard.shape for shard in watched_shards().values()}
 
     def of(self, value: Any) -> ParameterShard | None:
         return self._known.get(_memory(value)) if self._known else None
+
+    def is_copy(self, state: Mapping[Any, Any], key: Any) -> bool:
+        """Without a stamp beside it, only its name and its shape tell."""
+        prefix, found, name = str(key).rpartition("experts.")
+        is_named = bool(found) and name in ("w_in", "w_out") and prefix + stamp.KEY not in state
+        value = state[key]
+        return is_named and type(value) is Tensor and tuple(value.shape) in self._shapes
 
     def whole(self, key: Any, value: Any) -> Any:
         """A shard as a DTensor of the whole shape; anything else as it is."""
@@ -95,7 +107,21 @@ class _Shards:
             if _is_one_ranks_stamp(name, value):
                 _refuse_copies(found, name.removesuffix(stamp.KEY) + "experts.")
                 found[name] = stamp.without_shard(value)
+            elif self.is_copy(found, name):
+                _refuse_copies({name: value}, name)
         return state if all(found[name] is state[name] for name in state) else found
+
+
+def first_shard_in(state: Any) -> str | None:
+    """The path of a tensor in the nested `state` of which other ranks hold other parts, if any."""
+    shards = _Shards()
+    for path, value in pytree.tree_flatten_with_path(state)[0]:
+        key = getattr(path[-1], "key", None)
+        is_sharded = is_dtensor(value) and local_of(value).shape != value.shape
+        is_split = shards.of(value) or shards.is_copy({key: value}, key)
+        if is_sharded or is_split or _is_one_ranks_stamp(key, value):
+            return pytree.keystr(path)
+    return None
 
 
 def _is_one_ranks_stamp(key: Any, value: Any) -> bool:
@@ -109,7 +135,7 @@ def _refuse_copies(state: Mapping[Any, Any], prefix: str) -> None:
         if stacked and str(key).startswith(prefix) and not is_dtensor(value):
             raise ConfigError(
                 f"{key} is a copy of one rank's experts, so {_DCP} would lose the others: pass "
-                "the model's own state dict, or use moe_layers.save_checkpoint"
+                "the state dict of a model that still exists, or use moe_layers.save_checkpoint"
             )
 
 
@@ -133,7 +159,8 @@ def _patch_optimizers() -> None:
         result, split = original(optimizer, state_dict), watched_shards()
         for weight, state in optimizer.state.items():
             for kind, value in state.items() if weight in split else ():
-                state[kind] = for_this_rank(value, weight, split[weight])
+                own = functools.partial(for_this_rank, own=weight, shard=split[weight])
+                state[kind] = pytree.tree_map(own, value)
         return result
 
 
@@ -155,7 +182,23 @@ def _patch_loading(module: Any) -> None:
             size = getattr(metadata.state_dict_metadata.get(key), "size", None)
             if (shard := shards.of(value)) and size == shard.whole_shape:
                 state_dict[key] = shards.whole(key, value)
-        return original(state_dict, metadata, *rest, **options)
+        plan = original(state_dict, metadata, *rest, **options)
+        _refuse_missing_experts(state_dict, metadata, plan)
+        return plan
+
+
+def _refuse_missing_experts(state_dict: Mapping[str, Any], metadata: Any, plan: Any) -> None:
+    """torch reads the parts that it finds, and leaves the rest of a tensor as it was."""
+    read = Counter[str]()
+    for item in plan.items:
+        read[item.dest_index.fqn] += math.prod(item.lengths)
+    for key, value in state_dict.items():
+        is_saved = "experts." in key and key in metadata.state_dict_metadata
+        if is_saved and is_dtensor(value) and read[key] < local_of(value).numel():
+            raise ConfigError(
+                f"the checkpoint lacks this rank's part of {key}: it was saved by some ranks "
+                "alone. Call dcp.save on every rank, without no_dist"
+            )
 
 
 @PATCHES.permanent(essential=True)

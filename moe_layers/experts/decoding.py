@@ -91,6 +91,8 @@ def _of_experts(experts: Experts, count: int, width: int, dtype: torch.dtype) ->
     config, own, hidden = experts.config, experts._parameters, experts.config.hidden_dim
     if experts.training and config.dropout:
         raise _UnusualError
+    for bias in (experts.in_proj, experts.out_proj) if config.bias else ():
+        _plain(bias, type(bias))
     function, gated = ACTIVATIONS[config.activation]
     return (
         _address(own["w_in"], (count, hidden << gated, width), dtype),
@@ -205,7 +207,8 @@ class Decoder:
             _run(*common, *of_shared)
         route = Route(
             chosen, scores, probs, partition if config.losses.z else None, demand,
-            None if padding is None else padding.reshape(-1), LossInputs(counted, logits, logits),
+            None if padding is None else padding.reshape(-1).clone(),
+            LossInputs(counted, logits, logits),
         )  # fmt: skip
         each = totals.unbind()
         return Decoded(y, route, each, {name: each[at] for name, at in self._losses.items()})

@@ -63,6 +63,19 @@ class Init:
         )
 
 
+@dataclass(frozen=True)
+class DeferredInit:
+    """What a layer on the meta device was given. A pickle leaves it out, as it may be a lambda."""
+
+    init: Init | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DeferredInit":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeferredInit, ()
+
+
 def _draw_seed(group: Group) -> int:
     """The layer's one draw from the global random state. The first rank's counts."""
     seed = [int(torch.randint(2**62, (), device="cpu"))]

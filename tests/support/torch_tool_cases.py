@@ -1,15 +1,25 @@
 """torch's own tools for clipping, sharding and saving, on the model of `wrapper_cases`."""
 
+import copy
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed import fsdp
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.utils import clip_grad_norm_
 
-from moe_layers import Groups, fully_shard, sync_gradients, update_balance
+from moe_layers import (
+    Groups,
+    MoE,
+    MoEConfig,
+    fully_shard,
+    save_checkpoint,
+    sync_gradients,
+    update_balance,
+)
 from moe_layers.parallel.dtensors import local_of
 from support import wrapper_cases as cases
 
@@ -102,3 +112,54 @@ def save_the_old_way(root):
     state = model.state_dict()
     dcp.save_state_dict(state, dcp.FileSystemWriter(root))
     return _refusal(lambda: dcp.save({"both": (state, 3)}, checkpoint_id=root / "tuple"))
+
+
+def _layer(seed=0, **options):
+    torch.manual_seed(seed)
+    return MoE(MoEConfig(8, 6, 4), cases.groups_for((2, 1)), **options)
+
+
+def refusals_of_extra(root):
+    layer, sharded = _layer(), _layer()
+    fully_shard(sharded, sharded.groups)
+    layer(torch.randn(9, 8)).hidden.sum().backward()
+    (second := torch.optim.AdamW(layer.experts.parameters())).step()
+    by_hand = {name: weight.detach().clone() for name, weight in layer.named_parameters()}
+    extras = [copy.deepcopy(one.state_dict()) for one in (layer, sharded)]
+    return [
+        _refusal(lambda extra=extra: save_checkpoint(root, 1, layer, extra={"more": extra}))
+        for extra in (*extras, second.state_dict(), by_hand)
+    ], _refusal(lambda: dcp.save(by_hand, checkpoint_id=root))
+
+
+def nested_moments(root):
+    """Our refusal, and whether torch's functions give each rank its own back."""
+    layer = _layer()
+    optimizer, weight = torch.optim.SGD(layer.parameters(), 0.1), layer.experts.w_in
+    optimizer.state[weight]["moments"] = [weight.detach() * 2]
+    refusal = _refusal(lambda: save_checkpoint(root / "ours", 1, layer, optimizer))
+    dcp.save({"optimizer": optimizer}, checkpoint_id=root / "torchs")
+    optimizer.state[weight]["moments"][0].zero_()
+    dcp.load({"optimizer": optimizer}, checkpoint_id=root / "torchs")
+    return refusal, torch.equal(optimizer.state[weight]["moments"][0], weight * 2)
+
+
+def load_what_rank_0_saved_alone(root):
+    layer = _layer()
+    if dist.get_rank() == 0:
+        dcp.save(layer.state_dict(), checkpoint_id=root, no_dist=True)
+    dist.barrier()
+    try:
+        dcp.load(layer.state_dict(), checkpoint_id=root)
+    except dcp.CheckpointException as error:
+        return str(error)
+    return "nothing was refused"
+
+
+def clipped_under_both_kinds_of_fsdp():
+    def shard(model, groups):
+        fully_shard(model.blocks[0], groups)
+        return fsdp.fully_shard(model)
+
+    with mock.patch.dict(cases.WRAPPERS, both=shard):
+        return clipped_by_torch((2, 1), ["both"])

@@ -61,7 +61,7 @@ def add_commands(commands: Any) -> None:
         "plan", _plan, "count parameters; estimate each parallel layout's memory and traffic",
         "megatron_mixtral_8x7b --devices 64",
     )  # fmt: skip
-    plan.add_argument("--devices", type=at_least(1, 2**17), help="default: the recipe's")
+    plan.add_argument("--devices", type=at_least(1, 2**18), help="default: the recipe's")
     plan.add_argument("--json", action="store_true")
 
 

@@ -206,3 +206,21 @@ def test_a_kernel_that_fails_its_self_check_is_not_used(monkeypatch):
     monkeypatch.setattr(decoding, "_passes_self_check", decoding._passes_self_check.__wrapped__)
     with pytest.warns(RuntimeWarning, match="decoding kernel fails its self-check"):
         assert "mm" in operations(MoE(PLAIN), torch.randn(2, 20))
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_statistics_outlive_the_callers_mask(gradients):
+    layer, padding = make_layer(PLAIN), torch.arange(8) % 2 == 0
+    with torch.set_grad_enabled(gradients):
+        stats = layer(torch.randn(8, 20), padding).stats
+    before = stats.entropy
+    padding.fill_(False)
+    assert stats.entropy == before
+
+
+def test_a_hook_on_the_experts_biases_runs():
+    layer, x = make_layer(dataclasses.replace(PLAIN, bias=True)), torch.randn(2, 20)
+    layer.experts.in_proj.register_forward_hook(lambda *call: call[2] + 1)
+    expected = layer(x).hidden.detach()
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x).hidden, expected)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import pickle
 
 import pytest
 import torch
@@ -103,3 +104,13 @@ def test_bare_cast_and_averaged_weights_load():
     layer.load_state_dict({name: value * 0.1 + value * 0.9 for name, value in saved.items()})
     layer.load_state_dict({name: saved[name] for name, _ in layer.named_parameters()})
     assert_same_bits(layer.state_dict(), saved)
+
+
+def test_a_layer_on_the_meta_device_keeps_its_init_for_later():
+    config, options = MoEConfig(8, 6, 4), {"init": lambda weight: weight.normal_(std=0.006)}
+    late = copy.deepcopy(MoE(config, device="meta", **options)).to_empty(device="cpu")
+    torch.manual_seed(1)
+    late.reset_parameters()
+    torch.manual_seed(1)
+    expected = MoE(config, **options).state_dict()
+    torch.testing.assert_close(pickle.loads(pickle.dumps(late)).state_dict(), expected)

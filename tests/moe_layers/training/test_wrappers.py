@@ -259,3 +259,25 @@ def test_the_deprecated_save_keeps_all_experts_and_a_tuple_is_refused(tools, tmp
     assert all("is a tuple" in message for message in tools.save_the_old_way(tmp_path))
     saved = whole([cases.located(cases.build(ONE, [])[0], lambda tensor: tensor)])
     assert_close(whole([cases.through_dcp(ONE, tmp_path, saves=False)]), saved)
+
+
+def test_shards_and_their_copies_are_refused_in_extra(tools, tmp_path):
+    for of_extra, of_a_copy in tools.refusals_of_extra(tmp_path):
+        assert all("only rank 0's `extra` is saved" in message for message in of_extra), of_extra
+        assert "is a copy of one rank's experts" in of_a_copy
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_nested_optimizer_state_is_whole_or_refused(tools, tmp_path):
+    for refusal, restored in tools.nested_moments(tmp_path):
+        assert "nests the tensors of a split weight" in refusal
+        assert restored
+
+
+def test_a_save_by_one_rank_does_not_pass_for_whole(tools, tmp_path):
+    for message in tools.load_what_rank_0_saved_alone(tmp_path):
+        assert "lacks this rank's part of experts.w_in" in message
+
+
+def test_torchs_clipping_spans_our_mesh_and_its_own(tools):
+    assert_close(merged(tools.clipped_under_both_kinds_of_fsdp()), on_one_process(1))
