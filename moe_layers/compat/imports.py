@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
@@ -35,12 +35,14 @@ def replacing(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, around: AroundImport) -> None:
+    def __init__(self, name: str, path: str, arounds: Sequence[AroundImport]) -> None:
         super().__init__(name, path)
-        self._around = around
+        self._arounds = arounds
 
     def exec_module(self, module: ModuleType) -> None:
-        with self._around(module):
+        with ExitStack() as stack:
+            for around in self._arounds:
+                stack.enter_context(around(module))
             super().exec_module(module)
 
 
@@ -54,7 +56,10 @@ class _Finder:
         spec = PathFinder.find_spec(name, path) if self._selects(name) else None
         if spec is None or not isinstance(spec.loader, SourceFileLoader):
             return None
-        spec.loader = _Loader(name, spec.loader.path, self._around)
+        # Only the first finder is asked, so it acts for all.
+        finders = [one for one in sys.meta_path if isinstance(one, _Finder)]
+        arounds = [one._around for one in finders if one._selects(name)]
+        spec.loader = _Loader(name, spec.loader.path, arounds)
         return spec
 
 

@@ -58,7 +58,7 @@ def fully_shard(module: Modules, groups: Groups, **options: Any) -> Modules:
     if any(size_of(shard.groups.world) != size_of(groups.world) for shard in split.values()):
         raise ConfigError("the model's layers run on other ranks: pass the groups that they have")
 
-    units = [*dict.fromkeys(_units_of_experts(roots, split))]  # layers may share one
+    units = list(dict.fromkeys(_units_of_experts(roots, split)))  # layers may share one
     for unit in units:
         _shard_experts(unit, split, mesh.device_type, options)
     if dense := [root for root in roots if root not in units]:

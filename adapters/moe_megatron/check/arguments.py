@@ -100,6 +100,7 @@ def config_of(args: argparse.Namespace) -> Any:
             values |= {"activation_func": function, "gated_linear_unit": True}
     if args.squared_relu:
         values["activation_func"] = squared_relu
+    values["q_lora_rank"] = args.q_lora_rank
     config = object.__new__(TransformerConfig)
     vars(config).update(values)
     return config

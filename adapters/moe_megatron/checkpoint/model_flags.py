@@ -42,7 +42,8 @@ def model_flags(weights: Weights) -> list[str]:
 
 
 def _layers_in_order(weights: Weights) -> list[MoEConfig]:
-    layers = weights.layers
+    """Of the decoder. Those of multi-token prediction follow from its last."""
+    layers = {key: one for key, one in weights.layers.items() if not key.startswith("mtp.")}
     return [layers[key] for key in sorted(layers, key=lambda key: (len(key), key))]
 
 

@@ -35,6 +35,7 @@ from moe_megatron.compat import hooks, writers
 _BUCKETS, _OUR_BUCKETS = "optimizer.distributed.dp_group_idx", "optimizer.moe_layers.dp_group_idx"
 _ROUTER, _MTP = "mlp.router.weight", "mtp.layers."
 _EXTRAS = r"mlp\.(router\.\w*bias|shared_experts\..*weight)$"
+_MASTER = r"optimizer\.state\.(fp32_)?param\."
 _RESHARDABLE = (
     "resume it as it was with --dist-ckpt-optim-fully-reshardable and save again, "
     "or add --no-load-optim"
@@ -224,6 +225,23 @@ def _with_another_optimizer(shards: list[Any], keys: set[str]) -> list[Any]:
     ]
 
 
+def _ask_for_saved_master_weights(wanted: dict[int, Any], keys: set[str]) -> dict[int, Any]:
+    """The distributed optimizer has another name for them, and a plain one in fp32 has none.
+
+    Returns:
+        Those of `wanted` that now ask for the model's own weight.
+    """
+    from_model = {}
+    for number, shard in wanted.items():
+        if shard.key not in keys and (found := re.match(_MASTER, shard.key)):
+            weight = shard.key[found.end() :]
+            names = (f"optimizer.state.{name}.{weight}" for name in ("param", "fp32_param"))
+            shard.key = next((name for name in names if name in keys), weight)
+            if shard.key == weight:
+                from_model[number] = shard
+    return from_model
+
+
 def _load_and_regroup(
     load: Callable[[dict[str, Any]], Any], request: dict[str, Any], keys: set[str]
 ) -> Any:
@@ -237,9 +255,13 @@ def _load_and_regroup(
             stacklevel=1,
         )
     wanted = {number: shard for number, shard in enumerate(shards) if id(shard) not in anew}
-    result = load(request | {"moments": wanted})
+    from_model = _ask_for_saved_master_weights(wanted, keys)
+    result = load(request | {"moments": {n: s for n, s in wanted.items() if n not in from_model}})
     state = result[0] if isinstance(result, tuple) else result
     moments = state.pop("moments", {})
+    if any(on_every_rank(lambda: bool(from_model))):  # one load cannot ask for a key twice
+        again = load({"moments": from_model})
+        moments |= (again[0] if isinstance(again, tuple) else again).get("moments", {})
     numbers = {id(shard): number for number, shard in enumerate(shards)}
 
     def fill(leaf: Any) -> Any:

@@ -48,5 +48,7 @@ def install(for_script: bool = False) -> None:
     workarounds.own_experts_with_biases()
     workarounds.torch_norm_under_sequence_parallelism()
     workarounds.distributed_optimizer_steps()
+    if for_script:
+        workarounds.prediction_with_a_spec()
     if on_cpu and for_script:
         workarounds.training_start_up()

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 import typing_extensions
 
-from moe_layers.compat.imports import overlay
+from moe_layers.compat.imports import overlay, replacing, when_imported
 from moe_layers.compat.registry import patches_of
 from moe_megatron.compat.torch_view import TORCH, change
 
@@ -195,6 +195,32 @@ def distributed_optimizer_steps() -> None:
     owner.state_dict, owner.load_state_dict = save_even_before_a_step, load_with_own_counters
     owner._get_main_param_and_optimizer_states = get_without_counter
     owner._set_main_param_and_optimizer_states = torch.no_grad()(set_without_counter)
+
+
+def script_lacks_prediction_with_a_spec() -> bool:
+    """Whether this version's stock script needs `prediction_with_a_spec`."""
+    return bool(_module("core").__version__.startswith(("0.16.", "0.17.", "0.18.")))
+
+
+@PATCHES.permanent()
+def prediction_with_a_spec() -> None:
+    """With `--spec`, the script reads an unset variable for multi-token prediction."""
+
+    def mend(builders: Any) -> None:
+        @replacing(builders, "gpt_builder")
+        def _(build: Any, args: Any, *rest: Any, **options: Any) -> Any:
+            if not (args.spec and args.mtp_num_layers):
+                return build(args, *rest, **options)
+            given = {"transformer_layer_spec": builders.import_module(args.spec)}
+            model = builders.GPTModel
+            with (
+                mock.patch.object(args, "spec", None),
+                mock.patch.object(builders, "GPTModel", lambda **named: model(**named | given)),
+            ):
+                return build(args, *rest, **options)
+
+    if script_lacks_prediction_with_a_spec():
+        when_imported("gpt_builders", mend)
 
 
 @PATCHES.permanent()

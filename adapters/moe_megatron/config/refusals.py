@@ -9,7 +9,7 @@ from typing import Any
 from moe_layers.options import ConfigError
 from moe_layers.parallel.sizes import check_layout
 from moe_megatron.config import fields
-from moe_megatron.config.options import PluginOptions
+from moe_megatron.config.options import FLAGS, PluginOptions
 from moe_megatron.config.problems import Problem, flags_of
 from moe_megatron.config.translate import expert_counts, layer_config
 
@@ -39,6 +39,22 @@ def problems_raised_by(step: Callable[[Any], Any], config: Any) -> list[Problem]
         flags = list(flags_of(config, field))
         problems.append(Problem(tuple(flags), f"{' and '.join(flags)}: {message}", (field,)))
         setattr(config, field, defaults[field])
+
+
+def refuse_options_without_a_place(config: Any, hybrid: bool = False) -> None:
+    """Raise a `ConfigError` for an option of ours that no layer of `config` would follow.
+
+    Args:
+        config: Megatron's `TransformerConfig`.
+        hybrid: Whether the model is a hybrid stack, if the config does not say so.
+    """
+    ours = PluginOptions.of(config).moe
+    if ours and not expert_counts(config):
+        raise ConfigError(
+            f"{FLAGS[min(ours)]} is given, but no layer is an MoE layer: add --num-experts"
+        )
+    if ours.get("experts_per_layer") and (hybrid or config.is_hybrid_model):
+        raise ConfigError("--moe-experts-per-layer is not supported in a hybrid model: drop it")
 
 
 def problems_of(config: Any) -> list[Problem]:

@@ -24,6 +24,7 @@ from moe_megatron.compat import hooks, workarounds
 from moe_megatron.config import notices
 from moe_megatron.config.fields import refuse_what_cannot_be_honoured
 from moe_megatron.config.options import FLAGS, PluginOptions
+from moe_megatron.config.refusals import refuse_options_without_a_place
 from moe_megatron.config.translate import expert_counts
 from moe_megatron.model import swap
 from moe_megatron.training import optimizers, sharding
@@ -91,16 +92,12 @@ def _base_spec(config: Any) -> Any:
 
 def _prepare(config: Any) -> None:
     """Before Megatron builds anything, or crashes on an option."""
-    ours = PluginOptions.of(config)
+    refuse_options_without_a_place(config)
     if counts := expert_counts(config):
         refuse_what_cannot_be_honoured(config)
         notices.announce(config)
         if len(set(counts.values())) > 1:  # then the layers cannot be stacked in a checkpoint
             config.hetereogenous_dist_checkpoint = True
-    elif ours.moe:
-        raise ConfigError(
-            f"{FLAGS[min(ours.moe)]} is given, but no layer is an MoE layer: add --num-experts"
-        )
 
 
 class LayerWithFusedMoE(swap.WithOurSlots, TransformerLayer):
@@ -168,8 +165,7 @@ def _for_hybrid(arguments: dict[str, Any]) -> None:
     spec, config = arguments.get(name), arguments["config"]
     if not swap.is_swapped(spec):
         return
-    if PluginOptions.of(config).moe.get("experts_per_layer"):
-        raise ConfigError("--moe-experts-per-layer is not supported in a hybrid model: drop it")
+    refuse_options_without_a_place(config, hybrid=True)
     _prepare(config)
     if _stands_in(spec):
         arguments[name] = swap.swap(_base_spec(config) or _stock_stack(config))

@@ -100,9 +100,11 @@ class _Slot:
 
 def _experts_of(config: Any, index: int, has_moe: bool) -> int | None:
     """None is the config's number."""
-    if not PluginOptions.of(config).moe.get("experts_per_layer") or index >= config.num_layers:
+    if not PluginOptions.of(config).moe.get("experts_per_layer"):
         return None
     counts = expert_counts(config)
+    if index >= config.num_layers:  # multi-token prediction copies the last layer
+        return counts.get(config.num_layers - 1)
     if has_moe != (index in counts):
         raise ConfigError(
             f"--moe-experts-per-layer follows --moe-layer-freq, and layer {index + 1} of this spec "

@@ -108,7 +108,7 @@ def _check_stock_script(command: Command, start: int, verdict: Verdict) -> None:
     compat.install(for_script=True)
     from megatron.core import __version__
 
-    from moe_megatron.check import objections
+    from moe_megatron.check import objections, refusals
 
     name = f"Megatron {__version__.partition('+')[0]}"
     front, words = command.words[:start], command.words[start:]
@@ -122,6 +122,8 @@ def _check_stock_script(command: Command, start: int, verdict: Verdict) -> None:
     typed = [word.partition("=")[0] for word in words]
     if not launched and (ours := [flag for flag in typed if flag in options.FLAGS.values()]):
         verdict.changes.append(f"put -m moe_megatron before the script, which lacks {ours[0]}")
+    elif not launched and refusals.needs_launcher(args):
+        verdict.changes.append("put -m moe_megatron before the script, for --mtp-num-layers")
     if {"--cuda-graph-modules", "--cuda-graph-scope"} & {*unread}:
         args.cuda_graph_modules = ["attn"]  # none would mean the whole layer
     if "--num-experts" in unread:

@@ -110,6 +110,7 @@ TRAINING = {
     "hidden_dropout": 0.1, "attention_dropout": 0.1, "moe_router_load_balancing_type": "aux_loss",
     "moe_aux_loss_coeff": 0.0, "moe_z_loss_coeff": None, "moe_input_jitter_eps": None,
     "moe_router_bias_update_rate": 0.001, "calculate_per_token_loss": False,
+    "mtp_loss_scaling_factor": 0.1,
 }  # fmt: skip
 QUICK_GELU_SLOPE = 1.702
 # The fields that shape a gated activation, and their options.

@@ -33,12 +33,23 @@ def _keeps_local_attention(config: Any) -> bool:
 
 def _refuse_a_fused_query_norm(config: Any) -> None:
     """Newer versions normalise uncompressed queries too, within a layer that only TE has."""
-    is_asked = config.multi_latent_attention and config.qk_layernorm and not config.q_lora_rank
-    if is_asked and importlib.util.find_spec("megatron.core.transformer.mla_qk_norm_config"):
+    is_asked = config.multi_latent_attention and config.qk_layernorm
+    if (
+        is_asked
+        and not config.q_lora_rank
+        and importlib.util.find_spec("megatron.core.transformer.mla_qk_norm_config")
+    ):
         raise ConfigError(
             "in this Megatron, --qk-layernorm without --q-lora-rank needs Transformer Engine: "
             "install it, add --q-lora-rank (model.q_lora_rank), or drop --qk-layernorm"
         )
+
+
+def refuse_for_local_attention(config: Any) -> None:
+    """Raise a `ConfigError` for what `config` asks of a layer without Transformer Engine."""
+    if not _keeps_local_attention(config):
+        refuse_for_dense_attention(config)
+        _refuse_a_fused_query_norm(config)
 
 
 def attention_spec(stock: ModuleSpec, config: Any, sparse: bool) -> ModuleSpec:
@@ -65,8 +76,7 @@ def attention_spec(stock: ModuleSpec, config: Any, sparse: bool) -> ModuleSpec:
             )
         spec.module, spec.submodules.core_attention = SparseSelfAttention, SparseCoreAttention
     elif core is DotProductAttention and not _keeps_local_attention(config):
-        refuse_for_dense_attention(config)
-        _refuse_a_fused_query_norm(config)
+        refuse_for_local_attention(config)
         spec.submodules.core_attention = DenseCoreAttention
         if (
             stock.module is MLASelfAttention

@@ -1,143 +1,127 @@
 """Follows a script's assignments and plain conditions, and lists the commands that it would run."""
 
-import fnmatch
 import itertools
-import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from moe_layers.options import ConfigError
+from moe_recipes.check.shell.conditions import Truth, both, either, holds, negated
+from moe_recipes.check.shell.statements import Statement, statements_of, take_function
 from moe_recipes.check.shell.tokens import Token, tokens_of
 from moe_recipes.check.shell.variables import Variables
-from moe_recipes.hosts.commands import UNKNOWN, Command
+from moe_recipes.hosts.commands import Command
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.S)
+_ITEM = re.compile(r"([A-Za-z_]\w*)\[(\d{1,4})\]=(.*)", re.S)
 _PASTED_AROUND = re.compile(r"^[ \t]*(?:```\w*[ \t]*$|\$ )", re.M)  # a fence or a prompt
 _TAKES_A_SCRIPT = re.compile(r"-[a-z]*c|--wrap|--command")
 _DECLARATIONS = ("export", "declare", "local", "readonly", "typeset")
-_COMPARISONS = {
-    f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
-}
-_DEEPEST = 8  # scripts within scripts
-
-Truth = bool | None  # None: it cannot be told without running something
-
-
-def _not(value: Truth) -> Truth:
-    return None if value is None else not value
-
-
-def _and(*values: Truth) -> Truth:
-    return False if False in values else None if None in values else True
-
-
-def _test(words: list[str]) -> Truth:
-    """The result of `[ words ]`."""
-    if any(UNKNOWN.search(word) for word in words):
-        return None
-    match words:
-        case ["!", *rest]:
-            return _not(_test(rest))
-        case [word] | ["-n", word]:
-            return bool(word)
-        case ["-z", word]:
-            return not word
-        case [left, "=" | "==" | "!=" as sign, right]:
-            return fnmatch.fnmatchcase(left, right) != (sign == "!=")
-        case [left, sign, right] if sign in _COMPARISONS and left.isdecimal() and right.isdecimal():
-            return bool(_COMPARISONS[sign](int(left), int(right)))
-    return None
+_DEEPEST = 8  # scripts and functions within others
+_MOST_CALLS = 1000
 
 
 @dataclass
 class _Block:
-    """An `if`, a loop or a `case`."""
+    """An `if`, a loop, a `case` or a pair of braces."""
 
     line: int
     runs: Truth = True  # the branch that is being read
     rest: Truth = True  # that no earlier branch has run
     in_condition: bool = False
     in_pattern: bool = False
+    subject: str = ""  # of a `case`
+    matches: Truth = False  # the patterns that are being read
 
 
-def _statements(tokens: Iterator[Token]) -> Iterator[tuple[list[Token], str]]:
-    """Each simple command, with the operator that ends it. An array's items stay within it."""
-    statement: list[Token] = []
-    in_array = redirected = False
-    for token in tokens:
-        if token.kind == "redirection":
-            redirected = True
-        elif token.kind == "word" and redirected:
-            redirected = False
-        elif token.kind != "operator":
-            statement.append(
-                token._replace(kind="item") if in_array and token.kind == "word" else token
-            )
-        elif in_array:
-            in_array = token.text != ")"
-        elif token.text == "(" and statement and re.fullmatch(r"\w+\+?=", statement[-1].text):
-            statement[-1], in_array = statement[-1]._replace(kind="array"), True
-        else:
-            yield statement, token.text
-            statement, redirected = [], False
-    if in_array:
-        start = next(token for token in reversed(statement) if token.kind == "array")
-        raise ConfigError(f"the ( on line {start.line} is never closed: add its )")
-    yield statement, "\n"
+class _Functions(dict[str, list[Statement]]):
+    """The bodies by name, and the names that were called, in order."""
+
+    def __init__(self) -> None:
+        self.calls: list[str] = []
 
 
 class _Reader:
-    def __init__(self, variables: Variables, depth: int = 0, doubts: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        variables: Variables,
+        functions: _Functions,
+        depth: int = 0,
+        doubts: tuple[str, ...] = (),
+    ) -> None:
         self.commands: list[Command] = []
-        self._variables, self._depth, self._doubts = variables, depth, doubts
+        self._variables, self._functions = variables, functions
+        self._depth, self._doubts = depth, doubts
         self._blocks: list[_Block] = []
         self._status: Truth = True
         self._joined_by = "\n"
 
-    def read(self, text: str) -> list[Command]:
-        for statement, end in _statements(tokens_of(text)):
+    def read(self, statements: Iterable[Statement]) -> list[Command]:
+        waiting = deque(statements)
+        while waiting:
+            if function := take_function(waiting):
+                self._functions[function[0]] = function[1]
+                continue
+            statement, end = waiting.popleft()
             if statement:
                 self._statement(self._after_keywords(statement))
             if statement or end != "\n":
                 self._joined_by = end
-            if self._blocks and end in (";;", ")"):
-                self._blocks[-1].in_pattern = end == ";;"
+            block = self._blocks[-1] if self._blocks else None
+            if block and end == ";;":
+                block.in_pattern, block.matches = True, False
+            elif block and end == ")" and block.in_pattern:
+                block.in_pattern, block.runs = False, both(block.rest, block.matches)
+                block.rest = both(block.rest, negated(block.matches))
         return self.commands
+
+    def _reached(self) -> Truth:
+        return {"&&": self._status, "||": negated(self._status)}.get(self._joined_by, True)
 
     def _after_keywords(self, tokens: list[Token]) -> list[Token]:
         while tokens:
             keyword, blocks = tokens[0].text, self._blocks
             if keyword in ("if", "while", "until"):
                 blocks.append(_Block(tokens[0].line, in_condition=True))
-            elif keyword in ("for", "case"):
-                blocks.append(_Block(tokens[0].line, None, in_pattern=keyword == "case"))
+            elif keyword == "for":
+                blocks.append(_Block(tokens[0].line, None))
                 return []
-            elif blocks and keyword in ("fi", "done", "esac"):
+            elif keyword == "case" and tokens[1:]:
+                subject = self._variables.text(tokens[1].text)
+                blocks.append(_Block(tokens[0].line, in_pattern=True, subject=subject))
+                tokens = tokens[2:]  # and then `in`
+            elif keyword == "{":
+                blocks.append(_Block(tokens[0].line, self._reached()))
+                self._joined_by = "\n"
+            elif blocks and keyword in ("fi", "done", "esac", "}"):
                 blocks.pop()
             elif blocks and keyword in ("elif", "else"):
                 blocks[-1].runs, blocks[-1].in_condition = blocks[-1].rest, keyword == "elif"
             elif blocks and keyword in ("then", "do"):
-                block, holds = blocks[-1], self._status if keyword == "then" else None
-                block.runs, block.rest = _and(block.rest, holds), _and(block.rest, _not(holds))
+                block, status = blocks[-1], self._status if keyword == "then" else None
+                block.runs, block.rest = both(block.rest, status), both(block.rest, negated(status))
                 block.in_condition = False
-            elif keyword not in ("{", "}"):
-                return [] if blocks and blocks[-1].in_pattern else tokens
+            elif blocks and blocks[-1].in_pattern:
+                pattern = holds([blocks[-1].subject, "==", self._variables.text(keyword)])
+                blocks[-1].matches = either(blocks[-1].matches, pattern)
+            else:
+                return tokens
             tokens = tokens[1:]
         return tokens
 
     def _statement(self, tokens: list[Token]) -> None:
         if not tokens:
             return
-        before, joined_by = self._status, self._joined_by
-        reached = {"&&": before, "||": _not(before)}.get(joined_by, True)
+        before, joined_by, reached = self._status, self._joined_by, self._reached()
         gates = [(block.line, block.runs) for block in self._blocks] + [(tokens[0].line, reached)]
         if any(runs is False for _, runs in gates):
             return
         self._variables.doubts = [
             *self._doubts,
             *(
-                f"line {line}: it cannot be told which way this goes, so every branch was read"
+                f"line {line}: it cannot be told which way this goes, so every branch was read, "
+                "and a variable has the last value that one gives it"
                 for line, runs in gates
                 if runs is None
             ),
@@ -145,8 +129,8 @@ class _Reader:
         ]
         status = self._run([token for token in tokens if token.kind != "slip"])
         if joined_by == "||":
-            status = _not(_and(_not(before), _not(status)))
-        self._status = _and(before, status) if joined_by == "&&" else status
+            status = either(before, status)
+        self._status = both(before, status) if joined_by == "&&" else status
 
     def _run(self, tokens: list[Token]) -> Truth:
         variables = self._variables
@@ -161,10 +145,16 @@ class _Reader:
         ):
             self._assign(tokens)
             return True
+        if found := _ITEM.match(tokens[0].text):
+            items, at = variables.get(found[1]) or [], int(found[2])
+            variables.assign(found[1], [*items[:at], variables.text(found[3]), *items[at + 1 :]])
+            return True
+        if tokens[0].text == "[[":  # nothing is split or dropped there
+            return holds([variables.text(token.text) for token in tokens[1:-1]])
         words = [word for token in tokens for word in variables.words(token.text)]
         match words:
-            case ["[", *condition, "]"] | ["[[", *condition, "]]"] | ["test", *condition]:
-                return _test(condition)
+            case ["[", *condition, "]"] | ["test", *condition]:
+                return holds(condition)
             case ["true" | "false" as word]:
                 return word == "true"
             case ["unset", *names]:
@@ -172,8 +162,10 @@ class _Reader:
                     variables.unset(name)
             case ["eval", *rest]:
                 self._read_inner(" ".join(rest))
-            case ["[[", *_] | [*_, "]]"]:  # a part of a test with && or || inside
-                return None
+            case ["source" | ".", file, *_]:
+                self._doubts += (f"line {tokens[0].line}: {file} was not read",)
+            case [name, *arguments] if name in self._functions:
+                self.call(name, arguments)
             case [first, *_] if first not in ("echo", "printf", ":"):
                 self._record(words, tokens[0].line)
         # Any other command is taken to succeed, unless the script asks.
@@ -220,10 +212,20 @@ class _Reader:
             return
         try:
             text = self._variables.text(text, quoted=True) if expands else text
-            reader = _Reader(self._variables, self._depth + 1, tuple(self._variables.doubts))
-            self.commands += reader.read(text)
+            self._read_within(statements_of(tokens_of(text)))
         except ConfigError:  # it may be Python, or prose
             return
+
+    def _read_within(self, statements: Iterable[Statement]) -> None:
+        doubts = tuple(self._variables.doubts)
+        reader = _Reader(self._variables, self._functions, self._depth + 1, doubts)
+        self.commands += reader.read(statements)
+
+    def call(self, name: str, arguments: list[str] | None) -> None:
+        self._functions.calls.append(name)
+        if self._depth < _DEEPEST and len(self._functions.calls) < _MOST_CALLS:
+            with self._variables.arguments(arguments):
+                self._read_within(self._functions[name])
 
 
 def commands_of(script: str, environment: Mapping[str, str]) -> list[Command]:
@@ -236,4 +238,9 @@ def commands_of(script: str, environment: Mapping[str, str]) -> list[Command]:
     Raises:
         ConfigError: if a quote or a bracket is never closed.
     """
-    return _Reader(Variables(environment)).read(_PASTED_AROUND.sub("", script))
+    reader = _Reader(Variables(environment), functions := _Functions())
+    reader.read(statements_of(tokens_of(_PASTED_AROUND.sub("", script))))
+    for name in list(functions):
+        if name not in functions.calls:  # it may be called by a name that is not known here
+            reader.call(name, None)
+    return reader.commands

@@ -1,9 +1,10 @@
 """A script's variables, and the expansion of words. What is not known stays in the word."""
 
 import ast
+import contextlib
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from moe_layers.options import ConfigError
@@ -45,6 +46,18 @@ class Variables:
         """From here on the variable is known to be empty."""
         self.assign(name, [])
         self.exported.discard(name)
+
+    @contextlib.contextmanager
+    def arguments(self, words: list[str] | None) -> Iterator[None]:
+        """Within a function, `$1` and `$@` are `words`. None leaves them unknown."""
+        own = {}
+        if words is not None:
+            own = {str(at + 1): words[at : at + 1] for at in range(9)}
+            own |= {"@": words, "*": words, "#": [str(len(words))]}
+        outer = {name: self._values[name] for name in own if name in self._values}
+        self._values |= own
+        yield
+        self._values = {k: v for k, v in self._values.items() if k not in own} | outer
 
     def get(self, name: str) -> list[str] | None:
         """Its words, or None if nothing has set it."""
@@ -108,7 +121,7 @@ class Variables:
         if not (found := _BRACED.fullmatch(inside)):
             return "${" + re.sub(r"[\s{}]", "", inside) + "}"
         name, index, colon, action, other = found.groups()
-        words = self.get(name)
+        words, index = self.get(name), name if name in ("@", "*") else index
         if words is not None and index not in ("@", "*"):
             words = words[int(index or 0) :][:1]
         value = (_BREAK if index == "@" else " ").join(words or ())

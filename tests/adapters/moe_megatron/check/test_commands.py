@@ -82,6 +82,12 @@ def test_accepted(verdict, flags, said):
         ("--optimizer soap", "--optimizer"),
         ("--moe-use-upcycling --moe-latent-size 8 --save x", "--moe-use-upcycling"),
         ("--sparse-attention bigbird --qk-clip", "--qk-clip"),
+        ("--transformer-impl local --context-parallel-size 2 --window-size 8,8", "--window-size"),
+        ("--transformer-impl local --qk-clip", "--qk-clip"),
+        (
+            "--hybrid-layer-pattern '*E*E' --moe-experts-per-layer 8,8,8,8",
+            "--moe-experts-per-layer",
+        ),
         ("--hidden-size 65 --moe-router-dtype fp64", "--moe-router-dtype"),  # Megatron objects too
     ],
 )

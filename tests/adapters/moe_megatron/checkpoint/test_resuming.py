@@ -23,6 +23,25 @@ def test_a_resumed_run_repeats_the_uninterrupted_one(one_rank, tiny, tmp_path, m
     assert first + second == whole
 
 
+@pytest.mark.parametrize("precision", ["", "--bf16"])
+def test_a_run_gains_and_loses_the_distributed_optimizer(megatron, tiny, tmp_path, precision):
+    rank, flags = megatron.ranks(1), f"{tiny} {SPEC} --swiglu --moe-layer-freq [0,1] {precision}"
+    (whole,), moved = rank.train(flags, 6), []
+    for more in ("", "--use-distributed-optimizer", ""):
+        moved += rank.train(f"{flags} {more} --save {tmp_path}", 2, save=True)[0]
+    assert [one["loss"] for one in moved] == pytest.approx([one["loss"] for one in whole], abs=1e-5)
+
+
+def test_the_printed_flags_rebuild_multi_token_prediction(one_rank, tiny, tmp_path):
+    model = "--mtp-num-layers 1 --mtp-loss-scaling-factor 0.3 --position-embedding-type rope"
+    flags = f"{tiny} {SPEC} {model} --moe-experts-per-layer 4,6 --save {tmp_path}"
+    ((record,),) = one_rank.train(flags, 1, save=True)
+    assert [len(counts) for counts in record["tokens_per_expert"]] == [4, 6, 6]
+    ((_, said),) = one_rank.command("inspect", tmp_path)
+    assert "--mtp-loss-scaling-factor 0.3" in said
+    assert re.search(r"--moe-experts-per-layer 4,6\s", said)
+
+
 @pytest.fixture
 def format_1(tiny, tmp_path):
     """The flags that resume the fixture."""

@@ -10,10 +10,12 @@ import runpy
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
 import torch
+from megatron import core
 from megatron.core import optimizer, tensor_parallel, utils
 from megatron.core.fusions.fused_bias_gelu import bias_gelu
 from megatron.core.pipeline_parallel import p2p_communication, schedules
@@ -163,6 +165,22 @@ def model_specs():
 
 def warning_prefixes():
     cases.start(STOCK)
+
+
+def prediction_with_a_spec():
+    """The builder has the one fault of 0.16's `gpt_builders.py`."""
+    if not core.__version__.startswith("0.16."):
+        return
+    Path(FOLDER, "gpt_builders.py").write_text(
+        "GPTModel, import_module = dict, tuple\n"
+        "def gpt_builder(args):\n"
+        "    if args.spec is None: use_te = False\n"
+        "    return GPTModel(transformer_layer_spec=None, use_te=use_te)\n"
+    )
+    with mock.patch.object(sys, "path", [FOLDER, *sys.path]):
+        build = importlib.import_module("gpt_builders").gpt_builder
+    model = build(args := SimpleNamespace(spec=["ours"], mtp_num_layers=1))
+    assert (model["transformer_layer_spec"], args.spec) == (("ours",), ["ours"])
 
 
 def checkpoint_save():

@@ -33,6 +33,7 @@ SYMPTOMS = {
     "warning_prefixes": "skip_file_prefixes. is an invalid keyword",
     "pretended_cluster": "is_te_min_version",
     "model_specs": "multi-token prediction has no layer of ours",
+    "prediction_with_a_spec": "local variable 'use_te'",
     "checkpoint_save": "Megatron's layer would load our buckets",
     "checkpoint_load": "a sparse run went on as a dense one",
     "step_end": "the balancing bias stood still",
@@ -61,7 +62,7 @@ FOR_OLD_PYTHON = ("typing_override", "warning_prefixes")
 OF_NEWEST = ("rotary_device", *FOR_OLD_PYTHON)
 OF_OLDEST = (
     "checkpoint_writer", "writer_lifetime", "router_without_transformer_engine",
-    "recompute_without_transformer_engine",
+    "recompute_without_transformer_engine", "prediction_with_a_spec",
 )  # fmt: skip
 
 

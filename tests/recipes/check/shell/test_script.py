@@ -19,6 +19,12 @@ AS_IN_BASH = [
     "CMD=\"train --a '1 2' \\\n --b $GIVEN\"; eval $CMD",
     'CMD="cd .;\ntrain --a $GIVEN"; bash <<EOF\n# it is a job\nbash -c "$CMD" | cat\nEOF\n',
     "export A=1 B='2 3'; unset A; declare -a C=(4); go() { train ${A} $B ${C[@]}; }; go",
+    'big() { E=--a; }\nsmall()\n{\n E=""\n}\nfunction go { train $E $2 "$@"; }\nbig; go 1 "2 3"',
+    'A=1; [ -z "$A" ] && { echo no; A=2; }; [ 1 = 2 ] || { B=3; C=4; }; train $A $B $C',
+    "A=(--a 1 --b); A[1]=2; train ${A[@]}",
+    "case $GIVEN in\n no) A=1;;\n maybe|y*) A=2\n ;;\n *) A=3;;\nesac; train $A",
+    'case "$GIVEN" in no) A=1;; (*) case 1 in 1) A=4;; esac;; esac; train $A',
+    "E=; if [[ -z $E && $GIVEN == no || 1 -lt 2 && 1 = 1 ]]; then A=1; else A=2; fi; train $A",
 ]
 
 
@@ -66,6 +72,7 @@ def test_an_undecided_branch_is_read_and_told_of_only_if_it_matters():
         ("train --a \\ \n --b 1", "line 1: the \\ must be"),
         ("train --a \\ # why\n --b 1", "line 1: the \\ must be"),
         ("train --a \\\n # --c \\\n --b 1", "line 3: the shell would end the command before it"),
+        ("source more.sh\ntrain --a --b 1", "line 1: more.sh was not read"),
         ("train\n--a\n--b 1", "line 2: the shell would end the command before it"),
         ("```bash\n$ train --a --b 1 \\\n```", None),
     ],
