@@ -48,7 +48,7 @@ test-interpreter: setup
 gpu-wheels:
 	python=$$(tools/find-python 3.12) && "$$python" tools/gpu_suite/wheels.py gather gpu-wheels
 
-# Compiles every candidate of the tile tables, where `test` compiles the defaults.
+# Compiles every candidate of the tile tables for four cards, where `test` compiles the defaults for two.
 test-kernels: setup
 	EVERY_TILE=1 $(BIN)/python -m pytest --timeout 3000 tests/moe_layers/kernels/test_triton_compiles.py
 

@@ -60,7 +60,9 @@ def chart(reports, path):
     from matplotlib.figure import Figure
 
     shown = {
-        name: report["results"] for name, report in reports.items() if len(report["results"]) > 3
+        name: report["results"]
+        for name, report in reports.items()
+        if len(report["results"]) > 3 and "token" not in name  # decoding's ratios would dwarf these
     }
     names = [name for name in next(iter(shown.values())) if not name.startswith("our")]
     figure = Figure(figsize=(14, 4), layout="constrained")
@@ -73,7 +75,7 @@ def chart(reports, path):
         axes.bar(places, ratios, width, label=name)
     axes.set_xticks(range(len(shown)), [name.replace(", ", ",\n") for name in shown])
     axes.set_ylabel("time / ours (lower is faster)")
-    axes.legend(loc="upper left", ncols=2, frameon=False)
+    axes.legend(loc="upper right", ncols=4, frameon=False)
     figure.savefig(path, dpi=100)
 
 

@@ -49,12 +49,12 @@ def refuse_options_without_a_place(config: Any, hybrid: bool = False) -> None:
         hybrid: Whether the model is a hybrid stack, if the config does not say so.
     """
     ours = PluginOptions.of(config).moe
+    if ours.get("experts_per_layer") and (hybrid or config.is_hybrid_model):
+        raise ConfigError("--moe-experts-per-layer is not supported in a hybrid model: drop it")
     if ours and not expert_counts(config):
         raise ConfigError(
             f"{FLAGS[min(ours)]} is given, but no layer is an MoE layer: add --num-experts"
         )
-    if ours.get("experts_per_layer") and (hybrid or config.is_hybrid_model):
-        raise ConfigError("--moe-experts-per-layer is not supported in a hybrid model: drop it")
 
 
 def problems_of(config: Any) -> list[Problem]:

@@ -17,7 +17,8 @@ from support.triton_targets import SHARED_KIB_PER_SM, spills_in_loops
 
 TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 EVERY_TILE = ["all"] if os.environ.get("EVERY_TILE") else []  # `make test-kernels`
-TARGETS = [(card, "installed") for card in TENSOR_CORES]
+# Each takes a minute. sm_86 has the instructions of sm_80, and the least shared memory.
+TARGETS = [(card, "installed") for card in (TENSOR_CORES if EVERY_TILE else [86, 90])]
 TARGETS += [(card, OLDEST_TRITON) for card in (TENSOR_CORES if EVERY_TILE else [90])]
 
 # Cold, because the fork server has imported its own Triton.
