@@ -1,4 +1,4 @@
-"""A fused Mixture-of-Experts layer and a block-sparse attention for PyTorch."""
+"""A fused Mixture-of-Experts layer and a sparse attention for PyTorch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,8 @@ from moe_layers.options import BackendError, ConfigError
 
 if TYPE_CHECKING:
     from moe_layers import functional
-    from moe_layers.attention.module import SparseAttention
+    from moe_layers.attention.module import AttentionOutput, SparseAttention
+    from moe_layers.attention.selection.indexer import Index, Indexer
     from moe_layers.checkpoint.loading import load_checkpoint
     from moe_layers.checkpoint.saving import save_checkpoint
     from moe_layers.convert.converting import (
@@ -35,14 +36,18 @@ if TYPE_CHECKING:
     from moe_layers.training.balance import update_balance
     from moe_layers.training.fsdp import fully_shard
     from moe_layers.training.gradients import clip_grad_norm_, sync_gradients
+    from moe_layers.training.indexers import advance_indexers
 
 __all__ = [
     "GLU",
+    "AttentionOutput",
     "BackendError",
     "Capacity",
     "ConfigError",
     "Exchange",
     "Groups",
+    "Index",
+    "Indexer",
     "Init",
     "Latent",
     "Losses",
@@ -53,6 +58,7 @@ __all__ = [
     "Routing",
     "Shared",
     "SparseAttention",
+    "advance_indexers",
     "average_checkpoints",
     "clip_grad_norm_",
     "convert_checkpoint",
@@ -71,6 +77,10 @@ __all__ = [
 # These need torch. Loading them on first use lets a recipe be checked without it.
 _HOMES = {
     "SparseAttention": "moe_layers.attention.module",
+    "AttentionOutput": "moe_layers.attention.module",
+    "Index": "moe_layers.attention.selection.indexer",
+    "Indexer": "moe_layers.attention.selection.indexer",
+    "advance_indexers": "moe_layers.training.indexers",
     "Groups": "moe_layers.parallel.groups",
     "clip_grad_norm_": "moe_layers.training.gradients",
     "sync_gradients": "moe_layers.training.gradients",

@@ -27,6 +27,7 @@ ACTIVATIONS = {
     "squared_relu": ("squared_relu", False),
 }
 BACKENDS = ("auto", "triton", "cpp", "torch")
+ATTENTION_BLOCKS = (16, 32, 64, 128)
 
 
 @dataclass(frozen=True, kw_only=True)

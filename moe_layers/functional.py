@@ -1,16 +1,21 @@
-"""The kernels as functions, for callers with their own routing and their own weights.
+"""The kernels as functions, for callers with their own routing, choice of blocks, and weights.
 
-T tokens of width D with k choices each; E experts of hidden width H. P is 2H for an activation
-with a gate, and H otherwise.
+The experts have T tokens of width D with k choices each, and E experts of hidden width H. P is
+2H for an activation with a gate, and H otherwise.
 """
+
+import math
 
 import torch
 from torch import Tensor
 
-from moe_layers.config import ACTIVATIONS, BACKENDS, GLU
+from moe_layers.config import ACTIVATIONS, ATTENTION_BLOCKS, BACKENDS, GLU
 from moe_layers.kernels.dropout import draw_keys
 from moe_layers.kernels.exporting import exporting
 from moe_layers.kernels.ops.accumulation import Accumulator
+from moe_layers.kernels.ops.attention import check as attention_check
+from moe_layers.kernels.ops.attention import inputs as attention_inputs
+from moe_layers.kernels.ops.attention import op as attention_op
 from moe_layers.kernels.ops.derivatives import refuse_transforms
 from moe_layers.kernels.ops.experts import Operands, feed_forward
 from moe_layers.kernels.ops.experts_check import Variant, choose_backend, require_backend
@@ -19,7 +24,7 @@ from moe_layers.kernels.select import FLOATS, INTEGERS
 from moe_layers.kernels.torch_backend import portable
 from moe_layers.options import ConfigError, suggest
 
-__all__ = ["experts"]
+__all__ = ["experts", "selected_attention"]
 
 _PLAIN = GLU()
 
@@ -103,6 +108,91 @@ def experts(
         dropout=float(dropout), dtype=dtype,
     )  # fmt: skip
     return feed_forward(backend, operands, experts, max_rows, accumulators)
+
+
+def selected_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    blocks: Tensor,
+    block: int,
+    causal: bool = True,
+    backend: str = "auto",
+    *,
+    scale: float | None = None,
+    key_padding_mask: Tensor | None = None,
+    document_ids: Tensor | None = None,
+    sink_logits: Tensor | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Softmax attention in which each query token has its own key blocks for each key-value head.
+
+    Results are deterministic on one back end and device. `blocks` is never read back from the
+    device, and nothing of size queries x keys is built.
+
+    Args:
+        q: [batch, heads, queries, head_dim]. Fewer queries than keys line up with the last keys.
+        k: [batch, key heads, keys, head_dim]. The key heads must divide the heads.
+        v: [batch, key heads, keys, any width].
+        blocks: [batch, key heads, queries, n] integers, in any order. Block j is the keys from
+            `j * block` on. -1, a block past the last key, and a repeated block are skipped.
+        block: Keys in a block: 16, 32, 64 or 128.
+        causal: Whether a query sees no later key, even in a block that it chose.
+        backend: `auto`, `triton`, `cpp` or `torch`.
+        scale: The factor on the scores; by default `head_dim ** -0.5`.
+        key_padding_mask: [batch, keys] bool, True on padding.
+        document_ids: [batch, keys]. Wherever it changes, a document begins. A query's blocks are
+            counted from the start of its own, and end with it.
+        sink_logits: [heads]. One more score in each softmax, whose value is zero.
+        softcap: Turns each score s into `softcap * tanh(s / softcap)`.
+        dropout: The rate of dropout on the attention weights.
+
+    Returns:
+        [batch, heads, queries, the width of `v`], with zeros for a query that sees no key.
+
+    Raises:
+        ConfigError: An option is not allowed.
+        ValueError: A tensor has the wrong shape, dtype or device.
+        BackendError: The back end that was named cannot run.
+    """
+    _check_attention_options(block, causal, backend, scale, softcap, dropout)
+    attention_inputs.check_tensors(
+        q, k, v, blocks=blocks, key_padding_mask=key_padding_mask, document_ids=document_ids,
+        sink_logits=sink_logits,
+    )  # fmt: skip
+    attention_inputs.check_extras(q, k.shape[2], key_padding_mask, document_ids, None, sink_logits)
+    attention_inputs.check_blocks(blocks, q, k)
+    attention_inputs.refuse_other_graphs(q, k, v, sink_logits)
+    rising = blocks.sort().values.long()
+    repeats = torch.nn.functional.pad(rising.diff() == 0, (1, 0))
+    dtype = compute_dtype(q)
+    operands = attention_op.Operands(
+        q.to(dtype), k.to(dtype), v.to(dtype), block, causal,
+        q.shape[3] ** -0.5 if scale is None else float(scale),
+        sinks=sink_logits, padding=key_padding_mask, documents=document_ids,
+        keys=draw_keys(q[..., 0]) if dropout else None, blocks=rising.masked_fill(repeats, -1),
+        dropout=float(dropout), softcap=float(softcap or 0),
+    )  # fmt: skip
+    return attention_op.OPS[attention_check.backend_for(backend, operands)].forward(*operands)[0]
+
+
+def _check_attention_options(
+    block: int, causal: bool, backend: str, scale: float | None, softcap: float | None, rate: float
+) -> None:
+    _check_options("swiglu", backend, None, rate)
+    for name, value, is_allowed, remedy in (
+        ("block", block, isinstance(block, int) and block in ATTENTION_BLOCKS, "16, 32, 64 or 128"),
+        ("causal", causal, isinstance(causal, bool), "True or False"),
+        ("scale", scale, scale is None or isinstance(scale, int | float), "a number, or None"),
+        (
+            "softcap", softcap,
+            softcap is None or (isinstance(softcap, int | float) and 0 < softcap < math.inf),
+            "a number above 0, or None",
+        ),
+    ):  # fmt: skip
+        if not is_allowed:
+            raise ConfigError(f"{name}={value!r} is not allowed: use {remedy}")
 
 
 def _check_options(activation: str, backend: str, dtype: torch.dtype | None, rate: float) -> None:

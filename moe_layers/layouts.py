@@ -9,7 +9,9 @@ from moe_layers.attention.patterns import (
     Layout,
     Longformer,
     SlidingWindow,
+    TopK,
     Variable,
+    Window,
 )
 
 __all__ = [
@@ -20,6 +22,8 @@ __all__ = [
     "Layout",
     "Longformer",
     "SlidingWindow",
+    "TopK",
     "Variable",
+    "Window",
     "from_deepspeed",
 ]

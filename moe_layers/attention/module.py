@@ -1,27 +1,30 @@
 """The attention module."""
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from moe_layers.attention.inputs import check_inputs
-from moe_layers.attention.patterns import Layout
+from moe_layers.attention import stored
+from moe_layers.attention.across_ranks import AttendAcrossRanks
+from moe_layers.attention.patterns import Layout, Rule, TopK, Window
+from moe_layers.attention.selection import choosing
+from moe_layers.attention.selection.indexer import Index
 from moe_layers.compat.ddp import attention_layouts_under_ddp
 from moe_layers.compat.state_dicts import stamps_in_set_state_dict
 from moe_layers.config import BACKENDS
 from moe_layers.kernels import dropout as dropout_keys
-from moe_layers.kernels.exporting import exporting
-from moe_layers.kernels.ops.attention import attend, choose_backend
-from moe_layers.kernels.ops.derivatives import refuse_transforms
-from moe_layers.kernels.plans.snapshot import on_host
+from moe_layers.kernels.ops.attention import inputs
+from moe_layers.kernels.ops.attention.check import backend_for
+from moe_layers.kernels.ops.attention.op import OPS, Operands
 from moe_layers.kernels.precision import compute_dtype
 from moe_layers.options import ConfigError, option, validate
-from moe_layers.parallel.groups import Groups, rank_in, size_of
-from moe_layers.stamp import FORMAT_VERSION
+from moe_layers.parallel.context import Split
+from moe_layers.parallel.groups import Group, Groups, rank_in, size_of
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,16 @@ class _Arguments:
     causal: bool | None = option(help="whether later tokens are hidden")
     dropout: float = option(help="on the attention's weights", at_least=0, below=1)
     scale: float | None = option(help="of the scores")
+    softcap: float | None = option(help="the scores' bound", above=0)
     backend: str = option(help="the kernels", choices=BACKENDS)
+
+
+class AttentionOutput(NamedTuple):
+    """What `SparseAttention` returns when it is given an `index`. The last two need training mode."""
+
+    output: Tensor
+    loss: Tensor | None  # the indexer's KL divergence, a mean over real tokens: add it to yours
+    recall: Tensor | None  # the share of dense attention's weight in the chosen blocks, on a sample
 
 
 def _apply_patches() -> None:
@@ -40,7 +52,7 @@ def _apply_patches() -> None:
 
 
 class SparseAttention(nn.Module):
-    """Softmax attention over the blocks that a layout allows.
+    """Softmax attention over the keys that a layout allows.
 
     Args:
         layout: One of `moe_layers.layouts`.
@@ -49,15 +61,16 @@ class SparseAttention(nn.Module):
         causal: None follows the layout's direction. True makes any layout causal, to the token.
         dropout: The rate of dropout on the attention weights, in training.
         scale: The factor on the scores; by default `head_dim ** -0.5`.
+        softcap: Turns each scaled score s into `softcap * tanh(s / softcap)`, before any bias.
         backend: `auto`, `triton`, `cpp` or `torch`.
-        groups: With them, a tensor rank that passes its share of the heads gets those heads'
-            attention layouts.
+        groups: With them, a tensor rank may pass its share of the heads, and a context rank passes
+            its share of the tokens, as `groups.context_share` cuts them.
         device: Where the attention layout lies.
     """
 
-    # The layout is saved and moved like a buffer, but is none: averages of weights take those in.
-    layout: Tensor
-    _plain_state, _stamps = ("layout",), ("layout_version",)
+    _stamps = ("layout_version",)
+    softcap: float | None = None  # for a module that an earlier version pickled
+    choice_hook: Callable[..., Tensor] | None = None  # see `monitoring/choice_replay.py`
 
     def __init__(
         self,
@@ -68,6 +81,7 @@ class SparseAttention(nn.Module):
         *,
         dropout: float = 0.0,
         scale: float | None = None,
+        softcap: float | None = None,
         backend: str = "auto",
         groups: Groups | None = None,
         device: torch.device | str | int | None = None,
@@ -76,27 +90,51 @@ class SparseAttention(nn.Module):
         if not isinstance(layout, Layout):
             raise ConfigError(f"layout={layout!r} is not allowed: use one of moe_layers.layouts")
         validate(
-            _Arguments(num_heads, max_seq_length, causal, dropout, scale, backend),
+            _Arguments(num_heads, max_seq_length, causal, dropout, scale, softcap, backend),
             "SparseAttention",
         )
         if causal is False and layout.unidirectional:
             raise ConfigError(
-                "causal=False is not allowed on a unidirectional layout: use None or True"
+                "causal=False is not allowed on a unidirectional layout: use None or True, or "
+                "give the layout attention='bidirectional'"
             )
         self.pattern, self.block = layout, layout.block
         self.num_heads, self.max_seq_length = num_heads, max_seq_length
         self._blocks = -(-max_seq_length // self.block)
         self.causal = layout.unidirectional if causal is None else causal
-        self.dropout, self.scale, self.backend = dropout, scale, backend
+        self.dropout, self.scale, self.softcap, self.backend = dropout, scale, softcap, backend
         self.groups = groups or Groups()
-        self.layout = torch.empty(0, device=device)
+        self._stored = self._storage(torch.empty(0, device=device))
         self.reset_parameters()
         _apply_patches()
 
+    def _storage(self, place: Tensor) -> stored.StoredLayout:
+        heads = self.num_heads if self.pattern.different_layout_per_head else 1
+        return stored.StoredLayout(heads, self._blocks, self.causal, place)
+
     def reset_parameters(self) -> None:
         """Build the layout anew from its seed, as after `to_empty`."""
-        layout = self.pattern.build(self.num_heads, self._blocks)
-        self.layout = (layout.tril_() if self.causal else layout).to(self.layout.device)
+        if self._plain_state:
+            self._stored.reset(self.pattern, self.num_heads)
+
+    @property
+    def _plain_state(self) -> dict[str, stored.StoredLayout]:
+        """It is saved and moved like a buffer, but is none: averages of weights take those in."""
+        return {} if isinstance(self.pattern, Rule) else {"layout": self._stored}
+
+    @property
+    def layout(self) -> Tensor:
+        """bool [heads or 1, blocks, blocks]. For `Window` and `TopK` it is a picture, and no more."""
+        if self._plain_state:
+            return self._stored.grid
+        grid = self.pattern.build(self.num_heads, self._blocks)
+        return grid.tril_() if self.causal else grid
+
+    @layout.setter
+    def layout(self, grid: Tensor) -> None:
+        if not self._plain_state:
+            raise ConfigError(f"{self.pattern} has no grid to replace: use layouts.Custom")
+        self._stored.grid = grid
 
     def forward(
         self,
@@ -107,56 +145,167 @@ class SparseAttention(nn.Module):
         *,
         bias: Tensor | None = None,
         document_ids: Tensor | None = None,
-    ) -> Tensor:
+        sink_logits: Tensor | None = None,
+        index: Index | None = None,
+        context_bounds: Sequence[int] | None = None,
+    ) -> Any:
         """Attend. The result equals dense attention under the layout's mask.
+
+        On a context rank, q, k, v and `index` have its own tokens, and "keys" in the masks and the
+        bias are those of the whole sequence.
 
         Args:
             q: [batch, heads, queries, head_dim]. Fewer queries than keys, as with a KV cache, line
                 up with the last keys.
             k: [batch, key heads, keys, head_dim]. The key heads must divide the heads.
-            v: Shaped like `k`.
+            v: [batch, key heads, keys, any width].
             key_padding_mask: [batch, keys] bool, True on padding.
             bias: Added to the scaled scores. It broadcasts to [batch, heads, queries, keys].
             document_ids: [batch, keys]. Wherever it changes, a document begins, which sees only
                 itself and starts the layout anew.
+            sink_logits: [heads]. One more score in each softmax, whose value is zero.
+            index: For `TopK(scorer="indexer")`, what its `Indexer` returns.
+            context_bounds: From 0 to the whole length, if the context ranks share out each of
+                these parts of a sequence by itself, as Megatron does with packed documents.
 
         Returns:
-            [batch, heads, queries, head_dim], with zeros for a query that sees no key.
+            [batch, heads, queries, the width of `v`], with zeros for a query that sees no key. With
+            an `index`, an `AttentionOutput`.
         """
-        check_inputs(q, k, v, key_padding_mask, bias, document_ids, self.max_seq_length)
-        refuse_transforms((q, k, v, bias))
-        if exporting():
-            raise ConfigError("SparseAttention cannot be exported: ONNX has no operator for it")
-        dtype = compute_dtype(q)
+        operands, split, index = self._prepare(
+            q, k, v, key_padding_mask, bias, document_ids, sink_logits, index, context_bounds
+        )
         # A compiled graph decides a branch, where it would keep a comparison symbolic.
-        rate, drops = (self.dropout, True) if self.training and self.dropout else (0.0, False)
-        if self.layout.shape not in [
-            (heads, self._blocks, self._blocks) for heads in (1, self.num_heads)
+        if self.training and self.dropout:
+            keys = dropout_keys.draw_keys(q[..., 0])
+            operands = operands._replace(keys=keys, dropout=float(self.dropout))
+        chosen = None
+        if isinstance(self.pattern, TopK):
+            is_dense = index is not None and index.dense
+            if self.training or not is_dense:
+                chosen = self._choose(self.pattern, operands, index)
+            operands = operands._replace(blocks=None if is_dense else chosen)
+        ops = OPS[backend_for(self.backend, operands)]
+        if split is None:
+            out = ops.forward(*operands)[0]
+        else:
+            own = operands.q, k.to(operands.q.dtype), v.to(operands.q.dtype), bias, sink_logits
+            out = AttendAcrossRanks.apply(ops, split, operands, *own)  # type: ignore[no-untyped-call]
+        if index is None:
+            return out
+        if not self.training or chosen is None:
+            return AttentionOutput(out, None, None)
+        groups = self._sharing_heads(q), self.groups.context
+        return AttentionOutput(out, *choosing.loss_and_recall(operands, index, chosen, *groups))
+
+    def choose_blocks(
+        self,
+        q: Tensor,
+        k: Tensor,
+        key_padding_mask: Tensor | None = None,
+        *,
+        document_ids: Tensor | None = None,
+        index: Index | None = None,
+    ) -> Tensor:
+        """What `TopK` chooses for the arguments of a call, as `functional.selected_attention` takes it.
+
+        Returns:
+            int32 [batch, key heads, queries, `num_blocks`], counted within a document; -1 is none.
+        """
+        if not isinstance(self.pattern, TopK):
+            raise ConfigError(f"{self.pattern} chooses nothing: read `layout`, or use TopK")
+        operands, _, index = self._prepare(
+            q, k, k, key_padding_mask, None, document_ids, None, index, None
+        )
+        return choosing.choose(self.pattern, operands, index)
+
+    def _choose(self, pattern: TopK, operands: Operands, index: Index | None) -> Tensor:
+        if self.choice_hook is None or not self.training:
+            return choosing.choose(pattern, operands, index)
+        return self.choice_hook(
+            operands, functools.partial(choosing.choose, pattern, operands, index)
+        )
+
+    def _prepare(
+        self, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, bias: Tensor | None,
+        documents: Tensor | None, sinks: Tensor | None, index: Index | None,
+        bounds: Sequence[int] | None,
+    ) -> tuple[Operands, Split | None, Index | None]:  # fmt: skip
+        """Check a call, and gather the keys of the other context ranks."""
+        inputs.check_tensors(
+            q, k, v, key_padding_mask=padding, bias=bias, document_ids=documents, sink_logits=sinks
+        )
+        split, tensor = self._split(q, k, bounds), self._sharing_heads(q)
+        keys = k.shape[2] if split is None else split.bounds[-1]
+        if keys > self.max_seq_length and documents is None:
+            raise ValueError(
+                f"the input has {keys} tokens: "
+                f"raise max_seq_length ({self.max_seq_length}), or shorten the input"
+            )
+        inputs.check_extras(q, keys, padding, documents, bias, sinks)
+        inputs.refuse_other_graphs(q, k, v, bias, sinks)
+        choosing.check_index(index, self.pattern, q, k, size_of(tensor))
+        if bias is not None and isinstance(self.pattern, TopK):
+            raise ConfigError(
+                "bias cannot be used with TopK: use rotary positions, or another layout"
+            )
+        dtype, dim, spans = compute_dtype(q), operator.index(q.shape[3]), None
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+        if split is not None:
+            (k, v), spans = split.gather(k, v), [bound for span in split.spans() for bound in span]
+        operands = Operands(
+            q, k, v, self.block, self.causal, dim**-0.5 if self.scale is None else self.scale,
+            bias=bias, sinks=sinks, padding=padding, documents=documents, spans=spans,
+            first_head=q.shape[1] * rank_in(tensor), max_length=self.max_seq_length,
+            softcap=float(self.softcap or 0),
+        )  # fmt: skip
+        own = None if index is None else choosing.own_index(index, tensor, split)
+        return self._with_layout(operands), split, own
+
+    def _with_layout(self, operands: Operands) -> Operands:
+        if isinstance(pattern := self.pattern, Window):
+            return operands._replace(window=pattern.size, first_tokens=pattern.first_tokens)
+        if isinstance(pattern, Rule):
+            return operands
+        layout, side = self._stored.for_kernels(), self._blocks
+        if self._stored.has_grid and layout.shape not in [
+            (1, side, side),
+            (self.num_heads, side, side),
         ]:
             raise ValueError(
-                f"layout has shape {[*self.layout.shape]}: "
-                f"it must be [1 or {self.num_heads}, {self._blocks}, {self._blocks}]"
+                f"layout has shape {[*layout.shape]}: "
+                f"it must be [1 or {self.num_heads}, {side}, {side}]"
             )
-        layout, dim = self.layout, operator.index(q.shape[3])
+        operands = operands._replace(layout=layout.bool() if self._stored.has_grid else layout)
         # A compiled graph leaves this to the op. Otherwise backward gets the copy that forward
         # had, even if the layout has been written to since.
-        if not torch.compiler.is_compiling():
-            layout = on_host(layout, q.shape[2], k.shape[2], self.block, document_ids is not None)
-        variant = (self.block, dim, self.causal, bias is not None, drops)
-        return attend(
-            choose_backend(self.backend, q.device, dtype, *variant),
-            q.to(dtype), k.to(dtype), v.to(dtype), bias, key_padding_mask,
-            dropout_keys.draw_keys(q[..., 0]) if drops else None,
-            layout, document_ids, self._first_head(q.shape[1]), self.block, self.max_seq_length,
-            self.causal, dim**-0.5 if self.scale is None else self.scale, rate,
-        )  # fmt: skip
+        if torch.compiler.is_compiling():
+            return operands
+        return operands._replace(layout=operands.layout_on_host())
 
-    def _first_head(self, heads: int) -> int:
-        tensor = self.groups.tensor
+    def _split(self, q: Tensor, k: Tensor, bounds: Sequence[int] | None) -> Split | None:
+        if (ranks := size_of(self.groups.context)) == 1:
+            return None
+        if q.shape[2] != k.shape[2]:
+            raise ConfigError(
+                "a KV cache cannot be split over context-parallel ranks: decode with a module "
+                "whose groups have no `context`"
+            )
+        length = ranks * k.shape[2]
+        bounds = (0, length) if bounds is None else tuple(bounds)
+        if bounds[:1] + bounds[-1:] != (0, length) or bounds != tuple(sorted(bounds)):
+            raise ValueError(f"context_bounds must rise from 0 to {length}, but is {bounds}")
+        split = Split(self.groups.context, bounds)
+        split.spans()  # refuses a length that cannot be split, before any rank waits
+        return split
+
+    def _sharing_heads(self, q: Tensor) -> Group:
+        """The ranks among which the heads are shared out, if `q` has only some."""
+        heads, tensor = q.shape[1], self.groups.tensor
         if heads == self.num_heads:
-            return 0
+            return None
         if heads * size_of(tensor) == self.num_heads:
-            return heads * rank_in(tensor)
+            return tensor
         raise ValueError(
             f"q has {heads} heads: pass num_heads={self.num_heads} in dimension 1, "
             "or a tensor rank's share of them to a module that has `groups`"
@@ -164,56 +313,47 @@ class SparseAttention(nn.Module):
 
     @property
     def layout_version(self) -> Tensor:
-        """The format, block and causal: without them, a saved layout means something else."""
-        return torch.tensor(
-            [FORMAT_VERSION, self.block, self.causal], dtype=torch.int32, device="cpu"
-        )
+        """The format, block and causal, and the numbers of a `Window` or `TopK`."""
+        return stored.stamp_of(self.pattern, self.causal)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
-        destination[prefix + "layout"] = self.layout
+        if self._plain_state:
+            destination[prefix + "layout"] = self._stored.for_state_dict()
         destination[prefix + "layout_version"] = self.layout_version
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.layout = fn(self.layout)
+        self._stored.move(fn)
         super()._apply(fn, recurse)
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "layout" in self._buffers:  # as version 0.1 pickled it
-            vars(self)["layout"] = self._buffers.pop("layout")
+        if "_stored" not in state:  # earlier versions pickled the grid, the first as a buffer
+            grid = (
+                self._buffers.pop("layout")
+                if "layout" in self._buffers
+                else vars(self).pop("layout")
+            )
+            assert grid is not None
+            self._stored = self._storage(grid)
+            self._stored.grid = grid
         _apply_patches()
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool,
         missing: list[str], *rest: Any,
     ) -> None:  # fmt: skip
-        version, block, causal = state_dict.pop(
-            prefix + "layout_version", self.layout_version
-        ).tolist()
-        if version > FORMAT_VERSION:
-            raise ConfigError(f"{prefix}layout was saved in format {version}: upgrade moe-layers")
-        if (block, causal) != (self.block, self.causal):
-            raise ConfigError(
-                f"{prefix}layout was saved with block={block} and causal={bool(causal)}, and here "
-                f"they are {self.block} and {self.causal}: use the checkpoint's"
-            )
-        saved = state_dict.pop(prefix + "layout", None)
-        if saved is not None and saved.shape == (1, *self.layout.shape[1:]):
-            saved = saved.expand_as(self.layout)
-        if saved is not None and saved.shape != self.layout.shape:
-            raise ConfigError(
-                f"{prefix}layout is {[*self.layout.shape]} here and {[*saved.shape]} in "
-                "the checkpoint: "
-                "use its block, max_seq_length, num_heads and different_layout_per_head"
-            )
-        if saved is None:
-            missing.append(prefix + "layout")
-        elif metadata.get("assign_to_params_buffers"):
-            self.layout = saved.bool().contiguous()
-        else:
-            self.layout.copy_(saved)
+        key = prefix + "layout"
+        stamp, grid = state_dict.pop(f"{key}_version", None), state_dict.pop(key, None)
+        if stamp is not None:
+            stored.check_stamp(stamp, self.pattern, self.causal, key)
+        if grid is not None and self._plain_state:
+            self._stored.load(grid, bool(metadata.get("assign_to_params_buffers")), key)
+        elif stamp is None and grid is not None:
+            state_dict[key] = grid  # torch reports it as unexpected
+        elif self._plain_state and (stamp is None or len(stamp) == 3):
+            missing.append(key)
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
 
     def extra_repr(self) -> str:

@@ -1,18 +1,22 @@
-"""The layouts, with DeepSpeed's parameter names. Rows are blocks of queries, columns of keys.
+"""The layouts. Rows are blocks of queries, columns of keys. The grids have DeepSpeed's names.
 
 torch is imported only to build one, so that a recipe can be checked without it.
 """
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from moe_layers.config import ATTENTION_BLOCKS as BLOCKS
 from moe_layers.options import ConfigError, option, validate
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-BLOCKS = (16, 32, 64, 128)
+Areas = Iterator[tuple[int, int, int, int, int]]  # the fields of `plans.areas.Area`
+_BLOCK_HELP = "tokens per block: 16, 32, 64 or 128"
+_LOCAL_HELP = "blocks in a window (for topk, the own one and those before it)"
 _DIRECTIONS = ("bidirectional", "unidirectional")
 
 
@@ -42,7 +46,7 @@ class Layout:
     `_draw`. Rows are blocks of queries, and columns blocks of keys.
     """
 
-    block: int = option(16, help="tokens per block: 16, 32, 64 or 128")
+    block: int = option(16, help=_BLOCK_HELP)
     different_layout_per_head: bool = option(False, help="give each head a layout of its own")
     attention: str = _direction()
 
@@ -79,38 +83,55 @@ class Layout:
         return layout.tril_() if self.unidirectional else layout
 
     def _draw(self, grid: "Tensor", head: int) -> None:
+        from moe_layers.kernels.plans.areas import draw_areas
+
+        draw_areas(grid, [*self._areas(len(grid), head)])
+
+    def _areas(self, blocks: int, head: int) -> Areas:
+        """One head's live blocks. A layout that has this needs no grid, and no `_draw`."""
         raise NotImplementedError
 
+    def areas(self, num_heads: int, blocks: int) -> "Tensor | None":
+        """What `build` gives, but for the direction, as a list of areas; None if it has none."""
+        from moe_layers.kernels.plans.areas import stack_areas
 
-def _draw_windows(grid: "Tensor", sizes: tuple[int, ...]) -> None:
+        if (type(self)._draw, type(self).build) != (Layout._draw, Layout.build):
+            return None
+        heads = num_heads if self.different_layout_per_head else 1
+        return stack_areas([[*self._areas(blocks, head)] for head in range(heads)])
+
+
+def _windows(blocks: int, sizes: tuple[int, ...]) -> Areas:
     """Squares along the diagonal. The last size repeats."""
     start, remaining = 0, iter(sizes)
-    while start < len(grid):
-        end = start + next(remaining, sizes[-1])
-        grid[start:end, start:end] = True
+    while start < blocks:
+        end = min(start + next(remaining, sizes[-1]), blocks)
+        yield start, end, start, end, 0
         start = end
 
 
-def _draw_band(grid: "Tensor", window: int) -> None:
-    for offset in range(-min(window // 2, len(grid)), min(window // 2, len(grid)) + 1):
-        grid.diagonal(offset).fill_(True)
+def _band(blocks: int, window: int) -> Areas:
+    reach = min(window // 2, blocks)
+    yield 0, blocks, -reach, reach + 1, 1
 
 
-def _draw_global(grid: "Tensor", start: int, end: int, horizontal: bool) -> None:
-    grid[:, start:end] = True
+def _global(blocks: int, start: int, end: int, horizontal: bool) -> Areas:
+    start, end = min(start, blocks), min(end, blocks)
+    yield 0, blocks, start, end, 0
     if horizontal:
-        grid[start:end] = True
+        yield start, end, 0, blocks, 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class _WithRandomBlocks(Layout):
     seed: int = option(0, help="decides the random blocks, on every rank alike", at_least=0)
 
-    def _draw_random(self, grid: "Tensor", head: int, count: int) -> None:
+    def _random(self, blocks: int, head: int, count: int) -> Areas:
         source = random.Random(f"{self.seed} {head}")
-        for row in range(len(grid) if count else 0):
-            visible = row + 1 if self.unidirectional else len(grid)
-            grid[row, source.sample(range(visible), min(count, visible))] = True
+        for row in range(blocks if count else 0):
+            visible = row + 1 if self.unidirectional else blocks
+            for column in source.sample(range(visible), min(count, visible)):
+                yield row, row + 1, column, column + 1, 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,26 +149,26 @@ class _WithGlobalRanges(Layout):
         )
         self._require(paired, "global_block_end_indices", f"one end above each of {starts}")
 
-    def _draw_ranges(self, grid: "Tensor", horizontal: bool) -> None:
+    def _ranges(self, blocks: int, horizontal: bool) -> Areas:
         starts = self.global_block_indices
         ends = self.global_block_end_indices or [start + 1 for start in starts]
         for start, end in zip(starts, ends, strict=True):
-            _draw_global(grid, start, end, horizontal)
+            yield from _global(blocks, start, end, horizontal)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dense(Layout):
     """Every block."""
 
-    def _draw(self, grid: "Tensor", head: int) -> None:
-        grid.fill_(True)
+    def _areas(self, blocks: int, head: int) -> Areas:
+        yield 0, blocks, 0, blocks, 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fixed(Layout):
     """Separate windows, whose last blocks are global (Sparse Transformer)."""
 
-    num_local_blocks: int = option(4, help="blocks in a window", at_least=1)
+    num_local_blocks: int = option(4, help=_LOCAL_HELP, at_least=1)
     num_global_blocks: int = _global_count()
     horizontal_global_attention: bool = _horizontal()
     num_different_global_patterns: int = option(
@@ -169,13 +190,13 @@ class Fixed(Layout):
             "at most num_local_blocks / num_global_blocks, and 1 without different_layout_per_head",
         )
 
-    def _draw(self, grid: "Tensor", head: int) -> None:
+    def _areas(self, blocks: int, head: int) -> Areas:
         window, count = self.num_local_blocks, self.num_global_blocks
-        _draw_windows(grid, (window,))
+        yield from _windows(blocks, (window,))
         place = window - (1 + head % self.num_different_global_patterns) * count
-        for first in range(0, len(grid), window):
-            start = max(min(first + place, len(grid) - count), 0)  # the last window may be short
-            _draw_global(grid, start, start + count, self.horizontal_global_attention)
+        for first in range(0, blocks, window):
+            start = max(min(first + place, blocks - count), 0)  # the last window may be short
+            yield from _global(blocks, start, start + count, self.horizontal_global_attention)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,10 +213,10 @@ class Variable(_WithRandomBlocks, _WithGlobalRanges):
         super().__post_init__()
         self._require(bool(self.local_window_blocks), "local_window_blocks", "at least one size")
 
-    def _draw(self, grid: "Tensor", head: int) -> None:
-        self._draw_random(grid, head, self.num_random_blocks)
-        _draw_windows(grid, self.local_window_blocks)
-        self._draw_ranges(grid, self.horizontal_global_attention)
+    def _areas(self, blocks: int, head: int) -> Areas:
+        yield from self._random(blocks, head, self.num_random_blocks)
+        yield from _windows(blocks, self.local_window_blocks)
+        yield from self._ranges(blocks, self.horizontal_global_attention)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,10 +227,10 @@ class BigBird(_WithRandomBlocks):
     num_sliding_window_blocks: int = _window()
     num_global_blocks: int = _global_count()
 
-    def _draw(self, grid: "Tensor", head: int) -> None:
-        self._draw_random(grid, head, self.num_random_blocks)
-        _draw_band(grid, self.num_sliding_window_blocks)
-        _draw_global(grid, 0, self.num_global_blocks, True)
+    def _areas(self, blocks: int, head: int) -> Areas:
+        yield from self._random(blocks, head, self.num_random_blocks)
+        yield from _band(blocks, self.num_sliding_window_blocks)
+        yield from _global(blocks, 0, self.num_global_blocks, True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,9 +239,9 @@ class Longformer(_WithGlobalRanges):
 
     num_sliding_window_blocks: int = _window()
 
-    def _draw(self, grid: "Tensor", head: int) -> None:
-        _draw_band(grid, self.num_sliding_window_blocks)
-        self._draw_ranges(grid, True)
+    def _areas(self, blocks: int, head: int) -> Areas:
+        yield from _band(blocks, self.num_sliding_window_blocks)
+        yield from self._ranges(blocks, True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,8 +251,8 @@ class SlidingWindow(Layout):
     num_sliding_window_blocks: int = _window()
     attention: str = _direction("unidirectional")
 
-    def _draw(self, grid: "Tensor", head: int) -> None:
-        _draw_band(grid, self.num_sliding_window_blocks)
+    def _areas(self, blocks: int, head: int) -> Areas:
+        yield from _band(blocks, self.num_sliding_window_blocks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -273,6 +294,80 @@ class Custom(Layout):
         grid.copy_(self.matrix[head % len(self.matrix), : len(grid), : len(grid)])
 
 
+@dataclass(frozen=True, kw_only=True)
+class Rule(Layout):
+    """A layout that is worked out for each batch, so that no grid is saved."""
+
+    attention: str = _direction("unidirectional")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(not self.different_layout_per_head, "different_layout_per_head", "False")
+
+    def numbers(self) -> dict[str, int]:
+        """What a checkpoint records of it."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window(Rule):
+    """A window that is exact to the token, and a document's first tokens.
+
+    A query sees itself and the `size` - 1 tokens before it; if bidirectional, as many after it too.
+    `block` changes only the speed.
+    """
+
+    block: int = option(64, help=_BLOCK_HELP)
+    size: int = option(
+        256, help="tokens in a window, the query's own among them", at_least=1, below=2**31
+    )
+    first_tokens: int = option(
+        0, help="tokens at a document's start that every query sees", at_least=0, below=2**31
+    )
+
+    def numbers(self) -> dict[str, int]:
+        return {"size": self.size, "first_tokens": self.first_tokens}
+
+    def _areas(self, blocks: int, head: int) -> Areas:
+        from moe_layers.kernels.plans.areas import window_areas
+
+        yield from window_areas(self.size, self.first_tokens, self.block, blocks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopK(Rule):
+    """Each query token chooses its blocks by content, for each key-value head.
+
+    Its own block, those just before it (`num_local_blocks` in all) and the first `num_global_blocks`
+    always count among the `num_blocks`. Those alone are what `build` shows.
+    """
+
+    block: int = option(32, help=_BLOCK_HELP)
+    num_blocks: int = option(8, help="blocks that each query token sees", at_least=1)
+    num_local_blocks: int = option(2, help=_LOCAL_HELP, at_least=1)
+    num_global_blocks: int = _global_count()
+    scorer: str = option(
+        "mean_key", help="what chooses the other blocks", choices=("mean_key", "indexer")
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        forced = self.num_local_blocks + self.num_global_blocks
+        self._require(
+            self.num_blocks >= forced,
+            "num_blocks",
+            f"at least num_local_blocks + num_global_blocks ({forced})",
+        )
+
+    def numbers(self) -> dict[str, int]:
+        names = ("block", "num_blocks", "num_local_blocks", "num_global_blocks")
+        return {name: getattr(self, name) for name in names}
+
+    def _areas(self, blocks: int, head: int) -> Areas:
+        yield 0, blocks, 1 - min(self.num_local_blocks, blocks), 1, 1
+        yield from _global(blocks, 0, self.num_global_blocks, False)
+
+
 MODES: dict[str, type[Layout]] = {
     "dense": Dense,
     "fixed": Fixed,
@@ -281,4 +376,6 @@ MODES: dict[str, type[Layout]] = {
     "longformer": Longformer,
     "bslongformer": Longformer,
     "sliding_window": SlidingWindow,
+    "window": Window,
+    "topk": TopK,
 }

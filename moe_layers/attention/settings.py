@@ -27,6 +27,18 @@ class _Common:
         None, help="the longest sequence (default: the host's)", at_least=1
     )
     backend: str = option("auto", help="the kernels", choices=BACKENDS, affects="speed")
+    indexer_pool: int | None = option(
+        None, help="keys that the indexer scores as one (default: 1)", at_least=1
+    )
+    dense_steps: int | None = option(
+        None,
+        help="steps in which the attention is dense and only the indexers learn (default: 0)",
+        at_least=0,
+        affects="training",
+    )
+    indexer_loss_weight: float | None = option(
+        None, help="of the indexers' mean loss (default: 1)", above=0, affects="training"
+    )
 
     def __post_init__(self) -> None:
         validate(self)
@@ -35,7 +47,26 @@ class _Common:
                 f"{name} does not apply to the attention's mode {self.mode}: "
                 "unset it (null in a recipe)"
             )
-        self.layout(0, causal=False)
+        layout = self.layout(0, causal=False)
+        for name in ("indexer_pool", "dense_steps", "indexer_loss_weight"):
+            if getattr(self, name) is not None and getattr(layout, "scorer", None) != "indexer":
+                raise ConfigError(
+                    f"{name} applies only to the attention's mode topk with the scorer indexer: "
+                    "unset it (null in a recipe)"
+                )
+        if layout.block % (self.indexer_pool or 1):
+            raise ConfigError(
+                f"indexer_pool={self.indexer_pool} is not allowed: "
+                f"use a divisor of the attention's block ({layout.block})"
+            )
+
+    def indexer_options(self) -> dict[str, int]:
+        """Those of an `Indexer`."""
+        return {"pool": self.indexer_pool or 1, "dense_steps": self.dense_steps or 0}
+
+    @property
+    def loss_weight(self) -> float:
+        return self.indexer_loss_weight or 1.0
 
     def _given(self) -> dict[str, Any]:
         return {name: value for name in _PARAMETERS if (value := getattr(self, name)) is not None}

@@ -44,10 +44,10 @@ def _has_flattened_experts(model: nn.Module, ignored: set[nn.Parameter]) -> bool
 def _share_layouts(parent: Any, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
         for module in child.modules():
-            for entry in getattr(type(module), "_plain_state", ()):
-                shared = [getattr(module, entry).cpu()]
-                dist.broadcast_object_list(shared, group=parent.process_group, group_src=0)
-                getattr(module, entry).copy_(shared[0])
+            for stored in (
+                module._plain_state.values() if hasattr(type(module), "_plain_state") else ()
+            ):  # type: ignore[operator, union-attr]
+                stored.broadcast(parent.process_group)
 
 
 @PATCHES.permanent()

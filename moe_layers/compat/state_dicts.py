@@ -212,14 +212,14 @@ def stamps_in_set_state_dict() -> None:
 def _patch_state_dict(module: Any) -> None:
     def entries(model: nn.Module, kind: str) -> Iterator[tuple[str, nn.Module, str]]:
         for path, inner in model.named_modules():
-            for name in getattr(type(inner), kind, ()):
+            for name in getattr(inner, kind, ()) if hasattr(type(inner), kind) else ():
                 yield f"{path}.{name}".removeprefix("."), inner, name
 
     @replacing(module, "_iterate_valid_model_state")
     def _(original: Any, model: nn.Module, *rest: Any, **options: Any) -> Iterator[Any]:
         yield from original(model, *rest, **options)
         for key, inner, name in entries(model, "_plain_state"):
-            yield key, getattr(inner, name)
+            yield key, inner._plain_state[name].for_state_dict()  # type: ignore[index, union-attr]
 
     @replacing(module, "_load_model_state_dict")
     def _(original: Any, model: nn.Module, state_dict: dict[str, Any], info: Any) -> Any:

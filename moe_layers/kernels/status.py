@@ -8,13 +8,15 @@ import torch
 
 from moe_layers.kernels import select
 from moe_layers.kernels.cpp_backend import build as cpp
-from moe_layers.kernels.ops import attention, combine, experts_check, router
+from moe_layers.kernels.ops import combine, experts_check, router
+from moe_layers.kernels.ops.attention import check as attention
 from moe_layers.kernels.ops.experts_check import Variant
 from moe_layers.kernels.select import BackendError
 
 OPS = {
     "experts": ("triton", "cpp", "torch"),
     "attention": ("triton", "cpp", "torch"),
+    "selected": ("triton", "cpp", "torch"),
     "combine": ("triton", "cpp", "torch"),
     "router": ("triton", "torch"),
 }
@@ -36,8 +38,10 @@ def _check(op: str, backend: str, device: torch.device) -> None:
     with warnings.catch_warnings(action="ignore"):
         if op == "experts":
             experts_check.choose_backend("auto", device, dtype, *Variant(256, 256, 4, 2, "swiglu"))
-        elif op == "attention":
-            attention.choose_backend("auto", device, dtype, 64, 64, True, False, False)
+        elif op in ("attention", "selected"):
+            attention.choose_backend(
+                "auto", device, dtype, *attention.Variant(op, 64, 64, 64, True)
+            )
         elif op == "combine":
             combine.choose_backend("auto", device, dtype, 256, 2)
         else:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _KINDS = {
+    "indexers": r"indexer\.",
     "router": r"router",
     "experts": r"experts\.",
     "norms": r"norm",

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from moe_layers.attention.module import SparseAttention
 from moe_layers.config import Routing
 from moe_layers.layer import MoE, MoEOutput
+from moe_layers.monitoring.choice_replay import ChoiceReplay, Choices
 from moe_layers.routing import choices
 from moe_layers.routing.route import Route
 
@@ -44,24 +46,32 @@ class RouteReplay:
         model: this rank's model. Each call of a layer must be a whole microbatch, with the sequence
             as its last dimension of tokens, or an equal part of it along that dimension.
         folder: the folder of the gradient dump.
+        parts: into how many equal parts of a sequence a call's tokens fall; 2 on a context rank.
     """
 
-    def __init__(self, model: nn.Module, folder: Path) -> None:
-        self._folder, self._ties = folder, 0
+    def __init__(self, model: nn.Module, folder: Path, parts: int = 1) -> None:
+        self._folder, self._ties, self._parts = folder, 0, parts
         self._calls: list[tuple[Tensor, ...]] = []
         self._recording = _Recording(folder, 1) if (folder / _TO_REPLAY).is_symlink() else None
         for layer in (module for module in model.modules() if isinstance(module, MoE)):
             layer.register_forward_hook(self._after_forward, with_kwargs=True)
+        self._blocks = ChoiceReplay()
+        self._blocks.recorded = self._recording and self._recording.blocks
+        for module in model.modules():
+            if isinstance(module, SparseAttention):
+                module.choice_hook = self._blocks.choose
 
     def end_step(self, step: int, rank: int) -> None:
         """Call it on every rank after the backward passes of each `step`, which counts from 1."""
         if self._recording is None:
             (self._folder / _RECORDED).mkdir(parents=True, exist_ok=True)
             torch.save(self._calls, self._folder / _RECORDED / f"step{step}-rank{rank}.pt")
-            self._calls = []
+            torch.save(self._blocks.calls, self._folder / _RECORDED / f"blocks{step}-rank{rank}.pt")
+            self._calls, self._blocks.calls = [], []
         else:
-            (self._folder / _TIES).write_text(str(self._ties))
+            (self._folder / _TIES).write_text(str(self._ties + self._blocks.ties))
             self._recording = _Recording(self._folder, step + 1)
+            self._blocks.recorded = self._recording.blocks
 
     def _after_forward(
         self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: MoEOutput
@@ -70,7 +80,8 @@ class RouteReplay:
             return None
         own, shape = _decisions(layer, out.route), out.hidden.shape[:-1] or (1,)
         if self._recording is None:
-            self._calls.append(tuple(part.unflatten(0, shape) for part in own))
+            pieces = (one.unflatten(0, shape).chunk(self._parts, -2) for one in own)
+            self._calls += zip(*pieces, strict=True)
             return None
         recorded = self._recording.closest(own.logits.unflatten(0, shape))
         if recorded is None:
@@ -107,6 +118,11 @@ class _Recording:
         for path in sorted((folder / _TO_REPLAY).glob(f"step{step}-rank*.pt")):
             for call in map(_Decisions._make, torch.load(path, mmap=True, weights_only=True)):
                 self._calls[call.logits.shape].append(call)
+        self.blocks = [
+            Choices(*call)
+            for path in sorted((folder / _TO_REPLAY).glob(f"blocks{step}-rank*.pt"))
+            for call in torch.load(path, weights_only=True)
+        ]
         self._signatures = {
             shape: torch.stack([_signature(call.logits) for call in calls])
             for shape, calls in self._calls.items()

@@ -1,14 +1,14 @@
 """Which ranks share what."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 from moe_layers.options import ConfigError
-from moe_layers.parallel.sizes import check_layout
+from moe_layers.parallel.sizes import check_layout, zigzag
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -51,9 +51,12 @@ class Groups:
     sequence: Group = None  # ranks whose tokens form one batch for the router's losses
     # Whether the host itself turns an expert's gradient, a sum over many ranks, into a mean.
     host_averages_experts: bool = False
+    # Those of the `data` ranks that share out the tokens of the same sequences.
+    context: Group = None
+    _share: int | None = None  # `data_rank`, where that is not the rank in `data`
 
     @staticmethod
-    def create(expert: int = 1, tensor: int = 1) -> "Groups":
+    def create(expert: int = 1, tensor: int = 1, context: int = 1) -> "Groups":
         """Split the default process group. Every rank must call this, with the same sizes.
 
         Tensor ranks are neighbours, and must be given the same tokens. Next come the ranks that
@@ -62,26 +65,38 @@ class Groups:
         Args:
             expert: Over how many ranks the experts are split (expert parallelism).
             tensor: Over how many ranks each expert's hidden units are split (tensor parallelism).
+            context: Over how many ranks each sequence is split (context parallelism). These are
+                neighbours among the ranks with different tokens, and may share out experts too.
 
         Returns:
             This rank's groups. Without `torch.distributed`, those of one process.
         """
         if not dist.is_initialized():
-            if (expert, tensor) != (1, 1):
+            if (expert, tensor, context) != (1, 1, 1):
+                sizes = f"expert={expert!r}, tensor={tensor!r}" + f", context={context!r}" * (
+                    context != 1
+                )
                 raise ConfigError(
-                    f"expert={expert!r}, tensor={tensor!r} needs several ranks: start them with "
+                    f"{sizes} needs several ranks: start them with "
                     "torchrun, and call torch.distributed.init_process_group first"
                 )
             return Groups()
         ranks = dist.get_world_size()
         check_layout(expert, tensor, ranks)
-
+        if type(context) is not int or context < 1 or ranks // tensor % context:
+            raise ConfigError(
+                f"context={context!r} is not allowed: use a divisor of the {ranks // tensor} ranks "
+                "that have different tokens"
+            )
         grid = torch.arange(ranks, device="cpu").view(1, -1, expert, tensor)
-        return Groups._of_grid(grid)
+        return Groups._of_grid(grid, grid.view(-1, context, tensor).mT.flatten(0, 1))
 
     @staticmethod
     def from_mesh(
-        mesh: "DeviceMesh", expert: str | None = "ep", tensor: str | None = None
+        mesh: "DeviceMesh",
+        expert: str | None = "ep",
+        tensor: str | None = None,
+        context: str | None = None,
     ) -> "Groups":
         """Take the groups from a `DeviceMesh`. Every rank must call this.
 
@@ -92,6 +107,7 @@ class Groups:
             mesh: A mesh with `mesh_dim_names`, whose ranks rise along each dimension.
             expert: The dimension over which the experts are split, or None.
             tensor: The dimension over which each expert's hidden units are split, or None.
+            context: The dimension over which each sequence is split, or None. It may be `expert`.
 
         Returns:
             This rank's groups.
@@ -99,8 +115,10 @@ class Groups:
         names = getattr(mesh, "mesh_dim_names", None)
         if not names:
             raise ConfigError(f"mesh={mesh!r} is not allowed: use a DeviceMesh with mesh_dim_names")
-        for argument, name in (("expert", expert), ("tensor", tensor)):
-            if name is not None and (name not in names or expert == tensor):
+        for argument, name in (("expert", expert), ("context", context), ("tensor", tensor)):
+            if name is not None and (
+                name not in names or (name == tensor and argument != "tensor")
+            ):
                 raise ConfigError(
                     f"{argument}={name!r} is not allowed: use None, or a dimension of its own "
                     f"among the mesh's {names}"
@@ -110,15 +128,25 @@ class Groups:
         named = [names.index(name) for name in (expert, tensor) if name is not None]
         own = mesh.mesh.permute(*[dim for dim in range(mesh.ndim) if dim not in named], *named)
         sizes = [1 if name is None else mesh.size(names.index(name)) for name in (expert, tensor)]
-        grids: list[Any] = [own.reshape(-1, *sizes).tolist()]
+        lines = (
+            mesh.mesh[..., None] if context is None else mesh.mesh.movedim(names.index(context), -1)
+        )
+        grids: list[Any] = [
+            (own.reshape(-1, *sizes).tolist(), lines.reshape(-1, lines.shape[-1]).tolist())
+        ]
         if mesh.size() < dist.get_world_size():  # all ranks make all groups, of other stages too
             mine, grids = grids[0], [None] * dist.get_world_size()
             dist.all_gather_object(grids, mine)
-        return Groups._of_grid(torch.tensor(grids, device="cpu").unique(dim=0))
+        grid, lines = (
+            torch.tensor(one, device="cpu").unique(dim=0) for one in zip(*grids, strict=True)
+        )
+        return Groups._of_grid(grid, lines.flatten(0, 1))
 
     @staticmethod
-    def _of_grid(grid: torch.Tensor) -> "Groups":
-        """`grid` holds all ranks, as [pipeline stage, replica, expert, tensor]."""
+    def _of_grid(grid: torch.Tensor, contexts: torch.Tensor) -> "Groups":
+        """`grid` holds all ranks, as [pipeline stage, replica, expert, tensor], and `contexts` too,
+        with a row for each context group.
+        """
 
         def along(*dims: int) -> Group:
             """Never the default group: DDP's reductions there could interleave with ours."""
@@ -126,23 +154,41 @@ class Groups:
             members = grid.movedim(dims, tuple(range(-len(dims), 0))).reshape(-1, size)
             return dist.new_subgroups_by_enumeration(members.sort().values.tolist())[0]
 
-        return Groups(
+        groups = Groups(
             world=dist.group.WORLD if len(grid) == 1 else along(1, 2, 3),
             data=along(1, 2),
             expert=along(2),
             tensor=along(3),
             replica=along(1),
         )
+        if contexts.shape[1] == 1:
+            return groups
+        context, data = (
+            dist.new_subgroups_by_enumeration(contexts.tolist())[0],
+            ranks_of(groups.data),
+        )
+        leaders = sorted(int(first) for first in contexts[:, 0] if first in data)
+        return replace(groups, context=context, _share=leaders.index(ranks_of(context)[0]))
 
     @property
     def data_rank(self) -> int:
-        """Which share of a batch this rank takes."""
-        return rank_in(self.data)
+        """Which share of a batch's sequences this rank takes."""
+        return rank_in(self.data) // size_of(self.context) if self._share is None else self._share
 
     @property
     def data_size(self) -> int:
-        """Into how many shares a batch is cut."""
-        return size_of(self.data)
+        """Into how many shares a batch's sequences are cut."""
+        return max(size_of(self.data) // size_of(self.context), 1)
+
+    def context_share(self, whole: torch.Tensor, dim: int = 1) -> torch.Tensor:
+        """This rank's tokens of sequences that run along `dim`: an early and a late chunk.
+
+        So all context ranks have equal work under a causal mask.
+        """
+        if (size := size_of(self.context)) == 1:
+            return whole
+        spans = zigzag([0, whole.shape[dim]], rank_in(self.context), size)
+        return torch.cat([whole.narrow(dim, start, end - start) for start, end in spans], dim)
 
     @property
     def splits_experts(self) -> bool:

@@ -1,6 +1,8 @@
-"""Which parallel layouts divide a model and a number of ranks."""
+"""Which parallel layouts divide a model and a number of ranks, and how a sequence is divided."""
 
+import itertools
 import math
+from collections.abc import Sequence
 
 from moe_layers.config import MoEConfig
 from moe_layers.options import ConfigError
@@ -32,3 +34,20 @@ def check_layout(expert: int, tensor: int, ranks: int, config: MoEConfig | None 
             f"the layout expert={expert}, tensor={tensor} does not divide: {reason}. "
             f"The nearest that do: {nearest}"
         )
+
+
+def zigzag(bounds: Sequence[int], rank: int, size: int) -> list[tuple[int, int]]:
+    """A context rank's ranges of tokens. Each sequence is cut into 2 x `size` chunks, which are
+    dealt from both ends, as Megatron does.
+    """
+    spans = []
+    for start, stop in itertools.pairwise(bounds):
+        chunk, rest = divmod(stop - start, 2 * size)
+        if rest:
+            raise ConfigError(
+                f"a sequence of {stop - start} tokens cannot be split over {size} context-parallel "
+                f"ranks: pad it to a multiple of {2 * size}"
+            )
+        for index in (rank, 2 * size - 1 - rank):
+            spans.append((start + index * chunk, start + (index + 1) * chunk))
+    return spans

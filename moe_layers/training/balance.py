@@ -75,10 +75,11 @@ def not_counting(model: nn.Module) -> Iterator[None]:
         model: any module that holds MoE layers.
     """
     balancers = _balancers(model)
+    before = {balancer: balancer.counting for balancer in balancers}
     for balancer in balancers:
         balancer.counting = False
     try:
         yield
     finally:
-        for balancer in balancers:
-            balancer.counting = True
+        for balancer, counting in before.items():
+            balancer.counting = counting

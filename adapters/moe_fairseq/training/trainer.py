@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from fairseq import checkpoint_utils
+from fairseq import checkpoint_utils, metrics
 from fairseq.trainer import Trainer
 from torch import nn
 
@@ -18,6 +18,7 @@ from moe_fairseq.checkpoint.flat_state import unflatten
 from moe_fairseq.checkpoint.waiting import CheckpointRanks
 from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
+from moe_fairseq.model import indexer_losses
 from moe_fairseq.model.architectures import moe_layers_of
 from moe_fairseq.training import logs, refusals
 from moe_fairseq.training.criteria import WithGateLoss
@@ -31,6 +32,7 @@ from moe_layers.monitoring.stop_file import stop_requested
 from moe_layers.options import ConfigError
 from moe_layers.parallel.shard import shard_of, split_parameters
 from moe_layers.training.balance import not_counting, update_balance
+from moe_layers.training.indexers import DenseStage, advance_indexers, indexers_in
 
 logger = logging.getLogger(__name__)
 
@@ -92,12 +94,14 @@ class MoETrainer(Trainer):
         self._stop_file = _path(flags.read(cfg.model, "moe_stop_file"))
         dump = _path(flags.read(cfg.model, "moe_gradients_dir"))
         self._replay = RouteReplay(model, dump) if dump else None
+        self._indexers, self._dense_stage = indexers_in(model), DenseStage()
+        indexer_losses.watch(criterion, model)
 
     def _build_ema(self) -> None:
         super()._build_ema()
-        if self._ema:  # an attention layout cannot be averaged
-            state = self.get_model().state_dict()
-            self._ema.skip_keys.update(key for key in state if key.endswith(".layout"))
+        if self._ema:  # an attention layout and a count of steps cannot be averaged
+            state, ends = self.get_model().state_dict(), (".layout", ".indexer.step")
+            self._ema.skip_keys.update(key for key in state if key.endswith(ends))
 
     def state_dict(self) -> dict[str, Any]:
         """fairseq's state plus its fp32 master weights, which it would rebuild from half ones."""
@@ -202,20 +206,29 @@ class MoETrainer(Trainer):
         self._step_lr = self.get_lr()
         if self._step_log:
             self._step_log.begin_step()
-        model = self.get_model()
-        if all(samples):
-            logged = super().train_step(samples, raise_oom)
-        else:
-            step = _not_counting_dummies(self.task.train_step, model)
-            with hooks.dummy_batches(self.task, step):
-                logged = super().train_step(sorted(samples, key=bool), raise_oom)
+        model, before = self.get_model(), self.get_num_updates()
+        with contextlib.ExitStack() as stack:
+            if self._is_dense_stage():
+                stack.enter_context(not_counting(model))
+                stack.callback(self._dense_stage.release)
+            if not all(samples):
+                step = _not_counting_dummies(self.task.train_step, model)
+                stack.enter_context(hooks.dummy_batches(self.task, step))
+            logged = super().train_step(sorted(samples, key=bool), raise_oom)
         update_balance(model, self._all_ranks)
+        if self.get_num_updates() > before:
+            advance_indexers(model)
         if stop_requested(self._stop_file) and self.get_num_updates():
             self.cfg.optimization.max_update = self.get_num_updates()  # the loop reads it next
         return logged
 
+    def _is_dense_stage(self) -> bool:
+        return any(indexer.is_dense for indexer in self._indexers)
+
     def clip_grad_norm(self, clip_norm: float) -> Any:
         """Clip the gradients to `clip_norm` (0: do not), and return their norm before that."""
+        if self._is_dense_stage():
+            self._dense_stage.hold(nn.ModuleList([self.get_model(), self.get_criterion()]))
         if folder := flags.read(self.cfg.model, "moe_gradients_dir"):
             # The half-precision optimizers put off their scaling.
             scale = getattr(self.optimizer, "_multiply_factor", 1.0)
@@ -233,6 +246,9 @@ class MoETrainer(Trainer):
     def _reduce_and_log_stats(
         self, logging_outputs: list[dict[str, Any]], sample_size: Any, grad_norm: Any = None
     ) -> Any:
+        if self._indexers:
+            for key, mean in indexer_losses.means_of(logs.add_up(logging_outputs)).items():
+                metrics.log_scalar(key, mean, round=4)
         if self._step_log and grad_norm is not None:  # validation has no norm
             totals = logs.add_up(logging_outputs)
             if totals.get("ntokens") and "loss" in totals:  # a user's criterion may lack them
@@ -261,4 +277,4 @@ class MoETrainer(Trainer):
                 "dropped": float(totals["moe_dropped"] / max(totals["moe_layer_calls"], 1)),
                 "backend": experts.backend(layers[0].router.weight.dtype),
             }
-        return record
+        return record | indexer_losses.means_of(totals)

@@ -26,7 +26,7 @@ from moe_layers.checkpoint.weights import Weights
 from moe_layers.convert.finding import explaining_damage
 from moe_layers.convert.formats import megatron
 from moe_layers.options import ConfigError
-from moe_megatron.checkpoint import integrity, transformer_engine
+from moe_megatron.checkpoint import attention, integrity, transformer_engine
 from moe_megatron.checkpoint.sharded_state import FOR_STOCK_LAYER, LAYOUT_KEY
 from moe_megatron.compat import hooks, writers
 
@@ -118,12 +118,7 @@ def _check_model(
     asked = _keys_with(".mlp.", request)
     if (over := extras - asked) and not lenient:
         raise ConfigError(f"{folder} has {min(over)}, and this model has not: use its flags")
-    saved_layouts = {key for key in keys if LAYOUT_KEY in key}
-    if differing := saved_layouts - layouts if lenient else saved_layouts ^ layouts:
-        raise ConfigError(
-            f"only one of this model and {folder} has {min(differing)}: "
-            "use the --sparse-attention and --sparse-attention-layers that it was trained with"
-        )
+    attention.check_sparse_layers(layouts, keys, folder, lenient, bool(request.get("optimizer")))
     for shard in _shards(_models(request)):
         key = shard.key
         if key == f"{megatron.LAYERS}mlp.{stamp.KEY}":  # stacked
@@ -200,6 +195,8 @@ def _load(
         _check_buckets(request, saved, keys, folder)
     transformer_engine.ask_for_saved_norms(_shards(request), keys, folder)
     _keep_what_is_not_saved(request, keys)
+    for model in _models(request):
+        attention.ask_for_saved_layouts(model, saved)
     if not request.get("optimizer") or _has_buckets(request):
         return load(request)
     return _load_and_regroup(load, request, keys)

@@ -14,6 +14,7 @@ from moe_layers.options import ConfigError
 from moe_layers.parallel.shard import Index, ParameterShard, shards_in
 
 LAYOUT_KEY = "layout_of_layer_"
+INDEXER_KEY = ".indexer."  # after that and the layer's number
 FOR_STOCK_LAYER = "for_megatrons_own_layer."  # in the names of what is saved and never loaded
 
 

@@ -22,12 +22,14 @@ from moe_layers.options import ConfigError
 from moe_megatron.checkpoint import resuming
 from moe_megatron.compat import hooks, workarounds
 from moe_megatron.config import notices
+from moe_megatron.config.attention import indexed_layers, refuse_for_attention
 from moe_megatron.config.fields import refuse_what_cannot_be_honoured
 from moe_megatron.config.options import FLAGS, PluginOptions
 from moe_megatron.config.refusals import refuse_options_without_a_place
 from moe_megatron.config.translate import expert_counts
 from moe_megatron.model import swap
 from moe_megatron.training import optimizers, sharding
+from moe_megatron.training.step_end import StepEnd
 
 
 def uses_te(config: Any) -> bool:
@@ -93,6 +95,10 @@ def _base_spec(config: Any) -> Any:
 def _prepare(config: Any) -> None:
     """Before Megatron builds anything, or crashes on an option."""
     refuse_options_without_a_place(config)
+    if PluginOptions.of(config).attention:
+        refuse_for_attention(config)
+    if indexed_layers(config):  # on every pipeline stage, whichever layers it has
+        hooks.step_end(StepEnd)
     if counts := expert_counts(config):
         refuse_what_cannot_be_honoured(config)
         notices.announce(config)

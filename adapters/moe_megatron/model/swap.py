@@ -19,6 +19,7 @@ from megatron.core.transformer.transformer_layer import (
 from torch import nn
 
 from moe_layers.options import ConfigError
+from moe_megatron.config.attention import is_sparse
 from moe_megatron.config.options import PluginOptions
 from moe_megatron.config.translate import expert_counts
 from moe_megatron.model.attention import attention_spec
@@ -114,10 +115,9 @@ def _experts_of(config: Any, index: int, has_moe: bool) -> int | None:
 
 
 def _swapped(stock: Any, config: Any, index: int, groups: Any) -> Any:
-    sparse, last = PluginOptions.of(config).attention, config.num_layers - 1
     # Like Megatron, the layers of multi-token prediction copy the decoder's last.
-    is_sparse = bool(sparse) and min(index, last) in sparse.layers_of(config.num_layers)
-    slots = {"self_attention": attention_spec(stock.self_attention, config, is_sparse)}
+    sparse = is_sparse(config, min(index, config.num_layers - 1))
+    slots = {"self_attention": attention_spec(stock.self_attention, config, sparse)}
     num_experts = _experts_of(config, index, is_moe(stock.mlp))
     if is_moe(stock.mlp):
         if own := next(_users_own_parts(stock.mlp), None):

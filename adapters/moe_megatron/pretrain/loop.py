@@ -66,7 +66,8 @@ class Run:
         vocabulary.mask_padding(self.model, args)
         self.schedule = setup.build_schedule(args, self.optimizer)
         self.schedule.step(self.step)
-        self._replay = RouteReplay(self.model, args.gradients_dir) if args.gradients_dir else None
+        parts = min(self.config.context_parallel_size, 2)
+        self._replay = args.gradients_dir and RouteReplay(self.model, args.gradients_dir, parts)
 
     def backward(self) -> Tensor:
         """Leave the next step's gradients in the model. Returns [summed loss, tokens]."""
@@ -116,7 +117,8 @@ class Run:
             "lr": lr,
             "tokens": int(tokens),
         }
-        return record | self._prediction_loss() | self._routing()
+        of_indexers = getattr(self.config.finalize_model_grads_func, "of_indexers", {})
+        return record | self._prediction_loss() | self._routing() | of_indexers
 
     def save(self) -> None:
         """Write a checkpoint of this step into `--save`. Every rank must call it."""

@@ -170,6 +170,11 @@ class MegatronHost(ChecksCommands, Host):
             ("tensor", parallel.tensor, "model.dim", model.dim if model.mtp_layers else 0),
         ):
             require_divisor(f"parallel.{name}", size, divided, value)
+        if parallel.context > 1:  # each rank has two chunks, which its tensor ranks share out
+            parts, length = 2 * parallel.context * parallel.tensor, recipe.data.sequence_length
+            require_divisor(
+                "2 x parallel.context x parallel.tensor", parts, "data.sequence_length", length
+            )
         if parallel.chunks > model.layers:
             chunks = f" x parallel.virtual_pipeline={parallel.virtual_pipeline}"
             raise ConfigError(
@@ -188,7 +193,11 @@ class MegatronHost(ChecksCommands, Host):
             )
 
     def depends_on_layout(self, recipe: Recipe) -> dict[str, str]:
-        if recipe.parallel.tensor > 1 and recipe.moe and recipe.moe.capacity:
+        if (
+            recipe.parallel.tensor * recipe.parallel.context > 1
+            and recipe.moe
+            and recipe.moe.capacity
+        ):
             return {
                 "moe.capacity": "under sequence parallelism each rank has its own capacity limit"
             }
@@ -204,6 +213,7 @@ class MegatronHost(ChecksCommands, Host):
             "--sequence-parallel": parallel.tensor > 1,
             "--pipeline-model-parallel-size": parallel.pipeline,
             **_pipeline_settings(recipe),
+            "--context-parallel-size": parallel.context if parallel.context > 1 else None,
             "--expert-model-parallel-size": parallel.expert,
             "--expert-tensor-parallel-size": parallel.expert_tensor_size,
         }
@@ -269,10 +279,14 @@ def _check_latent_and_mtp(recipe: Recipe) -> None:
     for key, used in (("kv_lora_rank", model.kv_lora_rank), ("mtp_layers", model.mtp_layers)):
         if used and not model.rope_base:
             raise ConfigError(f"model.{key} needs rotary positions: set model.rope_base")
-        if used and recipe.attention:
-            raise ConfigError(
-                f"model.{key} cannot be used with a sparse attention: set attention=null"
-            )
+    if model.mtp_layers and recipe.attention:
+        raise ConfigError(
+            "model.mtp_layers cannot be used with a sparse attention: set attention=null"
+        )
+    if model.kv_lora_rank and recipe.attention and recipe.attention.scorer == "indexer":
+        raise ConfigError(
+            "model.kv_lora_rank cannot be used with attention.scorer=indexer: use mean_key"
+        )
 
 
 def _gpu_settings() -> dict[str, Any]:

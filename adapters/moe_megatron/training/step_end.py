@@ -1,4 +1,4 @@
-"""What our layers do once a step: update the balancing bias, and report their routing."""
+"""What our layers do once a step: update the balancing bias, advance the indexers, and report."""
 
 import sys
 from collections.abc import Callable
@@ -7,11 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.num_microbatches_calculator import get_num_microbatches
+from megatron.core.utils import get_model_config
 
 from moe_layers import update_balance
 from moe_layers.monitoring.step_log import StepLog
 from moe_layers.routing.router import Router
+from moe_megatron.config.attention import indexed_layers
 from moe_megatron.config.translate import expert_counts
+from moe_megatron.training import indexers
 from moe_megatron.training.losses import logged_layers
 
 
@@ -72,18 +75,35 @@ class StepEnd:
     def __init__(self, finalize: Callable[..., None]) -> None:
         self._finalize = finalize
         self._log: StepLog | None = None
+        self.of_indexers: dict[str, float] = {}  # the last step's metrics
 
     def __call__(self, chunks: list[torch.nn.Module], *arguments: Any, **options: Any) -> None:
         self._finalize(chunks, *arguments, **options)
         model = torch.nn.ModuleList(chunks)
+        config, is_dense = get_model_config(chunks[0]), False
+        if indexed_layers(config):
+            self.of_indexers, is_dense = indexers.end_step(model, config)
+            self._report_indexers(stock_globals())
         for router in (one for one in model.modules() if isinstance(one, Router)):
-            if getattr(router, "frozen_expert_bias", False) and router.balancing is not None:
+            is_frozen = is_dense or getattr(router, "frozen_expert_bias", False)
+            if is_frozen and router.balancing is not None:
                 router.balancing.own_load.zero_()  # an even load moves no bias
         update_balance(model)
         if (stock := stock_globals()) and (
             layers := [one for one in model.modules() if hasattr(one, "take_totals")]
         ):
             self._report(layers, stock)
+
+    def _report_indexers(self, stock: Any) -> None:
+        if not stock or dist.get_rank() != dist.get_world_size() - 1:
+            return
+        args, writer = stock.get_args(), stock.get_tensorboard_writer()
+        step = getattr(args, "curr_iteration", 0) + 1
+        for name, value in self.of_indexers.items() if writer else ():
+            writer.add_scalar(f"moe/{name}", value, step)
+        if step % args.log_interval == 0:
+            figures = (f"{name}: {value:.4f}" for name, value in self.of_indexers.items())
+            print(f"moe-layers: step {step} |", " | ".join(figures), flush=True)
 
     def _report(self, layers: list[Any], stock: Any) -> None:
         """Each pipeline stage that has MoE layers reports its own."""

@@ -33,9 +33,9 @@ def _with_huge_pages(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def fresh(like: Tensor) -> Tensor:
+def fresh(like: Tensor, *shape: int) -> Tensor:
     """An ordinary empty tensor."""
-    return _with_huge_pages(like.new_empty(like.shape))
+    return _with_huge_pages(like.new_empty(shape or like.shape))
 
 
 def recycled(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

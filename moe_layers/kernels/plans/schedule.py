@@ -5,16 +5,18 @@ of the live blocks on the other side. Positions are those of the keys. A global 
 cut into several tasks, which write to spare rows after the real ones and are merged afterwards.
 """
 
-from collections import OrderedDict
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from moe_layers.kernels.plans.areas import live_entries, ranges
+from moe_layers.kernels.plans.documents import Piece, Sequences
+from moe_layers.kernels.plans.recent import Recent
+
 # A task may be this many times as long as the mean, or this many blocks, before it is cut.
 _LONG_RATIO, _LONG_BLOCKS = 4, 16
-_CACHED_SHAPES = 8
 
 
 class Task(NamedTuple):
@@ -24,27 +26,29 @@ class Task(NamedTuple):
     head: Tensor
     start: Tensor  # of the positions that it owns
     end: Tensor
-    document_start: Tensor  # block j on the other side starts j blocks after this
-    document_end: Tensor
+    origin: Tensor  # where its document begins; block j on the other side starts j blocks later
+    low: Tensor  # the positions that exist on the other side
+    high: Tensor
+    shift: Tensor  # a query's position, less its index
     first_entry: Tensor  # its range of `Schedule.blocks`
     end_entry: Tensor
     target: Tensor  # the row of the result at which it writes
 
 
 class Schedule(NamedTuple):
-    tasks: Tensor  # [tasks, 9] int64, the longest first
+    tasks: Tensor  # [tasks, 11] int64, the longest first
     blocks: Tensor  # int32: the live blocks of all rows, one row after the other
     rows: int  # of the result, spare ones included
     merged: Tensor  # [M]: the real rows that come in parts
     parts: Tensor  # [M, P]: the spare rows that hold those
+    # The keys' gradients come once for each span of queries that a document can have.
+    planes: int = 1
 
 
 class Shape(NamedTuple):
-    batch: int
+    sequences: Sequences
     heads: int
     first_head: int
-    queries: int
-    keys: int
     block: int
     max_length: int
     causal: bool
@@ -53,77 +57,65 @@ class Shape(NamedTuple):
 _derived = WeakIdKeyDictionary()  # what a layout has given, for as long as that tensor lives
 
 
-def schedule(
-    layout: Tensor, shape: Shape, documents: Tensor | None, device: torch.device, owns_keys: bool
-) -> Schedule:
+def schedule(layout: Tensor, shape: Shape, device: torch.device, owns_keys: bool) -> Schedule:
     """`layout` is on the host, and never changes."""
-    indices, recent = _derived.setdefault(layout, ({}, OrderedDict()))
-    side = (shape.causal, owns_keys, device)
-    with torch.device("cpu"):
-        if side not in indices:
-            live = layout.tril() if shape.causal else layout
-            entries = (live.mT if owns_keys else live).flatten().nonzero()[:, 0]
-            indices[side] = entries, (entries % layout.shape[-1]).int().to(device)
-        key = (side, shape)
-        if documents is None and key in recent:
-            found: Schedule = recent[key]
-            return found
-        entries, blocks = indices[side]
-        tasks = _tasks(layout.shape, entries, shape, documents, owns_keys)
-        length = shape.keys if owns_keys else shape.queries
-        tasks, rows, merged, parts = _cut(tasks, shape.batch * shape.heads * length, shape.block)
-        made = Schedule(tasks.to(device), blocks, rows, merged.to(device), parts.to(device))
-    if documents is None:
-        recent[key] = made
-        if len(recent) > _CACHED_SHAPES:
-            recent.popitem(last=False)
-    return made
+    indices, schedules = _derived.setdefault(layout, (Recent(), Recent()))
+
+    def index(side: int) -> tuple[Tensor, Tensor]:
+        entries = live_entries(layout, side, shape.causal, owns_keys)
+        return entries, (entries % side).int().to(device)
+
+    def make() -> Schedule:
+        side = _side(shape)
+        entries, blocks = indices.get((side, shape.causal, owns_keys, device), lambda: index(side))
+        tasks, planes = _tasks(len(layout), side, entries, shape, owns_keys)
+        length = planes * shape.sequences.keys if owns_keys else shape.sequences.queries
+        real = len(shape.sequences.starts) * shape.heads * length
+        tasks, rows, merged, parts = _cut(tasks, real, shape.block)
+        return Schedule(tasks.to(device), blocks, rows, merged.to(device), parts.to(device), planes)
+
+    found: Schedule = schedules.get((shape, owns_keys, device), make)
+    return found
 
 
-def _documents(shape: Shape, ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The batch, start and end of each document."""
-    if ids is None or not ids.numel():
-        batch = torch.arange(shape.batch)
-        return batch, torch.zeros_like(batch), torch.full_like(batch, shape.keys)
-    ids = ids.cpu()
-    changes, edge = ids[:, 1:] != ids[:, :-1], torch.ones(shape.batch, 1, dtype=torch.bool)
-    batch, starts = torch.cat([edge, changes], 1).nonzero(as_tuple=True)
-    ends = torch.cat([changes, edge], 1).nonzero()[:, 1] + 1
-    if (longest := int((ends - starts).max())) > shape.max_length:
+def _side(shape: Shape) -> int:
+    """Of the layout's corner that is indexed: a power of two, so that few lengths need their own."""
+    if (longest := shape.sequences.longest()) > shape.max_length:
         raise ValueError(
             f"a document has {longest} tokens: "
             f"raise max_seq_length ({shape.max_length}), or shorten it"
         )
-    return batch, starts, ends
+    return min(1 << (longest // shape.block).bit_length(), -(-shape.max_length // shape.block))
 
 
 def _tasks(
-    layout_shape: torch.Size, entries: Tensor, shape: Shape, ids: Tensor | None, owns_keys: bool
-) -> Tensor:
-    block, first_query, side = shape.block, shape.keys - shape.queries, layout_shape[-1]
-    first_owned = 0 if owns_keys else first_query
-    batch, starts, ends = _documents(shape, ids)
-    counts = -(-(ends - starts) // block)
-    document = torch.repeat_interleave(counts)
-    row = torch.arange(len(document)) - (counts.cumsum(0) - counts)[document]
-    end = torch.minimum(starts[document] + (row + 1) * block, ends[document])
-    start = (starts[document] + row * block).clamp(min=first_owned)
-    document, row, start, end = (column[start < end] for column in (document, row, start, end))
+    layout_heads: int, side: int, entries: Tensor, shape: Shape, owns_keys: bool
+) -> tuple[Tensor, int]:
+    sequences, block = shape.sequences, shape.block
+    pieces = torch.tensor([*sequences.pieces()], dtype=torch.long).view(-1, len(Piece._fields))
+    batch, origin, document_end, first_query, end_query, shift, plane = pieces.T
+    planes = 1 + int(plane.max()) if owns_keys and len(plane) else 1
+    sides = (first_query, end_query), (origin, document_end)
+    (start, end), (low, high) = sides[::-1] if owns_keys else sides
+    row, piece = ranges((start - origin) // block, -((origin - end) // block))
+    batch, origin, start, end, low, high, shift, plane = (
+        column[piece] for column in (batch, origin, start, end, low, high, shift, plane)
+    )
+    start, end = start.maximum(origin + row * block), end.minimum(origin + (row + 1) * block)
 
     head = torch.arange(shape.heads)[:, None]
-    base = ((head + shape.first_head) % layout_shape[0] * side + row) * side
-    limit = counts[document]
-    # Keys visit only the blocks that hold queries.
-    lowest = ((first_query - starts[document]) // block).clamp(min=0) * owns_keys
-    target = (
-        (batch[document] * shape.heads + head) * (shape.keys - first_owned) + start - first_owned
-    )
+    base = ((head + shape.first_head) % layout_heads * side + row) * side
+    if owns_keys:
+        sequence = plane * len(sequences.starts) + batch
+        target = (sequence * shape.heads + head) * sequences.keys + start
+    else:
+        target = (batch * shape.heads + head) * sequences.queries + start - shift
     columns = Task(
-        batch[document], head, start, end, starts[document], ends[document],
-        torch.searchsorted(entries, base + torch.minimum(lowest, limit)),
-        torch.searchsorted(entries, base + limit), target,
+        batch, head, start, end, origin, low, high, shift,
+        torch.searchsorted(entries, base + (low - origin) // block),
+        torch.searchsorted(entries, base - (origin - high) // block), target,
     )  # fmt: skip
-    return torch.stack(torch.broadcast_tensors(*columns), -1).flatten(0, 1)
+    return torch.stack(torch.broadcast_tensors(*columns), -1).flatten(0, 1), planes
 
 
 def _cut(tasks: Tensor, rows: int, block: int) -> tuple[Tensor, int, Tensor, Tensor]:

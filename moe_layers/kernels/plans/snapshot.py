@@ -35,10 +35,11 @@ class Snapshot:
         return self._on_host
 
 
-def on_host(layout: Tensor, queries: int, keys: int, block: int, packed: bool) -> Tensor:
-    """A copy that never changes, and is up to date in the rows that such a call can read."""
-    if layout.is_meta or (snapshot := _snapshots.setdefault(layout, Snapshot())) is None:
+def on_host(layout: Tensor, rows: slice) -> Tensor:
+    """A copy that never changes, and is up to date in these rows. Areas need none."""
+    if layout.is_meta or layout.dtype != torch.bool:
         return layout
-    first = 0 if packed else (keys - queries) // block
-    copy: Tensor = snapshot.of(layout, slice(first, -(-keys // block)))
+    if (snapshot := _snapshots.setdefault(layout, Snapshot())) is None:
+        return layout
+    copy: Tensor = snapshot.of(layout, rows)
     return copy

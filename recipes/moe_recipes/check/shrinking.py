@@ -32,7 +32,7 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
         "model.heads": 2 * parallel.tensor,
         "model.dim": 16 * tensor,
         "model.ffn_dim": 16 * tensor,
-        "data.sequence_length": 32 * parallel.tensor,
+        "data.sequence_length": 32 * parallel.tensor * parallel.context,
         "train.micro_batch": min(recipe.train.micro_batch, 2),
         "train.micro_batches": min(recipe.train.micro_batches, in_flight * parallel.data_size),
         "model.mtp_layers": min(model.mtp_layers, 2),
@@ -55,7 +55,15 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
         needed = sum(len(shape.moe_positions(n)) for n in (layers, small["model.encoder_layers"]))
         small["model.experts_per_layer"] = (counts * needed)[:needed]
     if sparse := recipe.attention:  # still several blocks, or the attention would be dense
-        small["data.sequence_length"] = math.lcm(6 * (sparse.block or 16), parallel.tensor)
+        layout, parts = sparse.layout(0, causal=True), 2 * parallel.context * parallel.tensor
+        small["data.sequence_length"] = math.lcm(6 * layout.block, parts)
+        if sparse.mode == "window":
+            small["attention.size"] = min(layout.size, 2 * layout.block)
+        if sparse.mode == "topk":
+            small["attention.num_blocks"] = min(layout.num_blocks, 4)
+            small["attention.num_local_blocks"] = min(layout.num_local_blocks, 1)
+            small["attention.num_global_blocks"] = min(layout.num_global_blocks, 1)
+            small["attention.dense_steps"] = sparse.dense_steps and 1
         small |= dict.fromkeys(["attention.layers", "attention.max_seq_length"])
     before = schema.values_of(recipe)
     changes = {key: value for key, value in small.items() if value != before[key]}

@@ -23,6 +23,7 @@ TOLERANCE = 2e-5
 # enough for the later steps to be compared as strictly as the first.
 _LEARNING_RATE = 1e-7
 _LOADS = "tokens per expert"
+_COMPARED = {"loss": "loss", "indexers' loss": "indexer_loss", "gradient norm": "grad_norm"}
 
 
 def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
@@ -49,6 +50,8 @@ def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
         recipe, changes = shrunken(recipe)
         print("shrunk to:", *as_overrides(changes))
     settings = {"train.steps": steps, "train.stop_after": None, "train.lr": _LEARNING_RATE}
+    if recipe.attention and recipe.attention.dense_steps:  # so that both stages are compared
+        settings["attention.dense_steps"] = 1
     recipe = with_values(recipe, settings | {"train.warmup_steps": 0, "parallel.nodes": 1})
     (corpus := Corpus(recipe)).check_beginning()
     device = choose_device(recipe)
@@ -98,7 +101,8 @@ def _differences(split: Recipe, alone: Recipe) -> dict[str, float]:
     ):
         of_step = {
             label: abs(found[key] - expected[key]) / abs(expected[key])
-            for label, key in (("loss", "loss"), ("gradient norm", "grad_norm"))
+            for label, key in _COMPARED.items()
+            if key in expected
         }
         if "tokens_per_expert" in expected:
             of_step[_LOADS] = _rerouted(found, expected)
@@ -121,6 +125,7 @@ def _rerouted(found: Record, expected: Record) -> float:
 def _table(differences: dict[str, float], recipe: Recipe) -> str:
     parallel = recipe.parallel
     chunks = f" x {parallel.virtual_pipeline} chunks" * (parallel.virtual_pipeline > 1)
+    chunks += f", context {parallel.context}" * (parallel.context > 1)
     title = (
         f"\nlargest relative difference from one process in {recipe.train.steps} steps, at data "
         f"{parallel.data_size}, expert {parallel.expert}, tensor {parallel.tensor}, expert-tensor "

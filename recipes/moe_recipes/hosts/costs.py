@@ -17,7 +17,7 @@ class Costs(NamedTuple):
     activations: float  # kept for backward
     tokens: float  # sent in a step: the all-to-alls to and from experts
     gradients: float  # ... the gradients' all-reduce, and a sharded optimizer's all-gather
-    other: float  # ... between tensor ranks, and to neighbouring stages
+    other: float  # ... between tensor or context ranks, and to neighbouring stages
 
     @property
     def memory(self) -> float:
@@ -61,7 +61,8 @@ class Estimate:
         self._parallel, self._model = recipe.parallel, recipe.model
         self._bytes = 4 if recipe.train.precision == "fp32" else 2
         self._dense_ranks = recipe.parallel.tensor if host.splits_sequences else 1
-        self._tokens = recipe.train.micro_batch * recipe.data.sequence_length / self._dense_ranks
+        sharing = self._dense_ranks * recipe.parallel.context
+        self._tokens = recipe.train.micro_batch * recipe.data.sequence_length / sharing
         self._microbatches = recipe.train.micro_batches // recipe.parallel.data_size
         configs, model = iter(recipe.moe_layers), recipe.model
         # Each layer's index in its stack, whether it attends to an encoder too, and its experts.
@@ -123,6 +124,10 @@ class Estimate:
         blocks = sum(1 + (moe is None) for _, _, moe in layers)
         other = passes * blocks * _all_reduce(row * self._dense_ranks, self._dense_ranks)
         other += self._microbatches * row * (2 * chunks - (stage == 0) - (stage == stages - 1))
+        # All-gathers of the keys and values, and a reduce-scatter of their gradients.
+        gathered = self._tokens * (self._parallel.context - 1) * self._key_value_numbers()
+        sparse = sum(self._is_sparse(at) for at, _, _ in layers)
+        other += (passes * depth + self._microbatches * sparse) * gathered * self._bytes
         state, gradients = self._state(stage)
         return Costs(state, activations, tokens, gradients, other)
 
@@ -133,9 +138,9 @@ class Estimate:
         state = sent = 0.0
         parts = {"expert": expert_ranks, "tensor": self._dense_ranks, None: 1}
         for split_by, whole in self._held[stage].items():
-            size, copies = whole / parts[split_by], parallel.data_size
+            size, copies = whole / parts[split_by], parallel.data_size * parallel.context
             if split_by == "expert":
-                copies = parallel.data_size * parallel.tensor // expert_ranks
+                copies = copies * parallel.tensor // expert_ranks
             state += size * (footprint.always + footprint.optimizer / (copies if sharded else 1))
             travels = (footprint.reduced + self._bytes) / 2 if sharded else footprint.reduced
             sent += _all_reduce(size * travels, copies)
@@ -157,10 +162,18 @@ class Estimate:
             sent += _all_reduce(row, self._parallel.tensor)
         return self._tokens * sent
 
+    def _is_sparse(self, index: int) -> bool:
+        sparse = self._recipe.attention
+        return bool(sparse) and (sparse.layers is None or index in sparse.layers)
+
+    def _key_value_numbers(self) -> int:
+        model = self._model
+        if model.kv_lora_rank:
+            return model.heads * (model.head_width + model.rope_width + model.value_width)
+        return 2 * (model.kv_heads or model.heads) * model.head_width
+
     def _attention(self, index: int) -> float:
-        model, sparse = self._model, self._recipe.attention
-        head = model.head_width
-        is_sparse = sparse and (sparse.layers is None or index in sparse.layers)
+        model, head, is_sparse = self._model, self._model.head_width, self._is_sparse(index)
         numbers = 2 * model.dim + 2 * model.heads * head
         if model.kv_lora_rank:  # the kernel takes one width, and its output is cut back in a copy
             padded = max(head + model.rope_width, model.value_width)
@@ -171,6 +184,8 @@ class Estimate:
         else:
             numbers += 2 * model.heads * head
             numbers += model.heads * self._recipe.data.sequence_length
+        if not is_sparse:  # it keeps the other context ranks' keys and values too
+            numbers += (self._parallel.context - 1) * self._key_value_numbers()
         return self._tokens * numbers * self._bytes
 
     def _ffn(self, moe: MoEConfig | None) -> float:

@@ -27,14 +27,15 @@ def _divisors(number: int) -> list[int]:
 def layouts(recipe: Recipe, host: Host, devices: int) -> Iterator[Recipe]:
     """Yield the recipe on each parallel layout of `devices` ranks that `train` would accept."""
     for pipeline, tensor in itertools.product(_divisors(devices), repeat=2):
-        stage = devices // pipeline
+        stage, context = devices // pipeline, recipe.parallel.context
         of_experts = _divisors(stage) if recipe.moe else [1]
         for expert, split in itertools.product(of_experts, repeat=2):
-            if stage % tensor or stage % (expert * split):
+            if stage % (tensor * context) or stage % (expert * split):
                 continue
             parallel = Parallel(
-                stage // tensor, expert, tensor, split if recipe.moe else None, pipeline,
+                stage // (tensor * context), expert, tensor, split if recipe.moe else None, pipeline,
                 virtual_pipeline=recipe.parallel.virtual_pipeline if pipeline > 1 else 1,
+                context=context,
             )  # fmt: skip
             try:
                 check_together(candidate := replace(recipe, parallel=parallel))

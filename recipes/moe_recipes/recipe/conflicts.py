@@ -148,7 +148,7 @@ def _check_layout(recipe: Recipe) -> None:
         if not parallel.expert_tensor:
             require_divisor("parallel.tensor", parallel.tensor, "moe.hidden_dim", layer.hidden_dim)
         try:
-            stage = parallel.data_size * parallel.tensor
+            stage = parallel.data_size * parallel.context * parallel.tensor
             # Where `data` is not given, it follows whichever layout is chosen instead.
             any_stage = math.lcm(stage, layer.num_experts * parallel.expert_tensor_size)
             ranks = stage if parallel.data else any_stage

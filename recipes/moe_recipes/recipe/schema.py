@@ -153,6 +153,9 @@ class Parallel:
         at_least=1,
         affects="speed",
     )
+    context: int = option(
+        1, help="ranks that split each sequence (Megatron)", at_least=1, affects="speed"
+    )
 
     @property
     def expert_tensor_size(self) -> int:
@@ -162,14 +165,13 @@ class Parallel:
     @property
     def data_size(self) -> int:
         """`data`, or else the smallest size that gives a stage one whole copy of its experts."""
-        return (
-            self.data or math.lcm(self.expert * self.expert_tensor_size, self.tensor) // self.tensor
-        )
+        one_copy = self.tensor * self.context
+        return self.data or math.lcm(self.expert * self.expert_tensor_size, one_copy) // one_copy
 
     @property
     def ranks(self) -> int:
         """The world size."""
-        return self.data_size * self.tensor * self.pipeline
+        return self.data_size * self.context * self.tensor * self.pipeline
 
     @property
     def chunks(self) -> int:
@@ -342,7 +344,7 @@ SPECIAL_KEYS = {
 # Refused unless the host lists them in `Host.optional_keys`.
 OPTIONAL_KEYS = (
     "model.kv_lora_rank", "model.q_lora_rank", "model.qk_rope_head_dim", "model.v_head_dim",
-    "model.mtp_layers", "train.mtp_loss_weight", "parallel.virtual_pipeline",
+    "model.mtp_layers", "train.mtp_loss_weight", "parallel.virtual_pipeline", "parallel.context",
 )  # fmt: skip
 # The largest value of each key that is a whole number. They lie well above any real model, and
 # keep a slip of the finger from costing minutes or gigabytes.
@@ -350,7 +352,7 @@ _LARGEST = {
     64: "model.mtp_layers",
     1024: """
         parallel.tensor parallel.expert_tensor parallel.pipeline parallel.virtual_pipeline
-        moe.exchange.chunks
+        parallel.context moe.exchange.chunks
         """,
     4096: "model.heads model.kv_heads moe.top_k",
     10_000: "model.layers model.encoder_layers model.dense_layers model.moe_every attention.layers",
@@ -364,7 +366,10 @@ _LARGEST = {
     2**18: "parallel.data train.micro_batches",
     2**20: "model.ffn_dim moe.hidden_dim moe.shared.hidden_dim moe.latent.dim",
     2**22: "model.vocab_size",
-    10**12: "train.steps train.stop_after train.warmup_steps train.save_every model.rope_base",
+    10**12: """
+        train.steps train.stop_after train.warmup_steps train.save_every model.rope_base
+        attention.dense_steps
+        """,
 }
 _LARGEST_OF_THE_REST = 2**25  # they count a sequence's tokens or blocks
 RANKS, RANKS_OF_A_NODE, TOKENS_OF_A_STEP = "ranks", "ranks on one node", "tokens in one step"

@@ -24,9 +24,11 @@ _CURVES = {
     "grad_norm": ("Gradient norm", "before clipping", "Over all ranks."),
 }
 
+_MOST_BLOCKS = 2048  # on a side of a layout's picture
+
 
 def _layouts(recipe: Recipe) -> list[dict[str, Any]]:
-    """The first head's, for a whole sequence. Layers that are alike share a picture."""
+    """The first head's, from a sequence's start. Layers that are alike share a picture."""
     if not (settings := recipe.attention):
         return []
     model, found = recipe.model, {}
@@ -34,7 +36,7 @@ def _layouts(recipe: Recipe) -> list[dict[str, Any]]:
     for stack, depth in (("encoder", model.encoder_layers), ("decoder", model.layers)):
         for at in (at for at in range(depth) if settings.layers is None or at in settings.layers):
             layout = settings.layout(at, causal=stack == "decoder")
-            blocks = layout.build(model.heads, -(-length // layout.block))[0]
+            blocks = layout.build(model.heads, min(-(-length // layout.block), _MOST_BLOCKS))[0]
             blocks = (blocks.tril() if stack == "decoder" else blocks).numpy()
             if (key := blocks.tobytes()) not in found:
                 found[key] = {"layers": [], "live": blocks.mean(), "image": charts.layout(blocks)}

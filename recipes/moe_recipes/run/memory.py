@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from moe_layers.attention.patterns import Rule
 from moe_layers.options import ConfigError
 from moe_recipes.hosts import Host, Weight
 from moe_recipes.hosts.costs import Costs, Estimate, in_units
@@ -78,10 +79,12 @@ def _exceeded(recipe: Recipe, stages: list[Costs], device: str) -> Limit | None:
 
 
 def require_room_for_layouts(recipe: Recipe) -> None:
-    """Refuse sparse attention layouts that cannot fit. Even `plan` builds them, on the CPU."""
+    """Refuse sparse attention layouts that cannot fit. A save draws them, on the CPU."""
     if not (sparse := recipe.attention) or not recipe.train.check_memory:
         return
     layout, model = sparse.layout(0, causal=True), recipe.model
+    if isinstance(layout, Rule):  # it has no grid
+        return
     blocks = -(-(sparse.max_seq_length or recipe.data.sequence_length) // layout.block)
     heads = model.heads if layout.different_layout_per_head else 1
     layers = max(len(sparse.layers_of(model.layers)) // recipe.parallel.pipeline, 1)

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_layers import SparseAttention, layouts
 from moe_layers.kernels import dropout
+from moe_layers.kernels.plans.documents import Sequences
 from moe_layers.kernels.plans.schedule import Shape, Task, schedule
 from support.attention_oracle import expected_results, found_results, projections
 from support.backends import on_every_backend
@@ -28,6 +29,10 @@ LAYOUTS = [
 on_every_layout = pytest.mark.parametrize(
     "layout", LAYOUTS, ids=lambda layout: type(layout).__name__
 )
+
+
+def one_head(length, block):
+    return Shape(Sequences(length, ((0, length),), ((0,),)), 1, 0, block, length, False)
 
 
 def check(attention, tensors, grad, **masks):
@@ -90,9 +95,7 @@ def test_global_rows_and_columns_are_cut_up_and_merged(backend, device):
     layout = layouts.Longformer(num_sliding_window_blocks=1)
     attention = SparseAttention(layout, 1, 320, dropout=0.0, backend=backend, device=device)
     for owns_keys in (False, True):
-        plan = schedule(
-            layout.build(1, 20), Shape(1, 1, 0, 315, 315, 16, 320, False), None, "cpu", owns_keys
-        )
+        plan = schedule(layout.build(1, 20), one_head(315, 16), "cpu", owns_keys)
         assert plan.parts.shape == (16, 2)
     tensors, grad = projections(1, 1, 315, 4, device=device)
     tensors["bias"] = torch.randn(315, device=device)
@@ -102,9 +105,7 @@ def test_global_rows_and_columns_are_cut_up_and_merged(backend, device):
 def test_no_task_is_much_longer_than_the_mean():
     layout = layouts.BigBird(block=64).build(1, 640)
     for owns_keys in (False, True):
-        plan = schedule(
-            layout, Shape(1, 1, 0, 40960, 40960, 64, 40960, False), None, "cpu", owns_keys
-        )
+        plan = schedule(layout, one_head(40960, 64), "cpu", owns_keys)
         task = Task(*plan.tasks.T)
         sizes = task.end_entry - task.first_entry
         assert sizes.sum() == layout.sum()

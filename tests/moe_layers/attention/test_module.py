@@ -76,8 +76,8 @@ def test_ranks_seeded_differently_agree_and_a_tensor_rank_takes_its_own_heads():
         (lambda a, x: a(x, x.half(), x), "dtypes"),
         (lambda a, x: a(*[torch.ones(1, 4, 2, 257)] * 3), "head_dim of 1 to 256"),
         (
-            lambda a, x: a.load_state_dict({"layout": a.layout[:, :8, :8]}),
-            "use its block, max_seq_length",
+            lambda a, x: a.load_state_dict({"layout": a.layout.repeat(1, 2, 2)}),
+            "at least its max_seq_length",
         ),
         (
             lambda a, x: SparseAttention(layouts.SlidingWindow(), 4, 64, causal=False),
@@ -111,7 +111,9 @@ def test_auto_takes_cpp_and_falls_back_from_a_wrong_kernel(monkeypatch):
 
     monkeypatch.setattr(select, "_warned", set())
     assert chosen() == {"cpp"}
-    monkeypatch.setattr(cpp, "backward", lambda *arguments: arguments[3].zero_())
+    monkeypatch.setattr(
+        cpp, "backward", lambda work, *rest: (rest[-1].zero_(), (work.k, work.v))[1]
+    )
     with pytest.warns(RuntimeWarning, match="self-check is off"):
         assert chosen() == {"torch"}
 

@@ -1,29 +1,12 @@
-"""Context parallelism: which tokens a rank has, and everyone's keys and values in order."""
+"""Context parallelism for the dense attention: everyone's keys and values in order."""
 
-import itertools
 from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from moe_layers.attention.dense import Spans
-from moe_layers.options import ConfigError
-
-
-def zigzag(bounds: list[int], rank: int, size: int) -> Spans:
-    """Megatron cuts each sequence into 2 x `size` chunks, and deals them from both ends."""
-    spans = []
-    for start, stop in itertools.pairwise(bounds):
-        chunk, rest = divmod(stop - start, 2 * size)
-        if rest:
-            raise ConfigError(
-                f"a sequence of {stop - start} tokens cannot be split over "
-                f"--context-parallel-size {size}: pad it to a multiple of {2 * size}"
-            )
-        for index in (rank, 2 * size - 1 - rank):
-            spans.append((start + index * chunk, start + (index + 1) * chunk))
-    return spans
+from moe_layers.parallel.sizes import zigzag
 
 
 def gather(key: Tensor, value: Tensor, bounds: list[int], group: Any) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from moe_layers.attention.dense import Documents, Spans, dense_attention
 from moe_layers.kernels.exporting import exporting
 from moe_layers.options import ConfigError
+from moe_layers.parallel.sizes import zigzag
 from moe_megatron.model.attention import context, masks
 from moe_megatron.training.step_end import stock_globals
 
@@ -160,7 +161,7 @@ class DenseCoreAttention(DotProductAttention):
         if group is not None:
             if queries != keys:
                 raise ConfigError("a KV cache cannot be split: use --context-parallel-size 1")
-            spans = context.zigzag(bounds, group.rank(), group.size())
+            spans = zigzag(bounds, group.rank(), group.size())
             key, value = context.gather(key, value, bounds, group)
         if packed:
             seen: dict[str, Any] = {"causal": True, "documents": [bounds[:-1]]}

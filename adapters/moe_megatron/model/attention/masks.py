@@ -1,30 +1,29 @@
 """Where documents begin, read from Megatron's masks and `PackedSeqParams`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from moe_layers.attention.dense import Documents, Spans
+from moe_layers.kernels.plans.documents import once_per_batch
+from moe_layers.options import ConfigError
 
-# Every layer gets the same tensors, and reading one waits for the GPU.
-_READ = WeakTensorKeyDictionary()
 _ROWS_AT_ONCE = 1024
-
-
-def _once(tensor: Tensor, key: Any, read: Any) -> Any:
-    if tensor.is_inference():  # it has no version to tell a change by
-        return read()
-    key = (tensor._version, key)
-    if (known := _READ.get(tensor)) is None or known[0] != key:
-        known = _READ[tensor] = key, read()
-    return known[1]
 
 
 def bounds_of(lengths: Tensor) -> list[int]:
     """The values of a `cu_seqlens`."""
-    return list(_once(lengths, None, lengths.tolist))
+    return list(once_per_batch(lengths, "bounds", lengths.tolist))
+
+
+def packed_ids(bounds: Tensor, length: int) -> Tensor:
+    """Document ids [1, `length`] for a `cu_seqlens`."""
+
+    def make() -> Tensor:
+        return torch.searchsorted(bounds, torch.arange(length, device=bounds.device), right=True)[
+            None
+        ]
+
+    return once_per_batch(bounds, ("ids", length), make)
 
 
 def _read_documents(hidden: Tensor, spans: Spans) -> Documents | None:
@@ -57,5 +56,32 @@ def causal_documents(hidden: Tensor, spans: Spans) -> Documents | None:
         hidden: [batch or 1, 1, queries, keys], True where hidden.
         spans: The positions of the queries among the keys.
     """
-    documents: Documents | None = _once(hidden, spans, lambda: _read_documents(hidden, spans))
-    return documents
+    return once_per_batch(hidden, ("documents", *spans), lambda: _read_documents(hidden, spans))
+
+
+def document_ids(hidden: Tensor, spans: Spans) -> Tensor | None:
+    """`causal_documents` as ids [batch or 1, keys], or None for one document in each sequence."""
+
+    def make() -> Tensor | None:
+        if (documents := causal_documents(hidden, spans)) is None:
+            raise ConfigError(
+                "sparse attention takes only a causal attention_mask, whole or per document"
+            )
+        begins = torch.zeros(len(documents), hidden.shape[-1], dtype=torch.long, device="cpu")
+        for row, starts in zip(begins, documents, strict=True):
+            row[[*starts]] = 1
+        return begins.cumsum(1).to(hidden.device) if begins[:, 1:].any() else None
+
+    return once_per_batch(hidden, ("ids", *spans), make)
+
+
+def refuse_padding_before_tokens(hidden: Tensor) -> None:
+    """Of a mask [batch, 1, 1, length]. Causal attention never sees padding that comes last."""
+
+    def has_any() -> bool:
+        return bool((hidden[..., :-1].bool() & ~hidden[..., 1:].bool()).any())
+
+    if once_per_batch(hidden, "padding first", has_any):
+        raise ConfigError(
+            "sparse attention takes padding only at a sequence's end: pad on the right"
+        )

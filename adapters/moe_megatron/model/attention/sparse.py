@@ -7,39 +7,20 @@ from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
-from moe_layers import Groups, SparseAttention
+from moe_layers import Groups, Indexer, SparseAttention
 from moe_layers.options import ConfigError
-from moe_megatron.checkpoint.sharded_state import LAYOUT_KEY
+from moe_layers.parallel.sizes import zigzag
+from moe_megatron.checkpoint.sharded_state import INDEXER_KEY, LAYOUT_KEY
+from moe_megatron.config import attention as attention_config
 from moe_megatron.config.options import PluginOptions
+from moe_megatron.model.attention import indexing, masks
+from moe_megatron.model.attention.latent import LatentSelfAttention
+from moe_megatron.training.indexers import IndexerLosses
 from moe_megatron.training.step_end import stock_globals
-
-# Fields that the attention cannot honour, with the one value that each may have besides None.
-REFUSED = {
-    "context_parallel_size": 1,
-    "window_size": None,
-    "softmax_type": "vanilla",
-    "attn_logit_softcapping": None,
-    "multi_latent_attention": False,
-    "experimental_attention_variant": None,
-    "qk_clip": False,
-    "log_max_attention_logit": False,
-    "flash_decode": False,
-    "fp8_dot_product_attention": False,
-    "fp8_multi_head_attention": False,
-    "cuda_graph_impl": "none",
-    "mtp_num_layers": None,
-}
-
-
-def refuse_for_attention(config: Any) -> None:
-    """Raise a `ConfigError` for a field of `config` that sparse attention cannot honour."""
-    for name, allowed in REFUSED.items():
-        if (value := getattr(config, name, None)) not in (None, allowed):
-            raise ConfigError(
-                f"{name}={value!r} cannot be used with --sparse-attention: use {allowed!r}"
-            )
 
 
 def _stock_argument(name: str) -> Any:
@@ -55,28 +36,6 @@ def _sequence_length() -> int:
     return int(length)
 
 
-def _documents_of_mask(hidden: Tensor, batch: int) -> Tensor | None:
-    """Document ids [batch, length] from a mask [batch or 1, 1, length, length]; None for one."""
-    grid = hidden[:, 0].bool()
-    begins = torch.nn.functional.pad(grid.diagonal(-1, 1, 2), (1, 0), value=True)
-    position = torch.arange(grid.shape[1], device=grid.device)
-    visible = position - (position * begins).cummax(1).values + 1
-    counts = torch.cat([rows.sum(2) for rows in grid.split(256, 1)], 1)  # a sum copies to int64
-    if not torch.equal(grid.shape[2] - counts, visible):
-        raise ConfigError(
-            "sparse attention takes only a causal attention_mask, whole or per document"
-        )
-    return begins.cumsum(1).expand(batch, -1) if begins[:, 1:].any() else None
-
-
-def _refuse_padding_before_tokens(hidden: Tensor) -> None:
-    """Of a mask [batch, 1, 1, length]. Causal attention never sees padding that comes last."""
-    if (hidden[..., :-1].bool() & ~hidden[..., 1:].bool()).any():
-        raise ConfigError(
-            "sparse attention takes padding only at a sequence's end: pad on the right"
-        )
-
-
 def _refuse_dense_kernel(feature: str) -> NoReturn:
     raise ConfigError(
         f"{feature} cannot be used with --sparse-attention, because Megatron would run its own "
@@ -84,17 +43,19 @@ def _refuse_dense_kernel(feature: str) -> NoReturn:
     )
 
 
-class SparseSelfAttention(SelfAttention):
-    """Megatron's `SelfAttention`, without the inference paths that skip `core_attention`."""
+class _WithoutDenseKernels:
+    """Refuses the inference paths that skip `core_attention`."""
+
+    config: Any
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        """Takes and returns what `SelfAttention.forward` does."""
+        """Takes and returns what Megatron's does."""
         context = options.get("inference_context") or options.get("inference_params")
         if context is not None and context.is_dynamic_batching():
             _refuse_dense_kernel("dynamic batching")
         if context is not None and self.config.flash_decode:  # an engine may set it late
             _refuse_dense_kernel("flash_decode")
-        return super().forward(*arguments, **options)
+        return super().forward(*arguments, **options)  # type: ignore[misc]
 
     def flash_decode(self, *_: Any, **__: Any) -> NoReturn:
         """Refuses a caller that has not come through `forward`."""
@@ -105,8 +66,59 @@ class SparseSelfAttention(SelfAttention):
         _refuse_dense_kernel("dynamic batching")
 
 
+class SparseSelfAttention(_WithoutDenseKernels, SelfAttention):
+    """Megatron's `SelfAttention`, which also hands an indexer its inputs."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if (indexer := getattr(self.core_attention, "indexer", None)) is not None:
+            # It keeps no scores anyway, and a second call would lack the indexer's inputs.
+            self.checkpoint_core_attention = False
+            indexing.start_from_projections(indexer, self)
+            self.register_load_state_dict_post_hook(_start_new_indexer)
+
+    def get_query_key_value_tensors(self, hidden_states: Tensor, *rest: Any, **options: Any) -> Any:
+        """Takes and returns what Megatron's does."""
+        found = super().get_query_key_value_tensors(hidden_states, *rest, **options)
+        if getattr(self.core_attention, "indexer", None) is not None:
+            hidden = indexing.normalized(hidden_states, self.linear_qkv, self.config)
+            self.core_attention.indexer_inputs = indexing.IndexerInputs(hidden)
+        return found
+
+    def _adjust_key_value_for_inference(self, cache: Any, *rest: Any, **options: Any) -> Any:
+        found = super()._adjust_key_value_for_inference(cache, *rest, **options)
+        if inputs := getattr(self.core_attention, "indexer_inputs", None):
+            angles = found[3] and found[3][0]
+            self.core_attention.indexer_inputs = inputs._replace(angles=angles, cache=cache)
+        return found
+
+
+def _start_new_indexer(attention: SparseSelfAttention, _: Any) -> None:
+    if vars(core := attention.core_attention).pop("indexer_is_new", False):
+        indexing.start_from_projections(core.indexer, attention)
+
+
+class _SparseMLA(_WithoutDenseKernels, MLASelfAttention):
+    pass
+
+
+class _SparseLatent(_WithoutDenseKernels, LatentSelfAttention):
+    pass
+
+
+SPARSE_TWINS = {
+    SelfAttention: SparseSelfAttention,
+    MLASelfAttention: _SparseMLA,
+    LatentSelfAttention: _SparseLatent,
+}
+
+
 class SparseCoreAttention(MegatronModule):
     """`SparseAttention` with the arguments of Megatron's `DotProductAttention`."""
+
+    indexer: Indexer | None
+    indexer_inputs: indexing.IndexerInputs | None = None
+    softmax_offset: Tensor | None
 
     def __init__(
         self,
@@ -120,17 +132,73 @@ class SparseCoreAttention(MegatronModule):
         settings = PluginOptions.of(config).attention
         self.layer_number, self.pg_collection = layer_number, pg_collection
         self._resets_mask = bool(_stock_argument("reset_attention_mask"))
+        layout = attention_config.layout_of(config, layer_number - 1)
+        context = pg_collection.cp if config.context_parallel_size > 1 else None
         self.sparse = SparseAttention(
-            settings.layout(layer_number - 1, causal=True),
+            layout,
             config.num_attention_heads,
             settings.max_seq_length or _sequence_length(),
             causal=True,
             dropout=config.attention_dropout,
             scale=softmax_scale,
+            softcap=getattr(config, "attn_logit_softcapping", None),
             backend=settings.backend,
-            groups=Groups(tensor=pg_collection.tp),
+            groups=Groups(tensor=pg_collection.tp, context=context),
             device="cpu",
         )
+        self._add_sinks()
+        self.indexer = None
+        if layer_number - 1 in (indexed := attention_config.indexed_layers(config)):
+            self.indexer = indexing.build_indexer(config, settings)
+            self.indexer_losses = IndexerLosses(config, settings.loss_weight / len(indexed))
+
+    def _add_sinks(self) -> None:
+        """Under Megatron's name. All heads' are drawn, so that the tensor ranks have no say."""
+        config, tensor = self.config, self.pg_collection.tp
+        if config.softmax_type == "vanilla":
+            self.softmax_offset = None
+            return
+        whole = torch.zeros(config.num_attention_heads, dtype=config.params_dtype, device="cpu")
+        if config.softmax_type == "learnable" and config.perform_initialization:
+            config.init_method(whole)
+        own = whole.chunk(tensor.size())[tensor.rank()].clone()
+        if config.softmax_type == "learnable":
+            self.softmax_offset = torch.nn.Parameter(
+                own if config.use_cpu_initialization else own.cuda()
+            )
+            tensor_parallel.set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
+        else:
+            self.register_buffer("softmax_offset", own.cuda(), persistent=False)
+
+    def _documents(self, hidden: Tensor | None, query: Tensor, keys: int) -> Tensor | None:
+        """Ids [batch, the whole length] from an `attention_mask`; None for one document."""
+        queries, batch, context = len(query), query.shape[1], self.sparse.groups.context
+        if hidden is None:
+            if self._resets_mask and queries == keys:
+                raise ConfigError(
+                    f"--reset-attention-mask is given, but layer {self.layer_number}'s sparse "
+                    "attention gets no mask, so documents would see each other: drop "
+                    "--no-create-attention-mask-in-dataloader, and keep sparse layers on the first "
+                    "and last pipeline stages, which alone read the data; or pack the sequences"
+                )
+            return None
+        length = keys if context is None else keys * context.size()
+        if hidden.shape[-2:] == (queries, length) and queries == keys:
+            spans = (
+                [(0, keys)]
+                if context is None
+                else zigzag([0, length], context.rank(), context.size())
+            )
+            ids = masks.document_ids(hidden, spans)
+            return None if ids is None else ids.expand(batch, -1)
+        if hidden.shape[-2:] == (1, length):
+            masks.refuse_padding_before_tokens(hidden)
+        elif context is not None:
+            raise ConfigError(
+                f"attention_mask has shape {[*hidden.shape]}: it needs a row for each of this "
+                f"rank's {queries} queries, and a column for each of the {length} keys"
+            )
+        return None
 
     def forward(
         self,
@@ -147,49 +215,70 @@ class SparseCoreAttention(MegatronModule):
         Args:
             query: [sequence, batch, this rank's heads, dim]; packed, without the batch.
             key: Likewise, with grouped heads not expanded.
-            value: Like `key`.
-            attention_mask: [batch or 1, 1, sequence, sequence], True where hidden: causal, as a
-                whole or per document. Or None.
+            value: Like `key`, of any width.
+            attention_mask: [batch or 1, 1, sequence, the whole sequence], True where hidden: causal,
+                as a whole or per document. Or None.
             attention_bias: Added to the scores.
             packed_seq_params: Megatron's bounds of packed documents.
 
         Returns:
-            [sequence, batch, this rank's heads x dim]
+            [sequence, batch, this rank's heads x the values' dim]
         """
-        documents = None
-        if packed_seq_params is not None:  # one long sequence, without the batch dimension
+        starts, options = None, dict[str, Any](bias=attention_bias, sink_logits=self.softmax_offset)
+        if packed_seq_params is None:
+            options["document_ids"] = self._documents(attention_mask, query, len(key))
+        else:  # one long sequence, without the batch dimension
             query, key, value = (x.view(len(x), 1, *x.shape[-2:]) for x in (query, key, value))
             padded = packed_seq_params.cu_seqlens_kv_padded
             starts = packed_seq_params.cu_seqlens_kv if padded is None else padded
-            positions = torch.arange(len(key), device=key.device)
-            documents = torch.searchsorted(starts, positions, right=True)[None]
-        elif attention_mask is None:
-            if self._resets_mask and len(query) == len(key):
-                raise ConfigError(
-                    f"--reset-attention-mask is given, but layer {self.layer_number}'s sparse "
-                    "attention gets no mask, so documents would see each other: drop "
-                    "--no-create-attention-mask-in-dataloader, and keep sparse layers on the first "
-                    "and last pipeline stages, which alone read the data; or pack the sequences"
-                )
-        elif attention_mask.shape[-2:] == (len(query), len(key)) == (len(key),) * 2:
-            documents = _documents_of_mask(attention_mask, query.shape[1])
-        elif attention_mask.shape[-2:] == (1, len(key)):
-            _refuse_padding_before_tokens(attention_mask)
+            length = len(key) * self.config.context_parallel_size
+            options["document_ids"] = masks.packed_ids(starts, length)
+            if self.sparse.groups.context is not None:
+                options["context_bounds"] = sorted({*masks.bounds_of(starts), length})
+        if self.indexer is not None:
+            if (inputs := vars(self).pop("indexer_inputs", None)) is None:
+                raise ConfigError("an indexer needs its layer's input: call the self-attention")
+            options["index"] = indexing.index_of(self, inputs, starts)
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         # Each tensor rank's heads get a dropout of their own.
         with tensor_parallel.get_cuda_rng_tracker().fork():
-            out: Tensor = self.sparse(q, k, v, bias=attention_bias, document_ids=documents)
+            found = self.sparse(q, k, v, **options)
+        out: Tensor = found if self.indexer is None else self.indexer_losses.attach(found)
         return out.permute(2, 0, 1, 3).flatten(2)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """What a dense checkpoint lacks starts anew. `resuming` decides whether it may."""
+        for name, stored in self.sparse._plain_state.items():
+            if (key := f"{prefix}sparse.{name}") not in state_dict:
+                state_dict[key] = stored.for_state_dict()
+        if self.indexer is not None and f"{prefix}indexer.step" not in state_dict:
+            state_dict |= self.indexer.state_dict(prefix=f"{prefix}indexer.")
+            self.indexer_is_new = True
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
     ) -> dict[str, Any]:
-        """The attention layout, under a key per layer: only some layers may have one to stack."""
-        replica = (0, self.pg_collection.tp.rank(), metadata["dp_cp_group"].rank())
-        key = f"{prefix}{LAYOUT_KEY}{self.layer_number - 1}"
-        return {
-            f"{prefix}sparse.{name}": ShardedTensor.from_rank_offsets(
-                key + name.removeprefix("layout"), tensor, replica_id=replica
+        """The layout and the indexer, under keys per layer: only some layers may have them to stack."""
+        tensor, data = self.pg_collection.tp, metadata["dp_cp_group"]
+        replica, key = (
+            (0, tensor.rank(), data.rank()),
+            f"{prefix}{LAYOUT_KEY}{self.layer_number - 1}",
+        )
+        state = {}
+        for name, own in self.state_dict(keep_vars=True).items():
+            if name == "softmax_offset":
+                state |= make_sharded_tensors_for_checkpoint(
+                    {name: own},
+                    prefix,
+                    {name: 0},
+                    sharded_offsets,
+                    tp_group=tensor,
+                    dp_cp_group=data,
+                )
+                continue
+            rest = name.removeprefix("sparse.layout").replace("indexer.", INDEXER_KEY)
+            state[prefix + name] = ShardedTensor.from_rank_offsets(
+                key + rest, own, replica_id=replica
             )
-            for name, tensor in self.sparse.state_dict().items()
-        }
+        return state

@@ -5,23 +5,19 @@ import importlib.util
 from typing import Any
 
 from megatron.core.tensor_parallel import ColumnParallelLinear
-from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moe_layers.options import ConfigError
+from moe_megatron.config.attention import refuse_for_attention
 from moe_megatron.model.attention.dense import (
     DenseCoreAttention,
     needs_all_scores,
     refuse_for_dense_attention,
 )
 from moe_megatron.model.attention.latent import LatentSelfAttention
-from moe_megatron.model.attention.sparse import (
-    SparseCoreAttention,
-    SparseSelfAttention,
-    refuse_for_attention,
-)
+from moe_megatron.model.attention.sparse import SPARSE_TWINS, SparseCoreAttention
 
 
 def _keeps_local_attention(config: Any) -> bool:
@@ -66,22 +62,27 @@ def attention_spec(stock: ModuleSpec, config: Any, sparse: bool) -> ModuleSpec:
         return stock
     spec = copy.copy(stock)
     spec.submodules = copy.copy(stock.submodules)
-    if sparse:
-        refuse_for_attention(config)
-        if stock.module not in (SelfAttention, SparseSelfAttention):
-            raise ConfigError(
-                f"--sparse-attention replaces Megatron's SelfAttention, but this layer has "
-                f"{getattr(stock.module, '__name__', stock.module)}: leave the layer out of "
-                "--sparse-attention-layers"
-            )
-        spec.module, spec.submodules.core_attention = SparseSelfAttention, SparseCoreAttention
-    elif core is DotProductAttention and not _keeps_local_attention(config):
+    if not sparse and (core is not DotProductAttention or _keeps_local_attention(config)):
+        return spec
+    if (
+        stock.module is MLASelfAttention
+        and stock.submodules.linear_kv_down_proj is ColumnParallelLinear
+        and config.tensor_model_parallel_size > 1
+    ):
+        spec.module = LatentSelfAttention
+    if not sparse:
         refuse_for_local_attention(config)
         spec.submodules.core_attention = DenseCoreAttention
-        if (
-            stock.module is MLASelfAttention
-            and stock.submodules.linear_kv_down_proj is ColumnParallelLinear
-            and config.tensor_model_parallel_size > 1
-        ):
-            spec.module = LatentSelfAttention
+        return spec
+    refuse_for_attention(config)
+    if core is DotProductAttention:
+        _refuse_a_fused_query_norm(config)
+    if spec.module not in (*SPARSE_TWINS, *SPARSE_TWINS.values()):
+        raise ConfigError(
+            f"--sparse-attention replaces Megatron's SelfAttention, but this layer has "
+            f"{getattr(stock.module, '__name__', stock.module)}: leave the layer out of "
+            "--sparse-attention-layers"
+        )
+    spec.module = SPARSE_TWINS.get(spec.module, spec.module)
+    spec.submodules.core_attention = SparseCoreAttention
     return spec

@@ -4,12 +4,13 @@
 
 #include "simd.h"
 
-class Prefetches {
+template <i64 Room>
+class PrefetchList {
  public:
   // What does not fit is left out: the product could not have asked for it in time.
   INLINE void add(Array first, i64 count) {
     const char* end = first.address(count);
-    for (const char* line = first.address(0); line < end && size_ < kRoom; line += 64) lines_[size_++] = line;
+    for (const char* line = first.address(0); line < end && size_ < Room; line += 64) lines_[size_++] = line;
   }
 
   INLINE void clear() { size_ = done_ = 0; }
@@ -19,10 +20,11 @@ class Prefetches {
   }
 
  private:
-  static constexpr i64 kRoom = 4 * kPanelVectors * kLanes;
-  const char* lines_[kRoom];
+  const char* lines_[Room];
   i64 size_ = 0, done_ = 0;
 };
+
+using Prefetches = PrefetchList<4 * kPanelVectors * kLanes>;
 
 // The part of some list that falls to the rows from `top` to `bottom` of `rows`.
 struct Share {

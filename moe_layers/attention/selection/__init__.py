@@ -1,0 +1,1 @@
+"""Selection by content: the blocks that `TopK` chooses, and the indexer that learns to."""

@@ -1,0 +1,103 @@
+"""Where a batch's documents and queries lie, on the host."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+Result = TypeVar("Result")
+_REMEMBERED = 64  # a pipeline has several batches under way
+_results: dict[Hashable, tuple[Any, Tensor | None]] = {}
+
+
+def once_per_batch(tensor: Tensor, purpose: Hashable, read: Callable[[], Result]) -> Result:
+    """`read()`, unless it has run for this purpose on these values.
+
+    Every layer gets the same masks, forward and backward, and reading one waits for the GPU.
+    """
+    if torch.compiler.is_compiling() or (tensor.is_inference() and not tensor.is_cpu):
+        return read()  # nothing would tell a change
+    view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+    version = None if tensor.is_inference() else tensor._version
+    # The weak reference keeps a later storage from taking this one's identity.
+    key = (StorageWeakRef(tensor.untyped_storage()), view, version, purpose)
+    # NumPy can write to a CPU tensor without a trace, so those of a batch's size are compared.
+    compares = tensor.is_cpu and (tensor.dim() <= 2 or version is None)
+    found, values = _results.pop(key, (None, None)) if (known := key in _results) else (None, None)
+    if not known or (values is not None and not torch.equal(values, tensor)):
+        with torch.inference_mode(False):
+            found, values = read(), tensor.clone() if compares else None
+    _results[key] = found, values
+    for old in [*_results][:-_REMEMBERED]:
+        _results.pop(old, None)
+    return found  # type: ignore[return-value]
+
+
+def _read_starts(ids: Tensor) -> tuple[tuple[int, ...], ...]:
+    ids = ids.cpu()
+    changes = ids[:, 1:] != ids[:, :-1]
+    return tuple((0, *(row.nonzero()[:, 0] + 1).tolist()) for row in changes)
+
+
+class Piece(NamedTuple):
+    """The queries that one span has in one document."""
+
+    batch: int
+    document_start: int
+    document_end: int
+    start: int
+    end: int
+    shift: int  # a query's position, less its index
+    number: int  # among the pieces of its document
+
+
+class Sequences(NamedTuple):
+    """A batch, as a key for what is planned from it. Positions are those of the keys."""
+
+    keys: int
+    spans: tuple[tuple[int, int], ...]  # the queries' positions, in rising ranges
+    starts: tuple[tuple[int, ...], ...]  # of each sequence's documents
+
+    @staticmethod
+    def of(
+        q: Tensor, k: Tensor, spans: list[int] | None, document_ids: Tensor | None
+    ) -> "Sequences":
+        """`spans` is flat. Without any, the queries are the last of the keys' tokens."""
+        keys = k.shape[2]
+        bounds = spans or [keys - q.shape[2], keys]
+        ranges = tuple(zip(bounds[::2], bounds[1::2], strict=True))
+        if document_ids is None:
+            return Sequences(keys, ranges, ((0,),) * len(q))
+        starts = once_per_batch(document_ids, "starts", lambda: _read_starts(document_ids))
+        return Sequences(keys, ranges, starts)
+
+    @property
+    def queries(self) -> int:
+        return sum(end - start for start, end in self.spans)
+
+    def documents(self, batch: int) -> Iterator[tuple[int, int]]:
+        return itertools.pairwise((*self.starts[batch], self.keys))
+
+    def longest(self) -> int:
+        """The most tokens in a document."""
+        every = itertools.chain.from_iterable(map(self.documents, range(len(self.starts))))
+        return max((end - start for start, end in every), default=0)
+
+    def pieces(self) -> Iterator[Piece]:
+        for batch, starts in enumerate(self.starts):
+            bounds, counts, done = (*starts, self.keys), [0] * len(starts), 0
+            for start, end in self.spans:
+                first, last = (
+                    bisect.bisect_right(starts, start) - 1,
+                    bisect.bisect_left(starts, end),
+                )
+                for at in range(first, last) if start < end else ():
+                    low, high = bounds[at : at + 2]
+                    inside = max(start, low), min(end, high)
+                    yield Piece(batch, low, high, *inside, start - done, counts[at])
+                    counts[at] += 1
+                done += end - start
