@@ -14,7 +14,7 @@ from moe_layers.parallel.context import Split
 class AttendAcrossRanks(torch.autograd.Function):
     """It keeps only this rank's keys and values, and gathers the others' again for backward.
 
-    `whole` has all keys and values. `own` are this rank's tensors, as `op.DIFFERENTIABLE` names them.
+    `whole` has all keys and values. `own` are this rank's tensors, by `op.DIFFERENTIABLE`.
     """
 
     @staticmethod

@@ -39,7 +39,7 @@ class _Arguments:
 
 
 class AttentionOutput(NamedTuple):
-    """What `SparseAttention` returns when it is given an `index`. The last two need training mode."""
+    """What `SparseAttention` returns with an `index`. In eval mode, the last two are None."""
 
     output: Tensor
     loss: Tensor | None  # the indexer's KL divergence, a mean over real tokens: add it to yours
@@ -124,7 +124,7 @@ class SparseAttention(nn.Module):
 
     @property
     def layout(self) -> Tensor:
-        """bool [heads or 1, blocks, blocks]. For `Window` and `TopK` it is a picture, and no more."""
+        """bool [heads or 1, blocks, blocks]. For `Window` and `TopK` it is only a picture."""
         if self._plain_state:
             return self._stored.grid
         grid = self.pattern.build(self.num_heads, self._blocks)
@@ -207,7 +207,7 @@ class SparseAttention(nn.Module):
         document_ids: Tensor | None = None,
         index: Index | None = None,
     ) -> Tensor:
-        """What `TopK` chooses for the arguments of a call, as `functional.selected_attention` takes it.
+        """What `TopK` chooses for a call's arguments, as `functional.selected_attention` takes it.
 
         Returns:
             int32 [batch, key heads, queries, `num_blocks`], counted within a document; -1 is none.

@@ -338,8 +338,8 @@ class Window(Rule):
 class TopK(Rule):
     """Each query token chooses its blocks by content, for each key-value head.
 
-    Its own block, those just before it (`num_local_blocks` in all) and the first `num_global_blocks`
-    always count among the `num_blocks`. Those alone are what `build` shows.
+    Its own block, those just before it (`num_local_blocks` in all) and the first
+    `num_global_blocks` always count among the `num_blocks`. Those alone are what `build` shows.
     """
 
     block: int = option(32, help=_BLOCK_HELP)

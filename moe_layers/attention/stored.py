@@ -94,8 +94,9 @@ class StoredLayout:
         side = saved.shape[-1] if saved.dim() else 0
         if saved.shape not in [(1, side, side), (heads, side, side)] or side > blocks:
             raise ConfigError(
-                f"{key} is {[heads, blocks, blocks]} here and {[*saved.shape]} in the checkpoint: use "
-                "its block, num_heads and different_layout_per_head, and at least its max_seq_length"
+                f"{key} is {[heads, blocks, blocks]} here and {[*saved.shape]} in the "
+                "checkpoint: use its block, num_heads and different_layout_per_head, and at least "
+                "its max_seq_length"
             )
         saved = saved.expand(heads, side, side)
         if self._grid is None:

@@ -225,7 +225,8 @@ def _passes_self_check() -> bool:
         x = experts.w_in.new_empty(5, config.model_dim)
         for tensor in (x, *router.parameters(), *experts.parameters()):
             tensor.normal_(std=0.5, generator=source)
-        with no_autocast(x.device):
+        # The first call may come under reentrant checkpointing, where the kernel would decline.
+        with no_autocast(x.device), torch.inference_mode():
             parts = {"router": router.eval(), "experts": experts.eval()}
             found, route = Decoder(router, experts)(parts, x, None), router(x)
             expected = experts(x, route.experts, route.scores, dtype=x.dtype)

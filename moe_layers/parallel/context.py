@@ -14,7 +14,7 @@ _orders = Recent()
 
 
 class Split(NamedTuple):
-    """How the tokens are dealt to the ranks of `group`. Tensors are [batch, heads, tokens, width]."""
+    """How tokens are dealt to the ranks of `group`. Tensors are [batch, heads, tokens, width]."""
 
     group: Group
     bounds: tuple[int, ...]  # of the parts that are each dealt in zigzag: 0, ..., the whole length

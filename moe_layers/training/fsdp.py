@@ -53,7 +53,8 @@ def fully_shard(module: Modules, groups: Groups, **options: Any) -> Modules:
         mesh = _data_mesh(groups, _device_type(roots, groups))
     if mesh.size() != size_of(groups.data) and "dp_mesh_dims" not in options:
         raise ConfigError(
-            f"mesh has {mesh.size()} ranks: give one of all {size_of(groups.data)} data ranks, or none"
+            f"mesh has {mesh.size()} ranks: "
+            f"give one of all {size_of(groups.data)} data ranks, or none"
         )
     if any(size_of(shard.groups.world) != size_of(groups.world) for shard in split.values()):
         raise ConfigError("the model's layers run on other ranks: pass the groups that they have")

@@ -29,7 +29,7 @@ def advance_indexers(model: nn.Module) -> None:
 
 
 class AttachLoss(torch.autograd.Function):
-    """For hosts whose layers return only activations: backward gives `loss` the gradient `weight()`."""
+    """For layers that return only activations: backward gives `loss` the gradient `weight(1)`."""
 
     @staticmethod
     def forward(
@@ -55,7 +55,7 @@ class DenseStage:
         self._decays: list[tuple[dict[str, Any], float]] = []
 
     def hold(self, model: nn.Module) -> None:
-        """Call it between the backward passes and the optimizer's step, and `release` after that."""
+        """Call it between the backward passes and the optimizer's step; `release` follows."""
         own = {weight for indexer in indexers_in(model) for weight in indexer.parameters()}
         for weight in model.parameters():
             for grad in () if weight in own else (weight.grad, getattr(weight, "main_grad", None)):

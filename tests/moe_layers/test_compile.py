@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from moe_layers import MoEConfig, SparseAttention, layouts
+from moe_layers import Indexer, MoEConfig, SparseAttention, layouts
+from moe_layers.kernels.ops.attention.op import Operands
 from support.backends import on_every_backend
 from support.oracle import assert_close, layer_results, make_layer
 from support.routings import EVERY
@@ -92,15 +93,34 @@ def test_the_attention_compiles_once_for_all_lengths(compiler, dropout):
     assert_close(attention_results(compiled, 160), attention_results(attention, 160))
 
 
+@pytest.mark.slow
+def test_an_indexer_and_a_window_compile_once_for_all_lengths_and_steps():
+    indexer, window = Indexer(8, 2, 8, pool=2), SparseAttention(layouts.Window(size=9), 2, 2**20)
+    top_k = SparseAttention(layouts.TopK(block=16, num_blocks=3, scorer="indexer"), 2, 160)
+
+    def loss_of(x, ids):
+        out, loss, _ = top_k(x, x, x, document_ids=ids, index=indexer(x[:, 0]))
+        return window(out, out, out).square().mean() + loss
+
+    compiled = torch.compile(loss_of, backend="aot_eager", fullgraph=True, dynamic=True)
+    for length in (77, 160):
+        indexer.set_step(length)
+        x, ids = torch.randn(3, 2, length, 8, requires_grad=True), torch.arange(length).expand(3, -1) > 9
+        with compiling(length == 77):
+            found = [torch.autograd.grad(f(x, ids), [x, indexer.k_weight]) for f in (compiled, loss_of)]
+        torch.testing.assert_close(*found)
+
+
 @on_every_backend
 @pytest.mark.slow
 def test_the_attentions_ops_pass_opcheck(backend, device):
     q, k, v = (x.requires_grad_() for x in torch.randn(3, 1, 2, 20, 16, device=device).unbind())
     bias = torch.randn(20, 20, device=device, requires_grad=True)
     layout = BIG_BIRD.build(1, 2).to(device)
-    arguments = (q, k, v, bias, None, None, layout, None, 0, 16, 32, True, 0.25, 0.0)
+    sinks = torch.randn(2, device=device, requires_grad=True)
+    arguments = (*Operands(q, k, v, 16, True, 0.25, bias, sinks, layout=layout, max_length=32),)
     forward = getattr(torch.ops.moe_layers, f"attention_{backend}")
     assert set(torch.library.opcheck(forward, arguments).values()) == {"SUCCESS"}
-    plain = [x.detach() if torch.is_tensor(x) else x for x in (*arguments, *forward(*arguments), q)]
+    plain = [x.detach() if torch.is_tensor(x) else x for x in (*arguments, q, *forward(*arguments))]
     backward = getattr(torch.ops.moe_layers, f"attention_{backend}_backward")
     assert set(torch.library.opcheck(backward, (*plain, True)).values()) == {"SUCCESS"}

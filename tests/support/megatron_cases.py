@@ -124,8 +124,10 @@ def _record_routes(run, routes):
 
         chosen, count = batch_first(outputs[1].bool()), router.config.num_moe_experts
         experts = torch.where(chosen, torch.arange(count), count).sort().values[:, : router.topk]
-        with torch.no_grad():
-            counted = batch_first(router.gating(inputs[0])).topk(router.topk).indices
+        with torch.no_grad():  # by Megatron's own scores, in which close logits may tie
+            logits, score = router.gating(inputs[0]).flatten(0, 1), router.score_function
+            marks, _ = moe_utils.compute_routing_scores_for_aux_loss(logits, router.topk, score)
+        counted = batch_first(marks.int().view(*inputs[0].shape[:2], -1)).topk(router.topk).indices
         routes[name.removesuffix(".router")].append((experts, counted))
 
     for name, module in run.model.named_modules():
@@ -536,17 +538,3 @@ def attention_refusals(flags):
     found["reset without a mask"] = refused(model)
     found["reset with a mask"] = refused(model, torch.ones(1, 1, 8, 8).bool().triu(1))
     return found
-
-
-def decoded_and_whole(flags):
-    """A layer's last outputs: token by token from Megatron's KV cache, and in one pass."""
-    layer = start(flags).model.module.eval().requires_grad_(False).decoder.layers[0]
-    x, context = (
-        torch.randn(90, 1, layer.config.hidden_size),
-        contexts.StaticInferenceContext(1, 96),
-    )
-    outputs = []
-    for part in x.split([87, 1, 1, 1]):
-        outputs.append(layer(part, None, inference_context=context)[0])
-        context.sequence_len_offset += len(part)
-    return torch.cat(outputs), layer(x, None)[0]

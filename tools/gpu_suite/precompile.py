@@ -44,10 +44,12 @@ def _step(args: argparse.Namespace) -> None:
         module = MoE(MoEConfig(*sizes, backend="triton"), **factory).train(not args.forward_only)
         inputs = [torch.empty(1, args.tokens, args.model_dim, **factory, requires_grad=True)]
     else:
-        layout = attention.big_bird(args.block)
+        layout = attention.layout_named(args.layout, args.block, args.keys)
         module = SparseAttention(layout, args.heads, args.tokens, causal=True, backend="triton")
-        shape = (1, args.heads, args.tokens, args.head_dim)
-        inputs = [torch.empty(shape, **factory, requires_grad=True) for _ in range(3)]
+        inputs = [
+            torch.empty(1, heads, args.tokens, args.head_dim, **factory, requires_grad=True)
+            for heads in (args.heads, *[args.key_heads or args.heads] * 2)
+        ]
 
     def forward() -> Any:
         return module(*inputs)[:2] if args.kind == "layer" else module(*inputs)

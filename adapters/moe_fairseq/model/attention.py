@@ -103,7 +103,7 @@ class SparseSelfAttention(MultiheadAttention):
 
 
 def _started(padding: Tensor | None) -> Tensor | None:
-    """Padding on the left is a document of its own, so the layout starts at the first real token."""
+    """Padding on the left is a document of its own: the layout starts at the first real token."""
     if padding is None:
         return None
     return once_per_batch(padding, "started", lambda: (~padding).cumsum(1) > 0)

@@ -48,7 +48,7 @@ def attach(found: AttentionOutput, weight: float) -> Tensor:
     def gradient(one: Tensor) -> Tensor:
         if _Microbatch.scale is None:
             raise ConfigError(
-                "an indexer learns only under the trainer of moe_fairseq: train with fairseq-train, "
+                "an indexer learns only under our trainer: train with fairseq-train, "
                 "or call moe_fairseq.model.indexer_losses.watch(criterion, model)"
             )
         return one * _Microbatch.scale * weight

@@ -87,7 +87,7 @@ class Indexer(nn.Module):
         """Start from the means of an attention's own projections, which already know what it reads.
 
         Args:
-            q_weight: [heads x head_dim, model_dim], whole. Each group of heads gives an index query.
+            q_weight: [heads x head_dim, model_dim], whole. A group of heads gives an index query.
             k_weight: [key-value heads x head_dim, model_dim], whole.
         """
         rows, width = self.q_weight.shape

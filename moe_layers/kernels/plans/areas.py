@@ -1,6 +1,6 @@
 """An attention layout as a list of areas, whose size follows its blocks and not their square.
 
-A layout is a bool grid [heads, blocks, blocks], or int32 areas [heads, count, 5], which never change.
+A layout is a bool grid [heads, blocks, blocks], or constant int32 areas [heads, count, 5].
 """
 
 from collections.abc import Sequence

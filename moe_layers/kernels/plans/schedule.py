@@ -79,7 +79,7 @@ def schedule(layout: Tensor, shape: Shape, device: torch.device, owns_keys: bool
 
 
 def _side(shape: Shape) -> int:
-    """Of the layout's corner that is indexed: a power of two, so that few lengths need their own."""
+    """Of the layout's corner that is indexed: a power of two, so that lengths share it."""
     if (longest := shape.sequences.longest()) > shape.max_length:
         raise ValueError(
             f"a document has {longest} tokens: "

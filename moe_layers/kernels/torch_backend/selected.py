@@ -1,4 +1,4 @@
-"""Attention over each token's own blocks in PyTorch's own ops, a bounded run of tokens at a time."""
+"""Attention over each token's own blocks in PyTorch's own ops, a run of tokens at a time."""
 
 from collections.abc import Iterator
 

@@ -94,7 +94,7 @@ def constants(work: Work) -> dict[str, Any]:
 
 
 def _first_run_of_tokens(padding: Tensor) -> Tensor:
-    """int32 [batch, 2]: a range without padding, within which the kernels need not read the mask."""
+    """int32 [batch, 2]: a range without padding, where the kernels need not read the mask."""
     before = (~padding).cumsum(1) == 0
     until = (padding & ~before).cumsum(1) == 0
     return torch.stack([before.sum(1), until.sum(1)], 1).int()

@@ -1,4 +1,4 @@
-"""Launches the kernels of `device/selected.py`. Shapes are as in `kernels/ops/attention/work.py`."""
+"""Launches `device/selected.py`. Shapes are as in `kernels/ops/attention/work.py`."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

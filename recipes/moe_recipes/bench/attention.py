@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moe_layers import SparseAttention, layouts
 from moe_layers.attention.patterns import Layout
+from moe_layers.options import ConfigError
 from moe_recipes.bench.race import OURS, Contender, Report, Save, differentiating, race
 
 DENSE, FLEX = "dense", "FlexAttention"
@@ -20,17 +21,39 @@ def big_bird(block: int) -> Layout:
     return layouts.BigBird(block=block, num_random_blocks=2, attention="unidirectional")
 
 
-def _flex(layout: Tensor, block: int, tokens: int) -> Callable[..., Any]:
-    """Blocks off the diagonal are declared full, so that it skips their mask."""
+def layout_named(mode: str, block: int, keys: int | None = None) -> Layout:
+    """The layout of `--layout`. With `window` and `topk`, each query sees `keys`, or 1,024."""
+    if mode == "window":
+        return layouts.Window(size=keys or 1024, block=block)
+    if mode == "topk":
+        if (keys := keys or 1024) % block:
+            raise ConfigError(f"--keys {keys} is not allowed: use a multiple of --block {block}")
+        return layouts.TopK(block=block, num_blocks=keys // block)
+    if keys:
+        raise ConfigError(f"--keys does not apply to --layout {mode}: use window or topk")
+    if mode == "bigbird":
+        return big_bird(block)
+    return layouts.from_deepspeed({"mode": mode, "block": block})
+
+
+def _flex(ours: SparseAttention, device: torch.device, grouped: bool) -> Callable[..., Any]:
+    """The blocks that need no mask are declared full."""
     from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+    layout, block, tokens = ours.layout.to(device), ours.block, ours.max_seq_length
+    size, first = getattr(ours.pattern, "size", 0), getattr(ours.pattern, "first_tokens", 0)
+    full = layout.tril(-1).triu(1 - size // block) if size else layout.tril(-1)
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & ((query - key < size) | (key < first)) if size else key <= query
 
     def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
         order = blocks[None].int().argsort(dim=-1, descending=True, stable=True)
         return blocks[None].sum(-1).int(), order.int()
 
     mask = BlockMask.from_kv_blocks(
-        *listed(layout.triu()), *listed(layout.tril(-1)), BLOCK_SIZE=block,
-        mask_mod=lambda batch, head, query, key: key <= query, seq_lengths=(tokens, tokens),
+        *listed(layout & ~full), *listed(full), BLOCK_SIZE=block,
+        mask_mod=sees, seq_lengths=(tokens, tokens),
     )  # fmt: skip
     # On a GPU its tiles must divide the block, and the default ones are 128 wide. Backward
     # ignores smaller ones in `kernel_options`, and gets them from autotuning alone.
@@ -38,7 +61,7 @@ def _flex(layout: Tensor, block: int, tokens: int) -> Callable[..., Any]:
     mode = "max-autotune-no-cudagraphs" if small else None
     tiles: Any = {"fwd_BLOCK_M": block, "fwd_BLOCK_N": block} if small else None
     compiled = torch.compile(flex_attention, dynamic=False, mode=mode)
-    return functools.partial(compiled, block_mask=mask, kernel_options=tiles)
+    return functools.partial(compiled, block_mask=mask, kernel_options=tiles, enable_gqa=grouped)
 
 
 def measure(
@@ -53,6 +76,7 @@ def measure(
     backend: str = "auto",
     cuda_graph: bool = False,
     save: Save | None = None,
+    key_heads: int | None = None,
 ) -> Report:
     """Time our attention and the peers, on one sequence.
 
@@ -63,15 +87,18 @@ def measure(
         device: Where all run.
         rounds: As in `race`, like `cuda_graph` and `save`.
         backward: Whether a step includes the backward pass.
-        peers: `DENSE`, `FLEX` or both.
+        peers: `DENSE`, `FLEX` or both. `FLEX` has no lists for each token, so `TopK` leaves it out.
         backend: Ours.
+        key_heads: The key-value heads; by default as many as the heads.
 
     Returns:
         The report of `race`, with "live_blocks" for each head, and "notes".
     """
     (heads, tokens, dim), block = shape, pattern.block
     torch.manual_seed(0)
-    *inputs, grad = (torch.randn(1, *shape, dtype=dtype, device=device) for _ in range(4))
+    counts = (heads, key_heads or heads, key_heads or heads, heads)
+    *inputs, grad = (torch.randn(1, n, tokens, dim, dtype=dtype, device=device) for n in counts)
+    grouped, chooses = counts[1] != heads, isinstance(pattern, layouts.TopK)
     inputs = [tensor.requires_grad_(backward) for tensor in inputs]
     ours, plain = (
         SparseAttention(pattern, heads, tokens, causal=True, backend=name, device=device)
@@ -79,6 +106,8 @@ def measure(
     )
     blocks = ours.layout.shape[-1]
     live, causal = int(ours.layout.sum()) / len(ours.layout), blocks * (blocks + 1) / 2
+    if isinstance(pattern, layouts.TopK):
+        live = sum(min(row + 1, pattern.num_blocks) for row in range(blocks))
     per_block = (14 if backward else 4) * heads * block * block * dim
 
     def entered(attend: Callable[..., Any], count: float = live) -> Contender:
@@ -86,14 +115,16 @@ def measure(
         return Contender(step, count * per_block)
 
     def dense() -> Contender:
-        found = entered(functools.partial(F.scaled_dot_product_attention, is_causal=True), causal)
-        return found._replace(comparable=False)
+        attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=grouped)
+        return entered(functools.partial(attend, is_causal=True), causal)._replace(comparable=False)
 
-    others = {DENSE: dense, FLEX: lambda: entered(_flex(ours.layout, block, tokens))}
-    builders = {OURS: lambda: entered(ours)} | {name: others[name] for name in peers}
+    others = {DENSE: dense, FLEX: lambda: entered(_flex(ours, device, grouped))}
+    builders = {OURS: lambda: entered(ours)}
+    builders |= {name: others[name] for name in peers if name == DENSE or not chooses}
     passes = "forward + backward" if backward else "forward"
     name = type(pattern).__name__
-    title = f"causal {name}, block {block}, {tokens} tokens, {heads} heads of {dim}; {passes}"
+    of_heads = f"{heads} heads of {dim}" + f" over {key_heads}" * grouped
+    title = f"causal {name}, block {block}, {tokens} tokens, {of_heads}; {passes}"
     heading = {"title": f"{title}; {str(dtype)[6:]}", "live_blocks": live}
     expected = entered(plain).step()
     report = race(

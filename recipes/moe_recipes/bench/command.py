@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from moe_layers import MoEConfig, layouts
+from moe_layers import MoEConfig
 from moe_layers.config import BACKENDS
 from moe_layers.options import ConfigError, suggest
 from moe_recipes.commands.values import at_least
@@ -27,6 +27,10 @@ def add_parser(commands: Any) -> None:
     layer = kinds.add_parser("layer", help="SwiGLU, dropless, routing included")
     attention = kinds.add_parser("attention", help="causal")
     attention.add_argument("--layout", default="bigbird", help="a mode of docs/attention.md")
+    attention.add_argument(
+        "--keys", type=at_least(1), help="that a query sees with window or topk (default: 1024)"
+    )
+    attention.add_argument("--key-heads", type=at_least(1), help="default: --heads")
     of_layer = {"tokens": 2048, "model-dim": 512, "hidden-dim": 128, "experts": 64, "top-k": 8}
     of_attention = {"tokens": 8192, "heads": 8, "head-dim": 64, "block": 64}
     for kind, sizes in (
@@ -111,11 +115,8 @@ def run(args: argparse.Namespace) -> int:
             )
             report = layer.measure(config, args.tokens, dtype, device, peers=peers, **how)
         else:
-            pattern = (
-                attention.big_bird(args.block)
-                if args.layout == "bigbird"
-                else layouts.from_deepspeed({"mode": args.layout, "block": args.block})
-            )
+            pattern = attention.layout_named(args.layout, args.block, args.keys)
+            how["key_heads"] = args.key_heads
             shape = (args.heads, args.tokens, args.head_dim)
             peers = _chosen(args.peers, (attention.DENSE, attention.FLEX))
             report = attention.measure(

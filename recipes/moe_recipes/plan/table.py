@@ -33,9 +33,9 @@ def layouts(recipe: Recipe, host: Host, devices: int) -> Iterator[Recipe]:
             if stage % (tensor * context) or stage % (expert * split):
                 continue
             parallel = Parallel(
-                stage // (tensor * context), expert, tensor, split if recipe.moe else None, pipeline,
+                stage // (tensor * context), expert, tensor, split if recipe.moe else None,
+                pipeline, context=context,
                 virtual_pipeline=recipe.parallel.virtual_pipeline if pipeline > 1 else 1,
-                context=context,
             )  # fmt: skip
             try:
                 check_together(candidate := replace(recipe, parallel=parallel))

@@ -224,3 +224,8 @@ def test_a_hook_on_the_experts_biases_runs():
     expected = layer(x).hidden.detach()
     with torch.no_grad():
         torch.testing.assert_close(layer(x).hidden, expected)
+
+
+def test_the_self_check_passes_when_it_first_runs_under_reentrant_checkpointing():
+    with torch.no_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
+        assert decoding._passes_self_check.__wrapped__()

@@ -10,15 +10,12 @@ import sys
 import torch
 import triton
 
-from moe_layers import GLU, Losses, MoE, MoEConfig, Routing
+from moe_layers import GLU, Losses, MoE, MoEConfig, Routing, SparseAttention, layouts
 from moe_layers.kernels import select
 from moe_layers.kernels.ops import experts_check
 from moe_layers.kernels.ops import router as router_op
 from moe_layers.kernels.ops.accumulation import Accumulator, Buffer
-from moe_layers.kernels.ops.attention import Upstream
-from moe_layers.kernels.ops.attention import Work as Attention
-from moe_layers.kernels.plans.schedule import Schedule
-from moe_layers.kernels.triton_backend import attention, combine, experts, router
+from moe_layers.kernels.triton_backend import attention, combine, experts, router, selected
 from moe_layers.kernels.triton_backend.expert_tiles import TMA
 from support.triton_targets import TorchOperations, compiling_for
 
@@ -109,32 +106,48 @@ RARE_CASES = {
     ),
 }
 
-# name -> dtype, head_dim, block, with bias, padding and dropout
-ATTENTION_CASES = {
-    "attention bf16": (torch.bfloat16, 128, 64, False),
-    "attention fp16": (torch.float16, 64, 128, True),
-    "attention fp32": (torch.float32, 256, 16, True),
-    "attention wide": (torch.bfloat16, 256, 32, False),
-}
 
-
-def launch_attention(dtype, dim, block, extras):
+def attend(layout, dtype, dim, width=None, heads=8, extras=False, **options):
+    """`extras` are padding and dropout; with a fixed layout, a bias too."""
     torch.backends.cuda.matmul.allow_tf32 = False
-    q, per_query = torch.empty(2, 8, 4096, dim, dtype=dtype), torch.empty(2, 8, 4096)
-    options = [
-        torch.empty(2, 8, 4096, 4096),
-        torch.empty(2, 4096, dtype=torch.bool),
-        per_query.int(),
-    ]
-    work = Attention(
-        q, q[:, :2], q[:, :2], *(options if extras else [None] * 3), block, True, 0.1, 0.1 * extras
+    module = SparseAttention(
+        layout, heads, 1024, True, dropout=0.1 * extras, backend="triton", device="cpu", **options
     )
-    plan = Schedule(
-        torch.empty(9, 9, dtype=torch.long), torch.empty(9, dtype=torch.int32), 0, None, None
-    )
-    attention.forward(work, plan, q, per_query)
-    for second in (None, q):
-        attention.backward(work, plan, Upstream(q, per_query, per_query), q, second)
+    shapes = (heads, dim), (2, dim), (2, width or dim)
+    inputs = [torch.empty(2, n, 1024, size, dtype=dtype, requires_grad=True) for n, size in shapes]
+    padding = torch.empty(2, 1024, dtype=torch.bool) if extras else None
+    bias = torch.empty(1024, 1024) if extras and isinstance(layout, layouts.BigBird) else None
+    with TorchOperations() as operations:
+        out = module(*inputs, padding, bias=bias)
+        torch.autograd.grad(out, inputs, torch.empty_like(out))
+    return operations.found
+
+
+def top_k(block):
+    return layouts.TopK(block=block, num_blocks=16)
+
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+WINDOW = layouts.Window(size=300, first_tokens=4)
+ATTENTION_CASES = {
+    "attention bf16": lambda: attend(layouts.BigBird(block=64), BF16, 128),
+    "attention selected": lambda: attend(top_k(128), BF16, 128),
+}
+MORE_ATTENTION_CASES = {
+    "attention small": lambda: attend(layouts.BigBird(), BF16, 64),
+    "attention window": lambda: attend(WINDOW, FP16, 64, extras=True, softcap=30),
+}
+RARE_ATTENTION_CASES = {
+    "attention bias": lambda: attend(layouts.BigBird(block=128), FP16, 64, extras=True),
+    "attention fp32": lambda: attend(layouts.BigBird(), FP32, 256, extras=True),
+    "attention small and wide": lambda: attend(layouts.BigBird(), BF16, 128),
+    "attention wide": lambda: attend(layouts.BigBird(block=32), BF16, 256),
+    "attention latent": lambda: attend(WINDOW, BF16, 192, 128, heads=2),
+    "attention selected small": lambda: attend(top_k(32), FP16, 64, heads=6),
+    "attention selected extras": lambda: attend(top_k(64), BF16, 128, extras=True, softcap=30),
+    "attention selected latent": lambda: attend(top_k(128), BF16, 192, 128, heads=2),
+    "attention selected fp32": lambda: attend(top_k(64), FP32, 256),
+}
 
 
 def with_other_candidates(wanted):
@@ -151,17 +164,17 @@ def with_other_candidates(wanted):
 
 if __name__ == "__main__":
     architecture, everything = int(sys.argv[1]), "all" in sys.argv
-    cases = CASES | {
-        name: lambda case=case: launch_attention(*case) for name, case in ATTENTION_CASES.items()
-    }
+    cases = CASES | ATTENTION_CASES
     if architecture == 90 or everything:
-        cases |= MORE_CASES | (RARE_CASES if everything else {})
+        cases |= MORE_CASES | MORE_ATTENTION_CASES
+    if everything:
+        cases |= RARE_CASES | RARE_ATTENTION_CASES
     default_choice, found = experts.choose, {"triton": triton.__version__}
     cases["candidates"] = CASES["bf16"]
     for name, case in cases.items():
         experts.choose = default_choice
         if everything and name not in ("bf16", "deepseek") and "self-check" not in name:
-            experts.choose = every = with_other_candidates(lambda _: True)
+            experts.choose = selected.choose = every = with_other_candidates(lambda _: True)
             attention.run_tuned = lambda *call, choose=every: call[2](choose(*call))
         elif name == "candidates":
             experts.choose = with_other_candidates(lambda tiles: tiles.method == TMA)

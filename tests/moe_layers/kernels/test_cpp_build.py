@@ -95,12 +95,13 @@ def test_narrower_vectors_and_plain_threads_give_the_same_results(tmp_path, capa
     tests = [
         "tests/moe_layers/kernels/test_experts_exact.py",
         "tests/moe_layers/attention/test_exact.py",
+        "tests/moe_layers/attention/selection/test_selected.py",
     ]
     env = {"MOE_LAYERS_CACHE": tmp_path, "CXX": compiler, "ATEN_CPU_CAPABILITY": capability}
     code = f"import pytest; raise SystemExit(pytest.main(['-q', '-k', 'cpp', *{tests}]))"
     assert " passed" in run_python(code, env=env, cwd=ROOT).stdout
     built = sorted(library.name.partition("-")[0] for library in tmp_path.glob("*.so"))
-    assert built == ["attention", "decoding", "experts"]
+    assert built == ["attention", "decoding", "experts", "selected"]
 
 
 def test_the_cache_key_covers_source_torch_compiler_and_cpu(tmp_path, monkeypatch):

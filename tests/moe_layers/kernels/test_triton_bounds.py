@@ -169,7 +169,26 @@ def test_the_attention(guarded, monkeypatch, tiles):
         y = module(q, k, v, padding, **extras)
         results.append(dict(enumerate([y, *torch.autograd.grad(y.square().sum(), (q, k, v))])))
     assert_close(*results)
-    assert guarded == {"attend", "attend_backward"}
+    assert guarded == {"attend", "attend_backward", "row_dots"}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [layouts.Window(size=60, first_tokens=2, block=16), layouts.TopK(block=16, num_blocks=3)],
+    ids=["window", "selected"],
+)
+def test_the_attention_without_a_grid(guarded, layout):
+    q, k, v = (
+        torch.randn(1, heads, n, width, requires_grad=True)
+        for heads, n, width in ((3, 19, 20), (1, 75, 20), (1, 75, 12))
+    )
+    padding, results = (torch.arange(75) > 71)[None], []
+    for backend in ("triton", "torch"):
+        torch.manual_seed(0)
+        y = SparseAttention(layout, 3, 96, dropout=0.1, backend=backend)(q, k, v, padding)
+        results.append(dict(enumerate([y, *torch.autograd.grad(y.square().sum(), (q, k, v))])))
+    assert_close(*results)
+    assert len(guarded) == (5 if isinstance(layout, layouts.TopK) else 3)
 
 
 def test_tuning_is_bounded_kept_on_disk_and_blind_to_the_token_count(monkeypatch, tmp_path):

@@ -19,14 +19,14 @@ def mismatches(output):
 
 
 @pytest.mark.parametrize(
-    "recipe",
+    ("recipe", "split"),
     [
-        "fairseq_lm_sparse_tiny",
-        pytest.param("megatron_gpt_sparse_tiny", marks=pytest.mark.megatron),
+        ("fairseq_lm_indexer_tiny", "expert"),
+        pytest.param("megatron_gpt_indexer_tiny", "context", marks=pytest.mark.megatron),
     ],
 )
 @pytest.mark.slow
-def test_verify_passes_on_a_shrunken_cluster_recipe(tmp_path, recipe):
+def test_verify_passes_on_a_shrunken_cluster_recipe(tmp_path, recipe, split):
     large = [
         "model.layers=48",
         "model.dim=8192",
@@ -34,12 +34,13 @@ def test_verify_passes_on_a_shrunken_cluster_recipe(tmp_path, recipe):
         "moe.num_experts=128",
         "model.dropout=0.1",
     ]
-    layout = ["parallel.expert=2", "parallel.tensor=2", "train.device=cpu"]
+    layout = [f"parallel.{split}=2", "parallel.tensor=2", "train.device=cpu"]
     output = run(
         "moe-layers", "verify", recipe, *large, "--shrink", "--steps=2", *layout, cwd=tmp_path
     ).stdout
-    for shown in ("switched off: model.dropout", "expert 2, tensor 2", "gradients: experts", "OK"):
+    for shown in ("switched off: model.dropout", f" {split} 2", ", tensor 2", "OK"):
         assert shown in output
+    assert all(f"gradients: {kind}" in output for kind in ("experts", "indexers"))
     assert not list(tmp_path.iterdir())
 
 

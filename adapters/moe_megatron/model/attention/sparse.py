@@ -216,8 +216,8 @@ class SparseCoreAttention(MegatronModule):
             query: [sequence, batch, this rank's heads, dim]; packed, without the batch.
             key: Likewise, with grouped heads not expanded.
             value: Like `key`, of any width.
-            attention_mask: [batch or 1, 1, sequence, the whole sequence], True where hidden: causal,
-                as a whole or per document. Or None.
+            attention_mask: [batch or 1, 1, sequence, the whole sequence], True where hidden:
+                causal, as a whole or per document. Or None.
             attention_bias: Added to the scores.
             packed_seq_params: Megatron's bounds of packed documents.
 
@@ -259,7 +259,7 @@ class SparseCoreAttention(MegatronModule):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: Any = None
     ) -> dict[str, Any]:
-        """The layout and the indexer, under keys per layer: only some layers may have them to stack."""
+        """Layouts and indexers have keys per layer: only some layers may have them to stack."""
         tensor, data = self.pg_collection.tp, metadata["dp_cp_group"]
         replica, key = (
             (0, tensor.rank(), data.rank()),

@@ -1,1 +1,1 @@
-"""Sparse attention as custom ops: the attention itself, the choice of blocks, and the indexer's loss."""
+"""Sparse attention as custom ops: the attention, the choice of blocks, and the indexer's loss."""

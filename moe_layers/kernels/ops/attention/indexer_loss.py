@@ -1,7 +1,7 @@
 """What an indexer learns from, and how well it chooses, a bounded run of tokens at a time.
 
 The loss is KL(the attention's weights, averaged over a group's heads || the indexer's softmax). Its
-gradients are worked out in the same pass, so no scores are kept. Scores are laid out as in `products`.
+gradients are worked out in the same pass, so no scores are kept. Shapes are as in `products`.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ RECALL_SAMPLES = 64  # queries of each sequence, which are compared with all key
 
 
 class _Chosen:
-    """Some tokens against the blocks that they chose. Keys are [batch, heads, blocks, rows, width]."""
+    """Some tokens against their chosen blocks. Keys are [batch, heads, blocks, rows, width]."""
 
     def __init__(self, selection: Selection) -> None:
         self._products, self._chosen = products.Products(selection), selection.chosen
@@ -101,8 +101,8 @@ class _Attention:
 @torch.library.custom_op("moe_layers::indexer_loss", mutates_args=())
 def _loss_and_gradients(
     index_q: Tensor, index_k: Tensor, chosen: Tensor | None, pool: int, q: Tensor, k: Tensor,
-    padding: Tensor | None, documents: Tensor | None, spans: list[int] | None, block: int, causal: bool,
-    scale: float, softcap: float,
+    padding: Tensor | None, documents: Tensor | None, spans: list[int] | None, block: int,
+    causal: bool, scale: float, softcap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     total, grad_q, grad_k = (x.zero_() for x in _like_results(index_q, index_k))
     if not q.numel():

@@ -65,8 +65,8 @@ def check_blocks(blocks: Tensor, q: Tensor, k: Tensor) -> None:
     needed = (*k.shape[:2], q.shape[2])
     if blocks.dtype not in INTEGERS or blocks.shape[:-1] != needed or not blocks.shape[-1]:
         raise ValueError(
-            f"blocks is {blocks.dtype} {[*blocks.shape]}: pass integers, [batch, key heads, queries, "
-            f"n] = [{', '.join(map(str, needed))}, at least 1]"
+            f"blocks is {blocks.dtype} {[*blocks.shape]}: pass integers, "
+            f"[batch, key heads, queries, n] = [{', '.join(map(str, needed))}, at least 1]"
         )
 
 

@@ -1,4 +1,4 @@
-"""The attention as custom ops, one pair for each back end. Sinks are added here, for all of them."""
+"""The attention as custom ops, a pair for each back end. Sinks are added here, for all of them."""
 
 import functools
 from collections.abc import Callable
@@ -147,7 +147,7 @@ def run_forward(backend: ModuleType, operands: Operands) -> tuple[Tensor, Tensor
 def run_backward(
     backend: ModuleType, operands: Operands, upstream: Upstream, for_bias: bool
 ) -> list[Tensor]:
-    """The gradients of q, k and v; of the bias, if asked for; and of the sinks, if there are any."""
+    """The gradients of q, k and v; of the bias, if asked for; and of any sinks."""
     work, q, sinks = operands.work(), operands.q, operands.sinks
     upstream = Upstream(*(tensor.contiguous() for tensor in upstream))
     if not q.numel():

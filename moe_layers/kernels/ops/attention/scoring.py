@@ -37,6 +37,32 @@ def most_in_reach(blocks: Blocks) -> int:
     return int((blocks.on_host.end - blocks.on_host.first).max())
 
 
+class _Edge(NamedTuple):
+    """Masks, [batch, 1, tokens, columns], for some of the blocks in reach."""
+
+    columns: slice
+    hidden: Tensor  # it is not scored
+    forced: Tensor
+
+
+def _edges(
+    blocks: Blocks, tokens: slice, reach: slice, causal: bool, local: int, leading: int
+) -> list[_Edge]:
+    """Between the two edges, every block is an ordinary candidate for all these tokens."""
+    inner_start = min(int(blocks.on_host.first[:, tokens].max()) + leading, reach.stop)
+    inner_stop = max(int(blocks.on_host.own[:, tokens].min()) + 1 - local, inner_start)
+    first, own, end = (column[:, None, tokens, None] for column in blocks.places)
+    found = []
+    for start, stop in ((reach.start, inner_start), (inner_stop, reach.stop)):
+        number = torch.arange(start, stop, device=own.device)
+        seen = (first <= number) & (number <= own if causal else number < end)
+        forced = seen & (((own - local < number) & (number <= own)) | (number < first + leading))
+        # The own block is never scored: its later keys must not change the choice.
+        columns = slice(start - reach.start, stop - reach.start)
+        found.append(_Edge(columns, ~seen | (number == own), forced))
+    return found
+
+
 def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The columns of the highest scores, and whether each is above -inf.
 
@@ -58,10 +84,10 @@ def choose_blocks(
     """int32 [batch, key heads, queries, `count`], counted within a document; -1 is none.
 
     The query's own block, `local` - 1 before it and the first `leading` always count among them.
-    With `by_mean_key`, q and k are the attention's own, and `pool` is the block: each head's softmax
-    over the other blocks is summed over its group. Otherwise they are an indexer's, which has a
-    query for each key head and one key for all, and a block has the score of its best cell. The
-    `favoured` blocks, shaped like the result, win a near tie.
+    With `by_mean_key`, q and k are the attention's own, and `pool` is the block: each head's
+    softmax over the other blocks is summed over its group. Otherwise they are an indexer's, which
+    has a query for each key head and one key for all, and a block has the score of its best cell.
+    The `favoured` blocks, shaped like the result, win a near tie.
     """
     chosen = _unchosen(q, k, count, by_mean_key).fill_(-1)
     if not chosen.numel():
@@ -71,31 +97,36 @@ def choose_blocks(
     per_token = q.shape[:2].numel() * most_in_reach(blocks) * (block // pool)
     for tokens in products.chunks(q.shape[2], per_token, q.device):
         reach = blocks_in_reach(blocks, tokens, causal)
-        first, own, end = (column[:, None, tokens, None] for column in blocks.places)
-        number = torch.arange(reach.start, reach.stop, device=q.device)
-        seen = (first <= number) & (number <= own if causal else number < end)
-        is_empty = cells.counts[:, None, None, reach] == 0
-        # The own block is never scored: its later keys must not change the choice.
-        hidden = ~seen | (number == own) | is_empty.all(-1)
-        mine = products.by_token(q, k.shape[1], tokens)
+        edges = _edges(blocks, tokens, reach, causal, local, leading)
+        mine = products.by_token(q, k.shape[1], tokens) * (scale if by_mean_key else 1)
         with no_autocast(q.device):
             dots = mine.flatten(2, 3) @ cells.means[:, :, reach].flatten(2, 3).mT
-        dots = dots.unflatten(2, mine.shape[2:4])
+        # [batch, key heads, tokens, heads per key, blocks, cells]
+        dots = dots.view(*mine.shape[:4], -1, block // pool)
+        is_empty = cells.counts[:, None, None, reach] == 0
+        # Without padding, empty cells lie at a document's end, and so in an edge.
+        for columns in [edge.columns for edge in edges] if padding is None else [slice(None)]:
+            dots[..., columns, :].masked_fill_(is_empty[:, :, :, None, columns], -torch.inf)
         if by_mean_key:
-            dots = dots.mul_(scale).masked_fill_(hidden[:, :, :, None], -torch.inf)
-            scores = dots.softmax(-1).sum(3)
+            for edge in edges:
+                dots[..., edge.columns, 0].masked_fill_(edge.hidden[:, :, :, None], -torch.inf)
+            scores = dots[..., 0].softmax(-1).sum(3)
         else:
-            dots = dots[:, 0].transpose(1, 2).unflatten(-1, is_empty.shape[-2:])
-            scores = dots.masked_fill_(is_empty, -torch.inf).amax(-1)
-        is_forced = seen & (((own - local < number) & (number <= own)) | (number < first + leading))
-        scores = scores.float().nan_to_num_().masked_fill_(hidden, -torch.inf)
+            scores = dots[:, 0].amax(-1).transpose(1, 2)
+        scores = scores.float().nan_to_num_()
+        if padding is not None:
+            scores.masked_fill_(is_empty.all(-1), -torch.inf)
+        for edge in edges:
+            scores[..., edge.columns].masked_fill_(edge.hidden, -torch.inf)
+        shift = reach.start - blocks.places.first[:, None, tokens, None]  # column to block
         if favoured is not None:
-            is_favoured = ((favoured[:, :, tokens] + first)[..., None] == number).any(3)
-            largest = scores.nan_to_num(neginf=0).abs().amax(-1, keepdim=True)
-            scores += is_favoured * largest * _NEAR_TIE
-        columns, exists = _best(scores.masked_fill_(is_forced, torch.inf), count)
-        found = torch.where(exists, columns + (reach.start - first), -1)
-        chosen[:, :, tokens, : found.shape[3]] = found
+            numbers = torch.arange(scores.shape[3], device=q.device) + shift
+            is_favoured = (favoured[:, :, tokens, :, None] == numbers[:, :, :, None]).any(3)
+            scores += is_favoured * scores.nan_to_num(neginf=0).abs().amax(-1, True) * _NEAR_TIE
+        for edge in edges:
+            scores[..., edge.columns].masked_fill_(edge.forced, torch.inf)
+        best, exists = _best(scores, count)
+        chosen[:, :, tokens, : best.shape[3]] = torch.where(exists, best + shift, -1)
     return chosen
 
 

@@ -54,7 +54,7 @@ def whole_rows(result: Tensor, plan: Schedule, *shape: int) -> Tensor:
 def key_gradients(
     work: Work, plan: Schedule, run: Callable[[Tensor, Tensor], None]
 ) -> tuple[Tensor, Tensor]:
-    """For tasks that own the keys. `run` fills flat gradients, which each query head has its own of."""
+    """For tasks that own the keys. `run` fills flat gradients, one for each query head."""
     (batch, heads, queries, _), (_, key_heads, keys, _) = work.q.shape, work.k.shape
     make = work.k.new_empty if queries == keys else work.k.new_zeros  # some may have no task
     flat = [make(plan.rows, x.shape[3]) for x in (work.k, work.v)]

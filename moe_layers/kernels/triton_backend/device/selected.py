@@ -1,8 +1,8 @@
 """Attention over each token's own blocks, block by block (see `plans/selection.py`).
 
-A program holds KEYS keys of one block, which has PARTS such parts, and gathers the queries that chose
-it, ROWS at a time. A row is a choice in one of the GROUP heads that share the key head. Each row has a
-partial result of its own, and `merge` and `add_key_sums` add those in a fixed order.
+A program holds KEYS keys of one block, which has PARTS such parts, and gathers the queries that
+chose it, ROWS at a time. A row is a choice in one of the GROUP heads that share the key head. Each
+row has a partial result of its own, and `merge` and `add_key_sums` add those in a fixed order.
 """
 
 import triton

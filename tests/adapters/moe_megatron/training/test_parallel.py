@@ -21,6 +21,11 @@ LAYOUTS = {
     "expert-tensor 2 alone": (2, "--expert-tensor-parallel-size 2"),
     "pipeline 2 x expert 2": (4, f"{EXPERT} 2 --pipeline-model-parallel-size 2"),
 }
+CONTEXT = "--context-parallel-size 2"
+WITH_CONTEXT = {
+    "context 2 x expert 2": (4, f"{CONTEXT} {EXPERT} 2"),
+    "context 2 x tensor 2": (4, f"{CONTEXT} {TENSOR} 2"),
+}
 MODEL = "--swiglu --disable-bias-linear --moe-bias true --moe-z-loss-coeff 0.01"
 RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 SHARDED_OPTIMIZER = "--use-distributed-optimizer --overlap-grad-reduce"
@@ -37,7 +42,7 @@ def column(records, key):
 
 
 def check(ranks, one_rank, folder, flags, layout, steps=1, **options):
-    size, sizes = LAYOUTS[layout]
+    size, sizes = (LAYOUTS | WITH_CONTEXT)[layout]
     (expected,) = one_rank.on_layout(flags, steps, folder / "alone", **options)
     found = ranks[size].on_layout(f"{flags} {sizes}", steps, folder / "split", **options)
     errors = largest_differences(folder / "split", folder / "alone", 1)
@@ -170,6 +175,34 @@ def test_with_sparse_attention(ranks, one_rank, tiny, tmp_path, layout):
     check(
         ranks, one_rank, tmp_path, f"{tiny} {MODEL} {SPARSE} --num-query-groups 2", layout, steps=3
     )
+
+
+INDEXER = (
+    "--sparse-attention topk --sparse-attention-block 16 --sparse-attention-num-blocks 4 "
+    "--sparse-attention-scorer indexer"
+)
+
+
+@pytest.mark.parametrize(
+    ("layout", "attention"),
+    [
+        ("context 2 x tensor 2", f"{INDEXER} {RECOMPUTE} --softmax-type learnable"),
+        ("context 2 x tensor 2", SPARSE),
+        ("context 2 x expert 2", f"{INDEXER} --calculate-per-token-loss {SHARDED_OPTIMIZER}"),
+        ("context 2 x expert 2", "--sparse-attention window --window-size [20,0]"),
+        (
+            "pipeline 2 x expert 2",
+            f"{INDEXER} --sparse-attention-dense-steps 2 --sparse-attention-layers 1",
+        ),
+    ],
+)
+def test_windows_and_indexers_on_context_ranks_and_stages(
+    ranks, one_rank, tiny, tmp_path, layout, attention
+):
+    flags = f"{tiny} {MODEL} --seq-length 96 --num-query-groups 2 --position-embedding-type rope"
+    found, expected = check(ranks, one_rank, tmp_path, f"{flags} {attention}", layout, steps=3)
+    for key in ("indexer_loss", "indexer_recall") if INDEXER in attention else ():
+        assert found[0]["records"][0][key] == pytest.approx(expected["records"][0][key], rel=2e-5)
 
 
 @pytest.mark.parametrize("more", ["", "--bf16", SHARDED_OPTIMIZER])

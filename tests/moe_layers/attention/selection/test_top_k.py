@@ -195,9 +195,11 @@ def test_each_loss_trains_its_own_weights_and_recompute_changes_nothing(reentran
     block, x = Block(), torch.randn(2, 120, 24, requires_grad=True)
     block(x).loss.backward()
     assert x.grad is None
-    assert len(of_indexer := gradients(block)) == 4
+    of_indexer = gradients(block)
+    assert len(of_indexer) == 4
     block(x).output.sum().backward()
-    assert [*(of_model := gradients(block))] == ["project.weight", "project.bias"]
+    of_model = gradients(block)
+    assert [*of_model] == ["project.weight", "project.bias"]
     out, loss, _ = checkpoint(lambda x: tuple(block(x)), x, use_reentrant=reentrant)
     (out.sum() + loss).backward()
     assert_same_bits(gradients(block), of_model | of_indexer)
