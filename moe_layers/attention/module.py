@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -190,7 +190,7 @@ class SparseAttention(nn.Module):
             out = ops.forward(*operands)[0]
         else:
             own = operands.q, k.to(operands.q.dtype), v.to(operands.q.dtype), bias, sink_logits
-            out = AttendAcrossRanks.apply(ops, split, operands, *own)  # type: ignore[no-untyped-call]
+            out = AttendAcrossRanks.apply(ops, split, operands, *own)
         if index is None:
             return out
         if not self.training or chosen is None:
@@ -355,6 +355,9 @@ class SparseAttention(nn.Module):
         elif self._plain_state and (stamp is None or len(stamp) == 3):
             missing.append(key)
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise ConfigError("TorchScript is not supported by SparseAttention: use torch.compile")
 
     def extra_repr(self) -> str:
         return f"{self.pattern}, num_heads={self.num_heads}, causal={self.causal}"

@@ -43,11 +43,9 @@ def _has_flattened_experts(model: nn.Module, ignored: set[nn.Parameter]) -> bool
 
 def _share_layouts(parent: Any, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
-        for module in child.modules():
-            for stored in (
-                module._plain_state.values() if hasattr(type(module), "_plain_state") else ()
-            ):  # type: ignore[operator, union-attr]
-                stored.broadcast(parent.process_group)
+        ours: list[Any] = [one for one in child.modules() if hasattr(type(one), "_plain_state")]
+        for stored in (stored for module in ours for stored in module._plain_state.values()):
+            stored.broadcast(parent.process_group)
 
 
 @PATCHES.permanent()

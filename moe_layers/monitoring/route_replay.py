@@ -56,7 +56,7 @@ class RouteReplay:
         for layer in (module for module in model.modules() if isinstance(module, MoE)):
             layer.register_forward_hook(self._after_forward, with_kwargs=True)
         self._blocks = ChoiceReplay()
-        self._blocks.recorded = self._recording and self._recording.blocks
+        self._blocks.recorded = self._recording.blocks if self._recording else None
         for module in model.modules():
             if isinstance(module, SparseAttention):
                 module.choice_hook = self._blocks.choose

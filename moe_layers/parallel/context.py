@@ -51,7 +51,7 @@ class Split(NamedTuple):
 
 
 def _apart(joined: Tensor, like: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return joined.permute(1, 2, 0, 3).split([x.shape[3] for x in like], -1)  # type: ignore[no-any-return, no-untyped-call]
+    return joined.permute(1, 2, 0, 3).split([x.shape[3] for x in like], -1)
 
 
 class GatherTokens(torch.autograd.Function):

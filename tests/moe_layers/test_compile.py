@@ -105,9 +105,14 @@ def test_an_indexer_and_a_window_compile_once_for_all_lengths_and_steps():
     compiled = torch.compile(loss_of, backend="aot_eager", fullgraph=True, dynamic=True)
     for length in (77, 160):
         indexer.set_step(length)
-        x, ids = torch.randn(3, 2, length, 8, requires_grad=True), torch.arange(length).expand(3, -1) > 9
+        x, ids = (
+            torch.randn(3, 2, length, 8, requires_grad=True),
+            torch.arange(length).expand(3, -1) > 9,
+        )
         with compiling(length == 77):
-            found = [torch.autograd.grad(f(x, ids), [x, indexer.k_weight]) for f in (compiled, loss_of)]
+            found = [
+                torch.autograd.grad(f(x, ids), [x, indexer.k_weight]) for f in (compiled, loss_of)
+            ]
         torch.testing.assert_close(*found)
 
 

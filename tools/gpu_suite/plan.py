@@ -22,13 +22,17 @@ RECIPES = (
     "fairseq_lm_tiny",
     "megatron_gpt_tiny",
     "fairseq_lm_sparse_tiny",
-    "megatron_gpt_sparse_tiny",
+    "megatron_gpt_window_tiny",
+    "megatron_gpt_indexer_tiny",
     "fairseq_translation_tiny",
 )
 # Named, so that the check fails if one goes missing. Other files are found by their marks.
 REQUIRED_TESTS = ("moe_layers/parallel/test_one_rank.py", "moe_layers/test_cuda_graph.py")
 # Compiling takes most of a test's time, so the files with many kernels get several processes.
-PARTS = {"test_every_tile": 3, "test_exact": 3, "test_experts_edges": 2, "test_experts_exact": 3}
+PARTS = {
+    "test_every_tile": 3, "test_exact": 3, "test_experts_edges": 2, "test_experts_exact": 3,
+    "test_selected": 2, "test_window": 2,
+}  # fmt: skip
 # Whatever other pytest plugins the machine has, they could only slow a step down or break it.
 _NO_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 _SMALL_RECIPE = (
@@ -59,7 +63,8 @@ def _attention(tokens: int, small: int) -> Benchmark:
     )
 
 
-_SHORT, _LONG = "attention 8,192", "attention 65,536"
+_SHORT, LONG, TOP_K = "attention 8,192", "attention 65,536", "TopK 65,536"
+_SELECTING = "attention --layout topk --block 128 --peers dense"
 _SMALL, _DECODING = "layer, small", "layer, decoding"
 BENCHMARKS = {
     TRAINING: _layer((32768, 2048, 768, 128, 8), (96, 128, 64, 4, 2)),
@@ -67,14 +72,18 @@ BENCHMARKS = {
     _SMALL: _layer((2048, 512, 128, 64, 8), (64, 32, 16, 4, 2)),
     _DECODING: _layer((16, 2048, 768, 128, 8), (2, 128, 64, 4, 2), "--forward-only"),
     _SHORT: _attention(8192, 256),
-    _LONG: _attention(65536, 384),
+    LONG: _attention(65536, 384),
+    TOP_K: Benchmark(
+        f"{_SELECTING} --heads 16 --key-heads 2 --head-dim 128 --tokens 65536 --keys 2048",
+        f"{_SELECTING} --heads 2 --key-heads 1 --head-dim 16 --tokens 256 --keys 384",
+    ),
 }
 # Eagerly, these time Python more than the GPU.
 _IN_A_GRAPH = (_SMALL, _DECODING, _SHORT)
 # Untuned figures come first: a candidate that has never run may crash or hang.
 _TIMED = (
     *(TRAINING, FORWARD, TRAINING + TUNED, FORWARD + TUNED),
-    *(_SHORT, _SMALL, _DECODING, _LONG, _LONG + TUNED),
+    *(_SHORT, _SMALL, TOP_K, _DECODING, LONG, LONG + TUNED, TOP_K + TUNED),
 )
 
 
@@ -128,7 +137,8 @@ class Plan:
             keys.append(f"host_args={json.dumps(flags)}")
         if self._rehearse:  # on a GPU the back end stays `auto`, so that the self-checks run too
             keys += [*_SMALL_RECIPE.split(), "moe.backend=triton"]
-            keys += ["attention.backend=triton"] * ("sparse" in recipe)
+            keys += ["attention.backend=triton"] * bool(re.search("sparse|window|indexer", recipe))
+            keys += ["attention.dense_steps=1", "train.steps=6"] * ("indexer" in recipe)
         judge = functools.partial(verdicts.of_training, run)
         return Step(f"train: {recipe}", [*CLI, "train", recipe, *keys], judge, self._variables)
 
@@ -138,10 +148,10 @@ class Plan:
 
     def _compiling(self) -> Iterator[Step]:
         untuned = {"MOE_LAYERS_CACHE": str(self._scratch / "untuned")}
-        for name in (TRAINING, FORWARD, _SMALL, _DECODING, _LONG):
+        for name in (TRAINING, FORWARD, _SMALL, _DECODING, LONG, TOP_K):
             command = [*PYTHON, "gpu_suite.precompile", *self._bench(name)]
             yield Step(f"compile: {name}", command, verdicts.last_line, self._no_gpu | untuned)
-        for name in (_SHORT, _LONG):  # running it once fills torch.compile's cache
+        for name in (_SHORT, LONG):  # running it once fills torch.compile's cache
             command = [*CLI, *self._bench(name), "--rounds", "1"]
             yield Step(f"compile: peers of {name}", command, variables=self._variables)
 

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpu_suite.plan import FORWARD, MACHINE, TESTS, TRAINING, TUNED
+from gpu_suite.plan import FORWARD, LONG, MACHINE, TESTS, TOP_K, TRAINING, TUNED
 from gpu_suite.runner import NOT_STARTED, PASSED, SKIPPED, Result
 
 MOST_CHARACTERS = 9_800
@@ -42,18 +42,22 @@ def _figures(result: Result | None, key: str) -> dict[str, Any]:
 
 
 def _targets(results: Results) -> Iterator[str]:
-    def reached(name: str, target: float, speedup: bool) -> str:
+    def reached(name: str, target: float, peer: str | None) -> str:
         timed = _figures(results.get(name), "results")
-        if OURS not in timed or (speedup and PEER not in timed):
+        if OURS not in timed or (peer and peer not in timed):
             return "no figure"
-        value = timed[PEER]["ms"] / timed[OURS]["ms"] if speedup else timed[OURS]["tflops"]
-        return f"{value:.{3 if speedup else 1}f} {'met' if value >= target else 'missed'}"
+        value = timed[peer]["ms"] / timed[OURS]["ms"] if peer else timed[OURS]["tflops"]
+        return f"{value:.{3 if peer else 1}f} {'met' if value >= target else 'missed'}"
 
-    rows = [(f"{name}, TFLOP/s", name, value, False) for name, value in TARGET_TFLOPS.items()]
-    rows += [(f"{name}, x transformers", name, TARGET_SPEEDUP, True) for name in TARGET_TFLOPS]
+    rows: list[tuple[str, str, float, str | None]] = [
+        *((f"{name}, TFLOP/s", name, value, None) for name, value in TARGET_TFLOPS.items()),
+        *((f"{name}, x transformers", name, TARGET_SPEEDUP, PEER) for name in TARGET_TFLOPS),
+        (f"{LONG}, x FlexAttention", LONG, 1, "FlexAttention"),
+        (f"{TOP_K}, x dense", TOP_K, 4, "dense"),
+    ]
     yield f"{'Targets for an H100':<42}{'target':>6}{'untuned':>15}{'tuned':>15}"
-    for label, name, target, speedup in rows:
-        untuned, tuned = (reached(name + ending, target, speedup) for ending in ("", TUNED))
+    for label, name, target, peer in rows:
+        untuned, tuned = (reached(name + ending, target, peer) for ending in ("", TUNED))
         yield f"{label:<42}{target:>6g}{untuned:>15}{tuned:>15}"
 
 

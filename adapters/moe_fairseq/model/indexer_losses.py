@@ -53,7 +53,7 @@ def attach(found: AttentionOutput, weight: float) -> Tensor:
             )
         return one * _Microbatch.scale * weight
 
-    attached: Tensor = AttachLoss.apply(found.output, found.loss, gradient)  # type: ignore[no-untyped-call]
+    attached: Tensor = AttachLoss.apply(found.output, found.loss, gradient)
     return attached
 
 
@@ -71,7 +71,7 @@ def watch(criterion: nn.Module, model: nn.Module) -> None:
         if module.training:
             sums = sum(figures, loss.new_zeros(2, dtype=torch.float32))
             log = log | dict(zip(LOGGED, sums, strict=True)) | {CALLS: len(figures)}
-        return _NoteScale.apply(loss, sample_size), sample_size, log  # type: ignore[no-untyped-call]
+        return _NoteScale.apply(loss, sample_size), sample_size, log
 
     criterion.register_forward_pre_hook(begin)
     criterion.register_forward_hook(end)

@@ -14,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 from moe_layers.convert.formats.megatron import ATTENTION_FLAGS, LATENT
-from moe_layers.options import ConfigError
+from moe_layers.options import ConfigError, suggest
 from moe_megatron.config import options
 from moe_megatron.config.options import PluginOptions
 
@@ -218,6 +219,11 @@ def transformer_config(args: argparse.Namespace) -> Any:
     for name in _ONE_OR_MORE:
         if isinstance(listed := values.get(name), list) and len(listed) == 1:
             values[name] = listed[0]
+    if isinstance(backend := values.get("attention_backend"), str):
+        if backend not in AttnBackend.__members__:
+            remedy = suggest(backend, AttnBackend.__members__)
+            raise ConfigError(f"--attention-backend {backend} is not known: {remedy}")
+        values["attention_backend"] = AttnBackend[backend]
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}
     dtype = next((dtype for name, dtype in half.items() if values.get(name)), torch.float32)
     values |= {"params_dtype": dtype, "pipeline_dtype": dtype}

@@ -43,7 +43,7 @@ class IndexerLosses:
             return (one if scale is None else scale(one).reshape(())) * weight
 
         _DENSE_STAGE.release()
-        attached: Tensor = AttachLoss.apply(found.output, found.loss, gradient)  # type: ignore[no-untyped-call]
+        attached: Tensor = AttachLoss.apply(found.output, found.loss, gradient)
         return attached
 
 

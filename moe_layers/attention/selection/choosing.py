@@ -42,10 +42,10 @@ def own_index(index: Index, tensor: Group, split: Split | None) -> Index:
     """This tensor rank's heads, and the keys of all context ranks. Gradients come back whole."""
     queries, keys = index.queries, index.keys
     if size_of(tensor) > 1:
-        queries, keys = SumGradients.apply(tensor, queries, keys)  # type: ignore[no-untyped-call]
+        queries, keys = SumGradients.apply(tensor, queries, keys)
         queries = queries.chunk(size_of(tensor), 1)[rank_in(tensor)]
     if split is not None:
-        keys = GatherTokens.apply(split, keys)  # type: ignore[no-untyped-call]
+        keys = GatherTokens.apply(split, keys)
     return Index(queries, keys, index.pool, index.dense)
 
 
@@ -73,7 +73,7 @@ def loss_and_recall(
     covered = None if index.dense else chosen
     loss = summed_loss(index.queries, index.keys, covered, index.pool, *attention)
     if size_of(tensor) > 1:
-        loss = SumOutputs.apply(loss, tensor)  # type: ignore[no-untyped-call]
+        loss = SumOutputs.apply(loss, tensor)
     found, whole = summed(summed(summed_recall(chosen, *attention), tensor), context)
     if padding is None:
         queries = torch.full_like(whole, len(q) * q.shape[2])

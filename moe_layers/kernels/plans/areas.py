@@ -22,7 +22,7 @@ class Area(NamedTuple):
     slope: int = 0
 
 
-def stack_areas(heads: Sequence[Sequence[Area] | Tensor]) -> Tensor:
+def stack_areas(heads: Sequence[Sequence[Sequence[int]] | Tensor]) -> Tensor:
     each = [torch.as_tensor(one, dtype=torch.int32, device="cpu").view(-1, 5) for one in heads]
     return torch.nn.utils.rnn.pad_sequence(each, batch_first=True)
 
@@ -37,8 +37,7 @@ def ranges(starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
 
 def _runs(areas: Tensor, side: int, causal: bool) -> tuple[Tensor, Tensor, Tensor]:
     """One head's areas, row by row: the row, and its range of columns."""
-    area = Area(*areas.long().T)  # type: ignore[arg-type]
-    rows, source = ranges(area.top, area.bottom.clamp(max=side))  # type: ignore[arg-type, attr-defined]
+    rows, source = ranges(areas[:, 0].long(), areas[:, 1].long().clamp(max=side))
     left, right, slope = areas[source, 2:].long().T
     right = (right + slope * rows).clamp(max=side)
     return rows, (left + slope * rows).clamp(min=0), right.minimum(rows + 1) if causal else right

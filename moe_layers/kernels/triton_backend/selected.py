@@ -43,7 +43,8 @@ def _candidates(work: Work, keys: int, backward: bool) -> list[Tiles]:
     if not backward:
         first = Tiles(64, 4 if is_roomy and not work.softcap and work.keys is None else 8, 3)
         return [first, Tiles(128, 8, 3), Tiles(128, 8, 5)] if is_roomy else [first]
-    first = Tiles(16 if work.softcap or work.keys is not None else 32, 8 if keys > 64 else 4, 3)
+    rows = 16 if work.softcap or work.keys is not None else 32
+    first = Tiles(rows, 4 if is_roomy and keys <= 64 else 8, 3)
     return [first, first._replace(ROWS=64), first._replace(num_stages=5)] if is_roomy else [first]
 
 

@@ -164,7 +164,7 @@ class Estimate:
 
     def _is_sparse(self, index: int) -> bool:
         sparse = self._recipe.attention
-        return bool(sparse) and (sparse.layers is None or index in sparse.layers)
+        return sparse is not None and (sparse.layers is None or index in sparse.layers)
 
     def _key_value_numbers(self) -> int:
         model = self._model

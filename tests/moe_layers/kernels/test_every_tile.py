@@ -43,6 +43,8 @@ def test_the_layer(device):
 def test_the_attention(device, layout):
     sparse = SparseAttention(layout, 1, 384, backend="triton", device=device)
     queries = 30 if layout.block == 16 else 300
-    tensors, grad = projections(1, 1, 300, 128, queries=queries, device=device, dtype=torch.bfloat16)
+    tensors, grad = projections(
+        1, 1, 300, 128, queries=queries, device=device, dtype=torch.bfloat16
+    )
     expected = expected_results(sparse, tensors, grad)  # `TopK` has no other blocks to choose from
     assert_close(found_results(sparse, tensors, grad), expected, TOLERANCE)

@@ -164,9 +164,25 @@ def test_row_offsets_are_64_bit(compiled):
 
 @on_every_card
 def test_the_attention_uses_tensor_cores_and_pipelined_loads(compiled, architecture):
-    for case in ("attention bf16", "attention fp16"):
-        kernels = [report["kernel"] for report in defaults(compiled[case])]
-        assert kernels == ["attend", *["attend_backward"] * 2]
-        for report in compiled[case]:
+    kernels = {
+        "attention bf16": "attend row_dots attend_backward attend_backward",
+        "attention selected": "attend_selected merge row_dots attend_selected_backward merge "
+        "add_key_sums add_key_sums",
+    }
+    if architecture == 90:  # even the default block of 16 has `wgmma`
+        kernels |= dict.fromkeys(["attention small", "attention window"], kernels["attention bf16"])
+    for case, names in kernels.items():
+        assert [report["kernel"] for report in defaults(compiled[case])] == names.split()
+        for report in matmuls(compiled[case]):
             assert {TENSOR_CORES[architecture], "cp.async"} <= {*report["instructions"]}, report
             assert not (report["default"] and report["spilled"]), report
+
+
+@on_hopper
+def test_the_attention_fits_two_blocks_on_an_sm_and_torch_copies_nothing_to_fp32(
+    architecture, triton
+):
+    step = compile_for(architecture, triton)["attention bf16"]
+    assert min(report["blocks_per_sm"] for report in defaults(step["kernels"])) >= 2
+    one_tensor = 2 * 8 * 1024 * 128 * 2  # bytes of q
+    assert sum(moved for _, _, moved in step["operations"]) < 3 * one_tensor

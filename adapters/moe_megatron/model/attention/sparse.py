@@ -94,7 +94,8 @@ class SparseSelfAttention(_WithoutDenseKernels, SelfAttention):
 
 
 def _start_new_indexer(attention: SparseSelfAttention, _: Any) -> None:
-    if vars(core := attention.core_attention).pop("indexer_is_new", False):
+    if (core := attention.core_attention).indexer_is_new:
+        core.indexer_is_new = False
         indexing.start_from_projections(core.indexer, attention)
 
 
@@ -118,6 +119,7 @@ class SparseCoreAttention(MegatronModule):
 
     indexer: Indexer | None
     indexer_inputs: indexing.IndexerInputs | None = None
+    indexer_is_new = False  # a checkpoint without it has just been loaded
     softmax_offset: Tensor | None
 
     def __init__(
@@ -236,7 +238,8 @@ class SparseCoreAttention(MegatronModule):
             if self.sparse.groups.context is not None:
                 options["context_bounds"] = sorted({*masks.bounds_of(starts), length})
         if self.indexer is not None:
-            if (inputs := vars(self).pop("indexer_inputs", None)) is None:
+            inputs, self.indexer_inputs = self.indexer_inputs, None
+            if inputs is None:
                 raise ConfigError("an indexer needs its layer's input: call the self-attention")
             options["index"] = indexing.index_of(self, inputs, starts)
         q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
@@ -265,7 +268,7 @@ class SparseCoreAttention(MegatronModule):
             (0, tensor.rank(), data.rank()),
             f"{prefix}{LAYOUT_KEY}{self.layer_number - 1}",
         )
-        state = {}
+        state: dict[str, Any] = {}
         for name, own in self.state_dict(keep_vars=True).items():
             if name == "softmax_offset":
                 state |= make_sharded_tensors_for_checkpoint(

@@ -94,7 +94,7 @@ class _Attention:
         queries = products.by_token(self._q, self._keys.shape[1], tokens) * self._scale
         scores, _ = products.capped(pairs.dots(queries, self._keys), self._softcap)
         hidden = ~self.seen(pairs, tokens, self.exists, self.places)
-        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1).mean(3, keepdim=True)
+        weights = scores.add_(torch.where(hidden, -torch.inf, 0)).softmax(-1).mean(3, keepdim=True)
         return weights.masked_fill_(hidden, 0)
 
 

@@ -124,16 +124,14 @@ def _read_task(tasks: tl.tensor, BLOCK: tl.constexpr, OWNED: tl.constexpr) -> tu
 def _whole_steps(
     blocks: tl.tensor, entries: tl.tensor, origin: tl.tensor, low: tl.tensor, high: tl.tensor,
     start: tl.tensor, end: tl.tensor, window: tl.tensor, clear: tl.tensor, batch: tl.tensor,
-    CAUSAL: tl.constexpr, OWNS_KEYS: tl.constexpr, BLOCK: tl.constexpr, VISITED: tl.constexpr,
+    CAUSAL: tl.constexpr, BLOCK: tl.constexpr, VISITED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The first step whose positions all see, or are seen by, all owned ones; and their number."""
-    if CAUSAL and OWNS_KEYS:
-        low = tl.maximum(low, end - 1)
-    elif CAUSAL:
+    """The steps whose keys all exist and are seen by all owned queries: the first, and how many."""
+    if CAUSAL:
         high = tl.minimum(high, start + 1)
     if window is not None:
         low, high = tl.maximum(low, end - window), tl.minimum(high, start + window)
-    if clear is not None and not OWNS_KEYS:
+    if clear is not None:
         low = tl.maximum(low, tl.load(clear + 2 * batch))
         high = tl.minimum(high, tl.load(clear + 2 * batch + 1))
     before, until = 0, 0
@@ -214,7 +212,7 @@ def attend(
     if bias is None:
         first_whole, wholes = _whole_steps(
             blocks, entries, origin, low, high, start, end, window, clear, batch,
-            CAUSAL, False, BLOCK, VISITED,
+            CAUSAL, BLOCK, VISITED,
         )  # fmt: skip
     highest = tl.full((OWNED,), float("-inf"), tl.float32)
     sums = tl.zeros((OWNED,), tl.float32)
@@ -286,6 +284,8 @@ def attend_backward(
     )
     blocks += entry
     query_row = (batch * heads + head) * queries - shift  # plus a position: that query's row
+    lse += 2 * query_row
+    delta += query_row
     q += batch * q_batch + head * q_head - shift * q_row.to(tl.int64)
     k += batch * k_batch + head // heads_per_key * k_head
     v += batch * v_batch + head // heads_per_key * v_head
@@ -296,20 +296,21 @@ def attend_backward(
         here = live
         mine = load_vectors(q, rows * q_row, here, DIM, DIM_PADDED)
         my_pair = load_vectors(grad, rows * WIDTH, here, WIDTH, WIDTH_PADDED)
-        peak, rest, shared = softmax_state(lse, delta, query_row + rows[:, None], here[:, None])
+        peak, rest, shared = softmax_state(lse, delta, owned[:, None], here[:, None])
     else:
         here = unpadded(padding, batch * keys, owned, live)
         mine = load_vectors(k, rows * k_row, here, DIM, DIM_PADDED)
         my_pair = load_vectors(v, rows * v_row, here, WIDTH, WIDTH_PADDED)
     first_whole, wholes = 0, 0
-    if bias is None:
+    if bias is None and second is None:
         first_whole, wholes = _whole_steps(
             blocks, entries, origin, low, high, start, end, window, clear, batch,
-            CAUSAL, second is not None, BLOCK, VISITED,
+            CAUSAL, BLOCK, VISITED,
         )  # fmt: skip
     first_total = tl.zeros((OWNED, DIM_PADDED), tl.float32)
     second_total = tl.zeros((OWNED, WIDTH_PADDED), tl.float32)
-    for WHOLE in tl.static_range(2 if bias is None else 1):
+    # The keys' two sums leave no registers for a second loop. Their mask is one comparison.
+    for WHOLE in tl.static_range(2 if bias is None and second is None else 1):
         for at in range(wholes if WHOLE else (entries * BLOCK + VISITED - 1) // VISITED - wholes):
             step = first_whole + at if WHOLE else at + (at >= first_whole) * wholes
             visited, there = _visit(blocks, entries, origin, low, high, step, BLOCK, VISITED)
@@ -323,20 +324,23 @@ def attend_backward(
                 )
                 at_queries, live_queries, at_keys = owned[:, None], here[:, None], visited[None, :]
             else:
-                theirs = load_vectors(q, places * q_row, None if WHOLE else there, DIM, DIM_PADDED)
-                their_pair = load_vectors(
-                    grad, places * WIDTH, None if WHOLE else there, WIDTH, WIDTH_PADDED
-                )
+                theirs = load_vectors(q, places * q_row, there, DIM, DIM_PADDED)
+                their_pair = load_vectors(grad, places * WIDTH, there, WIDTH, WIDTH_PADDED)
                 at_queries, live_queries, at_keys = visited[None, :], there[None, :], owned[:, None]
-                peak, rest, shared = softmax_state(lse, delta, query_row + at_queries, live_queries)
             dots = _matmul(mine, tl.trans(theirs), None, PRECISION)
             scores, slope = scores_of(dots, scale, softcap, FOLDED)
             if not WHOLE:
+                # A query that does not exist has no weights, and a key's own rows are its alone.
+                seen = (
+                    True if second is not None and bias is None else here[:, None] & there[None, :]
+                )
                 scores = _masked(
-                    scores, at_queries, at_keys, here[:, None] & there[None, :], shift,
+                    scores, at_queries, at_keys, seen, shift,
                     window, origin + first_tokens,
                     bias, batch * bias_batch + head * bias_head, bias_row, bias_column, CAUSAL,
                 )  # fmt: skip
+            if second is not None:
+                peak, rest, shared = softmax_state(lse, delta, at_queries, live_queries)
             weights, kept = exp_less(scores, peak, rest, scale, FOLDED), 1.0
             if dropout_keys is not None:
                 row_keys = tl.load(
@@ -350,11 +354,13 @@ def attend_backward(
                 second_total = _matmul(
                     narrow(weights * kept, theirs.dtype), their_pair, second_total, PRECISION
                 )
-    # Without a mask, the rows of padding have gathered numbers that mean nothing.
+    if second is not None and padding is not None:  # without a mask, its rows have gathered numbers
+        first_total = tl.where(here[:, None], first_total, 0.0)
+        second_total = tl.where(here[:, None], second_total, 0.0)
     targets = target + tl.arange(0, OWNED)
-    store_vectors(first, targets, live, tl.where(here[:, None], first_total * scale, 0.0), DIM)
+    store_vectors(first, targets, live, first_total * scale, DIM)
     if second is not None:
-        store_vectors(second, targets, live, tl.where(here[:, None], second_total, 0.0), WIDTH)
+        store_vectors(second, targets, live, second_total, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])

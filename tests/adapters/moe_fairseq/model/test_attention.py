@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from moe_layers import SparseAttention
 from support.fairseq_runs import DENSE_LM, DENSE_TRANSLATION, LM, TRANSLATION, build, train
+from support.oracle import relative_error
 from support.processes import FIXTURES
 
 SPARSE = "--sparse-attention bigbird --sparse-attention-num-sliding-window-blocks 1"
@@ -17,7 +18,9 @@ INDEXER = (
 )
 WINDOW = "--sparse-attention window --sparse-attention-size 9 --sparse-attention-first-tokens 2"
 LONG_LM = f"{LM} --tokens-per-sample 128"
-with_each_kind = pytest.mark.parametrize("sparse", [SPARSE, WINDOW, INDEXER], ids=lambda x: x.split()[1])
+with_each_kind = pytest.mark.parametrize(
+    "sparse", [SPARSE, WINDOW, INDEXER], ids=lambda x: x.split()[1]
+)
 
 
 def words(*shape):
@@ -144,13 +147,14 @@ def test_a_dense_run_gains_indexers_whose_stages_survive_a_resume(data, tmp_path
         return torch.load(tmp_path / folder / "checkpoint_last.pt", weights_only=False)["model"]
 
     flags = f"{LONG_LM} --sample-break-mode none --weight-decay 0.5 {more}"
-    flags += " --moe-routing-balancing-bias true"
+    flags += " --moe-routing-balancing-bias true --store-ema"
     train(data, f"{flags} --max-update 2", tmp_path / "dense")
-    flags += f" {INDEXER} --sparse-attention-dense-steps 3 --store-ema"
+    flags += f" {INDEXER} --sparse-attention-dense-steps 3"
     start = f"--finetune-from-model {tmp_path}/dense/checkpoint_last.pt"
     whole = train(data, f"{flags} {start} --max-update 5", tmp_path / "whole")
     train(data, f"{flags} {start} --max-update 2", tmp_path / "parts")
     dense, warmed = weights("dense"), weights("parts")
+    del dense["decoder.embed_positions._float_tensor"]  # fairseq never initialises it
     torch.testing.assert_close({key: warmed[key] for key in dense}, dict(dense), atol=0, rtol=0)
     assert warmed["decoder.layers.0.self_attn.indexer.step"] == 2
     assert train(data, f"{flags} --max-update 5", tmp_path / "parts") == whole
@@ -170,4 +174,4 @@ def test_an_indexers_loss_has_the_weight_of_the_criterions(data):
     loss, size, _ = criterion(model, batch)
     (expected,) = torch.autograd.grad(found[0], attention.indexer.q_weight, retain_graph=True)
     (8 * loss).backward()  # as under a loss scale
-    torch.testing.assert_close(attention.indexer.q_weight.grad, expected * 8 * size * 3 / 2)
+    assert relative_error(attention.indexer.q_weight.grad, expected * 8 * size * 3 / 2) < 2e-5
