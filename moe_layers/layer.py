@@ -309,6 +309,9 @@ class MoE(nn.Module):
         super().__setstate__({"dispatcher": Local()} | missing | state | {"_decoder": None})
         self._apply_patches()
 
+    def __prepare_scriptable__(self) -> None:
+        raise ConfigError("TorchScript is not supported: use torch.compile or torch.export")
+
     def extra_repr(self) -> str:
         shown = ("model_dim", "hidden_dim", "num_experts", "top_k", "activation", "backend")
         return ", ".join(f"{name}={getattr(self.config, name)}" for name in shown)

@@ -20,10 +20,14 @@ class Upcycling(Protocol):
     Attributes:
         linears: the names of the feed-forward's two linear layers within a layer.
         obsolete: other keys within a layer that go when the feed-forward goes.
+        layer_pattern: a regular expression for a `layer`, whose one group is the layer's index.
+        landmarks: keys within a layer without which it is no transformer layer.
     """
 
     linears: tuple[str, str]
     obsolete: tuple[str, ...] = ()
+    layer_pattern: str = r"\w+\.layers\.(\d+)\."
+    landmarks: tuple[str, ...] = ()
 
     def dense_options(self, settings: dict[str, Any], biased: bool) -> dict[str, Any]:
         """Describe the dense feed-forward. Refuse one that an expert cannot equal.

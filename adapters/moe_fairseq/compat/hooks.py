@@ -3,12 +3,16 @@
 import ast
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-from fairseq import checkpoint_utils, utils
+from fairseq import checkpoint_utils, options, utils
 from fairseq.models import transformer_lm
+from fairseq.models.hubert import hubert
+from fairseq.models.wav2vec import wav2vec2
 from fairseq.modules import SinusoidalPositionalEmbedding
 from fairseq.trainer import Trainer
 from fairseq.utils import make_positions
@@ -94,20 +98,82 @@ def sharded_load(load: Callable[..., dict[str, Any]]) -> Iterator[None]:
         yield
 
 
+@PATCHES.scoped(essential=True)
+def loaded_weights(note: Callable[[nn.Module], None]) -> Iterator[None]:
+    """Some models load pretrained weights as they are built, which new experts would replace.
+
+    Args:
+        note: Takes each linear layer whose weight is loaded within the context.
+    """
+    load = nn.Linear._load_from_state_dict
+
+    def noting(linear: nn.Linear, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if f"{prefix}weight" in state:
+            note(linear)
+        load(linear, state, prefix, *rest)
+
+    with mock.patch.object(nn.Linear, "_load_from_state_dict", noting):
+        yield
+
+
+@PATCHES.permanent()
+def command_line(
+    before: Callable[[Any, Sequence[str]], None], after: Callable[[Any, Sequence[str], bool], None]
+) -> None:
+    """A plugin can add flags to a model or a task, but not to an executable.
+
+    Args:
+        before: Takes the parser and the words, once the user's folder is imported.
+        after: Takes them once the parser has all other flags, and whether unknown ones are errors.
+    """
+    parse = options.parse_args_and_arch
+
+    @functools.wraps(parse)
+    def parse_with_ours(
+        parser: Any,
+        input_args: Any = None,
+        parse_known: bool = False,
+        suppress_defaults: bool = False,
+        modify_parser: Any = None,
+    ) -> Any:
+        words = sys.argv[1:] if input_args is None else input_args
+        stages = [lambda: before(parser, words), lambda: after(parser, words, not parse_known)]
+
+        def modify(_: Any) -> None:  # fairseq calls it at those two moments
+            if modify_parser:
+                modify_parser(parser)
+            stages.pop(0)()
+
+        return parse(parser, input_args, parse_known, suppress_defaults, modify)
+
+    options.parse_args_and_arch = parse_with_ours
+
+
+_ON_LISTS = {ast.Add: operator.add, ast.Mult: operator.mul}
+
+
+def _value(node: ast.expr) -> Any:
+    """A literal, or lists that are joined and repeated, as wav2vec's convolutions are written."""
+    if isinstance(node, ast.BinOp) and type(node.op) in _ON_LISTS:
+        left, right = _value(node.left), _value(node.right)
+        if isinstance(left, list) and (isinstance(right, list) or len(left) * right in range(1000)):
+            return _ON_LISTS[type(node.op)](left, right)
+    return ast.literal_eval(node)
+
+
 def _literal(text: str) -> Any:
     try:
-        return ast.literal_eval(text.strip())
-    except (SyntaxError, ValueError):
+        return _value(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, TypeError, ValueError):
         raise ValueError(f"{text} is code, which is not run: write out its value") from None
 
 
 @PATCHES.scoped(essential=True)
 def literals_only() -> Iterator[None]:
     """Its parser and its models pass some flags to `eval`, and `moe-layers check` runs nothing."""
-    with (
-        mock.patch.object(utils, "eval", _literal, create=True),
-        mock.patch.object(transformer_lm, "eval", _literal, create=True),
-    ):
+    with contextlib.ExitStack() as stack:
+        for module in (utils, transformer_lm, wav2vec2, hubert):
+            stack.enter_context(mock.patch.object(module, "eval", _literal, create=True))
         yield
 
 

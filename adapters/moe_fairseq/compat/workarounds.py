@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import inspect
 import queue
 import re
 import shutil
@@ -19,7 +20,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from moe_layers.compat.imports import overlay
+from moe_layers.compat.imports import overlay, replacing
 from moe_layers.compat.registry import patches_of
 
 PATCHES = patches_of("fairseq")
@@ -67,20 +68,20 @@ def checkpoint_classes(module: Any) -> Iterator[None]:
 def atomic_checkpoints(module: Any) -> Iterator[None]:
     """It copies a new checkpoint over the last in place, and retries a write into the same file."""
     yield
-    from moe_layers.checkpoint.files.atomic import replacing
+    from moe_layers.checkpoint.files import atomic
 
     manager, save = module.PathManager, module.torch_persistent_save
 
     def save_whole(content: Any, name: str, async_write: bool = False) -> None:
         if async_write or not manager.supports_rename(name):
             return save(content, name, async_write)
-        with replacing(Path(name)) as draft, draft.open("wb") as file:
+        with atomic.replacing(Path(name)) as draft, draft.open("wb") as file:
             return module.torch.save(content, file)
 
     def copy_whole(source: str, target: str, overwrite: bool = False) -> Any:
         if not manager.supports_rename(target):
             return manager.copy(source, target, overwrite)
-        with replacing(Path(target)) as draft:
+        with atomic.replacing(Path(target)) as draft:
             return shutil.copyfile(source, draft)
 
     module.torch_persistent_save = save_whole
@@ -212,6 +213,171 @@ def plugin_on_demand(module: Any) -> Iterator[None]:
         return object.__new__(cls)
 
     module.Trainer.__new__ = new
+
+
+@PATCHES.on_import("fairseq.utils")
+def plugin_by_name(module: Any) -> Iterator[None]:
+    """It looks for `--user-dir moe_fairseq` beside itself, where an editable install has none."""
+    yield
+
+    @replacing(module, "import_user_module")
+    def import_user_module(stock: Any, args: Any) -> None:
+        if getattr(args, "user_dir", None) == "moe_fairseq":
+            found = importlib.util.find_spec("moe_fairseq")
+            if found and found.origin:
+                args = argparse.Namespace(user_dir=str(Path(found.origin).parent))
+        stock(args)
+
+
+def _require_twin(arch: Any) -> None:
+    from fairseq.models import ARCH_MODEL_REGISTRY
+
+    if str(arch).startswith("moe_") and arch not in ARCH_MODEL_REGISTRY:
+        twins = importlib.import_module("moe_fairseq.model.twins")
+        if reason := twins.why_unknown(arch):
+            raise twins.ConfigError(reason)
+
+
+@PATCHES.on_import("fairseq.checkpoint_utils", "fairseq.models")
+def plugin_for_checkpoints(module: Any) -> Iterator[None]:
+    """A checkpoint that names our model or criterion cannot be opened without `--user-dir`."""
+    yield
+
+    def build_model(stock: Any, cfg: Any, *arguments: Any, **options: Any) -> Any:
+        _require_twin(getattr(cfg, "_name", None) or getattr(cfg, "arch", None))
+        return stock(cfg, *arguments, **options)
+
+    def upgrade(stock: Any, state: dict[str, Any]) -> Any:
+        from fairseq.criterions import CRITERION_REGISTRY
+
+        if args := state.get("args"):  # its upgrade looks both up
+            _require_twin(getattr(args, "arch", None))
+            criterion = getattr(args, "criterion", None)
+        else:
+            criterion = getattr(getattr(state.get("cfg"), "criterion", None), "_name", None)
+        if str(criterion).startswith("moe_") and criterion not in CRITERION_REGISTRY:
+            importlib.import_module("moe_fairseq")
+        return stock(state)
+
+    if module.__name__ == "fairseq.models":
+        replacing(module, "build_model")(build_model)
+    else:
+        replacing(module, "_upgrade_state_dict")(upgrade)
+
+
+@PATCHES.on_import("fairseq.criterions", "fairseq.models")
+def users_names_first(module: Any) -> Iterator[None]:
+    """A user's own `moe_masked_lm` or `moe_roberta` would be a duplicate of our twin."""
+    yield
+
+    def vacate(name: str, classes: dict[str, type], *others: dict[str, Any]) -> None:
+        if name in classes and classes[name].__module__.startswith("moe_fairseq."):
+            for registry in (classes, *others):
+                registry.pop(name, None)
+
+    def vacate_architecture(name: str) -> None:
+        others = module.ARCH_MODEL_NAME_REGISTRY, module.ARCH_CONFIG_REGISTRY
+        vacate(name, module.ARCH_MODEL_REGISTRY, *others)
+
+    def register_criterion(stock: Any, name: str, dataclass: Any = None) -> Any:
+        vacate(name, module.CRITERION_REGISTRY, module.CRITERION_DATACLASS_REGISTRY)
+        return stock(name, dataclass)
+
+    def register_model(stock: Any, name: str, dataclass: Any = None) -> Any:
+        vacate(name, module.MODEL_REGISTRY, module.MODEL_DATACLASS_REGISTRY)
+        if name not in module.MODEL_REGISTRY:
+            for architecture in module.ARCH_MODEL_INV_REGISTRY.pop(name, ()):
+                vacate_architecture(architecture)
+        return stock(name, dataclass)
+
+    def register_model_architecture(stock: Any, model_name: str, arch_name: str) -> Any:
+        vacate_architecture(arch_name)
+        return stock(model_name, arch_name)
+
+    for function in (register_criterion, register_model, register_model_architecture):
+        if hasattr(module, function.__name__):
+            replacing(module, function.__name__)(function)
+
+
+@PATCHES.on_import("fairseq.checkpoint_utils")
+def converted_dictionaries(module: Any) -> Iterator[None]:
+    """Speech tasks keep dictionaries in a checkpoint. A converted one has them as plain values."""
+    yield
+
+    def rebuilt(saved: Any) -> Any:
+        from fairseq.data import Dictionary
+
+        if isinstance(saved, list):
+            return [*map(rebuilt, saved)]
+        vars(dictionary := Dictionary()).update(saved)
+        return dictionary
+
+    @replacing(module, "_upgrade_state_dict")
+    def upgrade(stock: Any, state: dict[str, Any]) -> Any:
+        if saved := getattr(state.get("args"), "__dict__", {}).pop("task_dictionaries", None):
+            state["task_state"] = {name: rebuilt(one) for name, one in saved.items()}
+        return stock(state)
+
+
+@PATCHES.on_import("fairseq.tasks.denoising")
+def denoising_flags(module: Any) -> Iterator[None]:
+    """The task and BART both define `--max-source-positions` and `--max-target-positions`."""
+    yield
+    add = module.DenoisingTask.add_args
+
+    def add_in_place_of_the_models(parser: Any) -> None:
+        group = getattr(parser, "_optionals", parser)
+        handler, group.conflict_handler = group.conflict_handler, "resolve"
+        try:
+            add(parser)
+        finally:
+            group.conflict_handler = handler
+
+    module.DenoisingTask.add_args = staticmethod(add_in_place_of_the_models)
+
+
+@PATCHES.on_import(
+    "fairseq.tasks.translation_multi_simple_epoch",
+    "fairseq.tasks.speech_to_text",
+    "fairseq.tasks.speech_to_speech",
+)
+def allowed_tokens(module: Any) -> Iterator[None]:
+    """`from_pretrained(...).translate()` passes an argument that these tasks do not take."""
+    yield
+
+    def build_generator(
+        stock: Any, task: Any, *arguments: Any, prefix_allowed_tokens_fn: Any = None, **options: Any
+    ) -> Any:
+        from fairseq import search
+
+        generator = stock(task, *arguments, **options)
+        if allowed := prefix_allowed_tokens_fn:
+            if type(getattr(generator, "search", None)) is not search.BeamSearch:
+                raise ValueError("prefix_allowed_tokens_fn needs plain beam search: drop one")
+            generator.search = search.PrefixConstrainedBeamSearch(task.target_dictionary, allowed)
+        return generator
+
+    for task in vars(module).values():
+        is_own = isinstance(task, type) and task.__module__ == module.__name__
+        build = vars(task).get("build_generator") if is_own else None
+        if build and "prefix_allowed_tokens_fn" not in inspect.signature(build).parameters:
+            replacing(task, "build_generator")(build_generator)
+
+
+@PATCHES.on_import("fairseq.distributed.utils")
+def gathering_on_cpu(module: Any) -> Iterator[None]:
+    """The logs of wav2vec and HuBERT are gathered through a buffer on the GPU."""
+    yield
+    torch = module.torch
+
+    @replacing(module, "all_gather_list")
+    def all_gather_list(stock: Any, data: Any, group: Any = None, max_size: int = 16384) -> Any:
+        if not torch.cuda.is_available():
+            ranks = module.get_world_size(module.get_global_group() if group is None else group)
+            kept = module.all_gather_list  # where the stock function looks for its buffers
+            kept._buffer = torch.empty(ranks * max_size, dtype=torch.uint8)
+            kept._cpu_buffer = torch.empty(max_size, dtype=torch.uint8)
+        return stock(data, group, max_size)
 
 
 @PATCHES.on_import("fairseq.models.distributed_fairseq_model")

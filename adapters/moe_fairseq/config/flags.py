@@ -22,6 +22,7 @@ OPTIONS = options_of(MoEConfig) | {
 FIELDS = {path: field_of(path) for path in OPTIONS if path not in WITHOUT_FLAG}
 PARALLEL_SIZES = ("moe_expert_parallel_size", "moe_tensor_parallel_size")
 ATTENTION_FIELDS = {path: name[2:].replace("-", "_") for path, name in settings.FLAGS.items()}
+_NO_PRUNING = "it prunes dense feed-forwards: leave it out"
 _DEFAULT_NOTES = {
     "hidden_dim": "the dense layers'",
     "activation": "--activation-fn",
@@ -134,6 +135,8 @@ def _refuse_what_cannot_be_honoured(args: Any) -> None:
             "the experts would get none: use 0",
         ),
         "base_layers": (read(args, "base_layers"), "those are another kind of MoE layer: use 0"),
+        "ffn_reg_scale_factor": (read(args, "ffn_reg_scale_factor"), _NO_PRUNING),
+        "ffn_blocks_to_remove": ((read(args, "ffn_blocks_to_remove") or 0) > 0, _NO_PRUNING),
     }
     if messages := [
         f"{flag(name)}={read(args, name)} cannot be used with MoE layers: {reason}"
@@ -184,7 +187,12 @@ def given_options(args: Any) -> dict[str, Any]:
 
 
 def layer_config(
-    args: Any, model_dim: int, dense_dim: int, dense_dropout: float, experts: int | None = None
+    args: Any,
+    model_dim: int,
+    dense_dim: int,
+    dense_dropout: float,
+    experts: int | None = None,
+    dense_activation: str | None = None,
 ) -> MoEConfig:
     """The config of one MoE layer. By default an expert is like the feed-forward that it replaces.
 
@@ -194,6 +202,7 @@ def layer_config(
         dense_dim: The dense feed-forward's hidden width.
         dense_dropout: Its activation dropout.
         experts: This layer's number of experts, if not `--moe-expert-count`.
+        dense_activation: fairseq's name for the dense activation, if not `--activation-fn`.
 
     Raises:
         ConfigError: For a flag that cannot be honoured, or two that contradict each other.
@@ -222,7 +231,7 @@ def layer_config(
             f"use 1 to --moe-expert-count ({values['num_experts']})"
         )
     if "activation" not in values:
-        name = str(read(args, "activation_fn"))
+        name = dense_activation or str(read(args, "activation_fn"))
         if name not in ACTIVATIONS:
             raise ConfigError(
                 f"--activation-fn {name} has no fused kernel: "

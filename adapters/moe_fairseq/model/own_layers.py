@@ -92,11 +92,17 @@ def _after_forward(layer: Any, _: Any, outputs: Any) -> Any:
     out = MoEOutput(*outputs)  # fairseq's checkpoint_wrapper around the layer gives a plain tuple
     if reports.is_collecting():
         reports.publish(layer, RouterReport.of(layer, out))
-    elif layer in _awaited and out.aux_loss.requires_grad:
-        loss_of, gradient = _awaited[layer]
-        loss = loss_of(layer, RouterReport.of(layer, out))
-        return out._replace(hidden=_CarryLoss.apply(out.hidden, loss, gradient.to(loss)))
-    return None
+        return None
+    return None if (carrying := with_awaited_loss(layer, out)) is out else carrying
+
+
+def with_awaited_loss(layer: MoE, out: MoEOutput) -> MoEOutput:
+    """`out`, which `layer` returned. If it is being recomputed, its losses get their gradient."""
+    if layer not in _awaited or not out.aux_loss.requires_grad:
+        return out
+    loss_of, gradient = _awaited[layer]
+    loss = loss_of(layer, RouterReport.of(layer, out))
+    return out._replace(hidden=_CarryLoss.apply(out.hidden, loss, gradient.to(loss)))
 
 
 class _CarryLoss(torch.autograd.Function):

@@ -1,13 +1,14 @@
 """The stock criteria plus the routers' losses, under the names of fairseq's `moe` branch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from typing import Any, Optional
 
 import torch
-from fairseq import metrics
+from fairseq import criterions, metrics
 from fairseq.criterions import adaptive_loss, cross_entropy, register_criterion
 from fairseq.criterions import label_smoothed_cross_entropy as smoothed
 from fairseq.dataclass import ChoiceEnum, FairseqDataclass
+from fairseq.dataclass.utils import gen_parser_from_dataclass
 from torch import Tensor
 
 from moe_fairseq.config.flags import OPTIONS
@@ -17,6 +18,8 @@ from moe_fairseq.model.architectures import moe_layers_of
 from moe_fairseq.model.reports import RouterReport
 from moe_fairseq.training import logs
 from moe_layers import MoE
+from moe_layers.convert.formats.fairseq import CRITERIA
+from moe_layers.options import ConfigError, suggest
 
 
 @dataclass
@@ -43,6 +46,14 @@ class WithGateLoss:
 
     gate_loss_weight: float | None
     averages_layers: bool
+    # The rows of the logged loads, where a task calls the criterion with parts of its model.
+    logged_layers: tuple[MoE, ...] = ()
+
+    @classmethod
+    def add_args(cls, parser: Any) -> None:
+        """Give `parser` the inner criterion's flags, and ours."""
+        super().add_args(parser)  # type: ignore[misc]
+        gen_parser_from_dataclass(parser, GateLossConfig())
 
     @classmethod
     def build_criterion(cls, cfg: Any, task: Any) -> Any:
@@ -55,7 +66,7 @@ class WithGateLoss:
         return criterion
 
     def forward(
-        self, model: Any, sample: dict[str, Any], reduce: bool = True
+        self, model: Any, sample: dict[str, Any], reduce: bool = True, **options: Any
     ) -> tuple[Tensor, Any, dict[str, Any]]:
         """The inner criterion's loss on `sample`, plus the routers' losses.
 
@@ -63,13 +74,15 @@ class WithGateLoss:
             model: Any model that holds `MoE` layers.
             sample: A batch from the task.
             reduce: Whether the loss is a sum. If not, each element gets an equal share of ours.
+            options: Any other arguments of the inner criterion.
 
         Returns:
             The loss, the sample size, and the log for `reduce_metrics`.
         """
         layers = moe_layers_of(model)
         with own_layers.collecting(layers, self._has_loss) as collected:
-            inner, sample_size, log = super().forward(model, sample, reduce)  # type: ignore[misc]
+            forward = super().forward  # type: ignore[misc]
+            inner, sample_size, log = forward(model, sample, reduce, **options)
         zero = inner.new_zeros((), dtype=torch.float32)
         share = 1 / max(len(collected), 1) if self.averages_layers else 1
         gate = sum((report.balance_loss for _, report in collected), zero) * share * sample_size
@@ -83,7 +96,8 @@ class WithGateLoss:
             "loss": summed + extra.detach(),
             "moe_gate_loss": gate.detach(),
         }
-        log |= logs.summarize(collected, layers)
+        is_part = {*layers} < {*self.logged_layers}
+        log |= logs.summarize(collected, [*self.logged_layers] if is_part else layers)
         total, weight = inner + extra / inner.numel(), share * sample_size / inner.numel()
         own_layers.backpropagate_when_recomputed(total, collected, self._weighted_losses, weight)
         return total, sample_size, log
@@ -103,7 +117,7 @@ class WithGateLoss:
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
         """Log the inner criterion's metrics and the routers', from the logs of `forward`."""
         with metrics.aggregate(new_root=True) as stock:
-            inner = [log | {"loss": log["inner_loss"]} for log in logging_outputs]
+            inner = [logs.of_inner_criterion(log) for log in logging_outputs]
             super().reduce_metrics(inner)  # type: ignore[misc]
         totals = logs.add_up(logging_outputs)
         logs.log_losses(stock, totals)
@@ -142,3 +156,34 @@ class MoEAdaptiveLossConfig(GateLossConfig, adaptive_loss.AdaptiveLossConfig):
 @unless_taken(register_criterion("moe_adaptive_loss", dataclass=MoEAdaptiveLossConfig))
 class MoEAdaptiveLoss(WithGateLoss, adaptive_loss.AdaptiveLoss):
     """`adaptive_loss` plus the routers' losses."""
+
+
+def register_moe_criterion(name: str) -> type:
+    """Give a registered fairseq criterion the twin `moe_<name>`, which adds the routers' losses.
+
+    Args:
+        name: What `fairseq.criterions.register_criterion` was given.
+
+    Returns:
+        The twin's class. A second call returns the same one.
+
+    Raises:
+        ConfigError: No criterion has this name, or it has the routers' losses already.
+    """
+    registry = criterions.CRITERION_REGISTRY
+    if name not in registry:
+        hint = suggest(str(name), registry)
+        raise ConfigError(f"no fairseq criterion is registered as {name!r}: {hint}")
+    if issubclass(stock := registry[name], WithGateLoss):
+        raise ConfigError(f"the criterion {name!r} has the routers' losses: use it as it is")
+    if f"moe_{name}" not in registry:
+        if config := criterions.CRITERION_DATACLASS_REGISTRY.get(name):
+            config = make_dataclass(f"MoE{config.__name__}", [], bases=(GateLossConfig, config))
+        made = type(f"MoE{stock.__name__}", (WithGateLoss, stock), {"__module__": __name__})
+        register_criterion(f"moe_{name}", dataclass=config)(made)
+    twin: type = registry[f"moe_{name}"]
+    return twin
+
+
+for _criterion in CRITERIA:
+    register_moe_criterion(_criterion)

@@ -34,6 +34,8 @@ _ROUTING_KEYS = (
         )
     ),
 )
+_LOSSES = ("inner_loss", "moe_gate_loss")
+_OF_LAYERS = (*_ROUTING_KEYS, *_EXCHANGE_KEYS, "moe_dropped", "moe_layer_calls", "moe_loads")
 
 
 def _routing(report: RouterReport) -> dict[str, Tensor]:
@@ -78,6 +80,19 @@ def summarize(reports: Reports, layers: list[MoE]) -> dict[str, Any]:
             log["exchange_within_nodes_mb"] = 1e-6 * sum(one.bytes_within_nodes for one in stats)
             log["exchange_between_nodes_mb"] = 1e-6 * sum(one.bytes_between_nodes for one in stats)
     return log
+
+
+def of_inner_criterion(log: dict[str, Any]) -> dict[str, Any]:
+    """A `log` as the inner criterion wrote it. Some would report every key that they find."""
+    own = {key: value for key, value in log.items() if key not in (*_LOSSES, *_OF_LAYERS)}
+    return own | {"loss": log["inner_loss"]}
+
+
+def split(log: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A `log`'s losses, as numbers, with the inner criterion's entries; and the layers' entries."""
+    losses = {key: float(log[key]) for key in ("loss", *_LOSSES) if key in log}
+    of_layers = {key: value for key, value in log.items() if key in _OF_LAYERS}
+    return {key: log[key] for key in log if key not in of_layers} | losses, of_layers
 
 
 def add_up(logging_outputs: list[dict[str, Any]]) -> dict[str, Any]:

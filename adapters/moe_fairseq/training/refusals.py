@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
+from fairseq.criterions import CRITERION_REGISTRY
+from fairseq.models.wav2vec import wav2vec2
 from fairseq.modules import LayerDropModuleList
 from torch import nn
 
@@ -22,6 +24,11 @@ _TORCH_DDP = ("pytorch_ddp", "c10d")
 _BACKENDS = (*_TORCH_DDP, "legacy_ddp", "no_c10d")
 # Their state has a number per weight, and no weight's update looks at another's.
 _OPTIMIZERS = ("adam", "adamax", "adagrad", "adadelta", "nag", "sgd")
+# Their data sets draw from the same random generator as the training step.
+_DRAWING_TASKS = (
+    "denoising", "multilingual_denoising", "audio_pretraining", "audio_finetuning",
+    "hubert_pretraining",
+)  # fmt: skip
 _OUT_OF_STEP = "ranks would run different layers, and wait for each other for ever"
 
 
@@ -60,11 +67,9 @@ def of_training(cfg: Any, model: nn.Module, criterion: nn.Module) -> Iterator[st
 def _of_criterion(name: str, model: nn.Module, criterion: nn.Module) -> Iterator[str]:
     if isinstance(criterion, WithGateLoss):
         return
-    message = (
-        f"--criterion {name} would leave out the balance loss: use moe_cross_entropy, "
-        "moe_label_smoothed_cross_entropy or moe_adaptive_loss, or mix "
-        "moe_fairseq.WithGateLoss into your own"
-    )
+    message = f"--criterion {name} would leave out the balance loss: use moe_{name}"
+    if f"moe_{name}" not in CRITERION_REGISTRY:
+        message += f', from a --user-dir that calls moe_fairseq.register_moe_criterion("{name}")'
     if any(isinstance(module, MoEModel) for module in model.modules()):
         yield message
         return
@@ -76,11 +81,14 @@ def _of_criterion(name: str, model: nn.Module, criterion: nn.Module) -> Iterator
 
 def _layerdrop(cfg: Any, model: nn.Module) -> str | None:
     """What asks for LayerDrop, if anything does."""
-    for name in ("encoder_layerdrop", "decoder_layerdrop"):
+    for name in ("encoder_layerdrop", "decoder_layerdrop", "layerdrop"):
         if flags.read(cfg.model, name):
             return flags.flag(name)
     for name, module in model.named_modules():
-        if isinstance(module, LayerDropModuleList) and module.p and moe_layers_of(module):
+        drops = (isinstance(module, LayerDropModuleList) and module.p) or (
+            isinstance(module, wav2vec2.TransformerEncoder) and module.layerdrop
+        )
+        if drops and moe_layers_of(module):
             return f"LayerDrop in {name}"
     return None
 
@@ -118,6 +126,13 @@ def of_split_training(cfg: Any, model: nn.Module, criterion: nn.Module) -> Itera
         (cfg.common.amp, "--amp", "only some ranks would see an overflow: use --fp16 or --bf16"),
         (layerdrop, layerdrop, _OUT_OF_STEP),
         (flags.read(cfg.task, "eval_bleu"), "--eval-bleu", f"{_OUT_OF_STEP}: use fairseq-generate"),
+        (
+            flags.read(cfg.model, "moe_tensor_parallel_size") > 1
+            and cfg.task._name in _DRAWING_TASKS
+            and not cfg.dataset.num_workers,
+            "--num-workers 0",
+            "this task's reading thread would give tensor-parallel ranks different noise: use 1",
+        ),
         (
             split_parameters(criterion),
             "an MoE layer in the criterion",

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 from fairseq import checkpoint_utils
+from fairseq.criterions import masked_lm, sentence_prediction, sentence_ranking
 from fairseq.trainer import Trainer
 from torch import nn
 
@@ -35,6 +36,12 @@ from moe_layers.training.balance import not_counting, update_balance
 logger = logging.getLogger(__name__)
 
 _FP32_WEIGHT = "fp32_weight"  # a key in the optimizer's state of each parameter
+# Their loss is a sum over masked tokens or sentences, not over all tokens.
+_PER_SAMPLE = (
+    masked_lm.MaskedLmLoss,
+    sentence_prediction.SentencePredictionCriterion,
+    sentence_ranking.SentenceRankingCriterion,
+)
 
 
 def _not_counting_dummies(train_step: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
@@ -83,6 +90,8 @@ class MoETrainer(Trainer):
             refusals.refuse(refusals.of_training(cfg, model, criterion))
             # The optimizer's state must be per tensor, to be resharded for any parallel layout.
             cfg.common.fp16_no_flatten_grads = True
+        if isinstance(criterion, WithGateLoss):
+            criterion.logged_layers = (*moe_layers_of(model),)
         super().__init__(cfg, task, model, criterion, quantizer)
         ranks = cfg.distributed_training.distributed_world_size if dist.is_initialized() else 1
         self.checkpoint_ranks = CheckpointRanks(ranks)
@@ -230,6 +239,19 @@ class MoETrainer(Trainer):
     def _clip(self, clip_norm: float) -> Any:
         return super().clip_grad_norm(clip_norm)
 
+    def _all_gather_list_sync(
+        self, logging_outputs: list[dict[str, Any]], *extras: Any, ignore: bool = False
+    ) -> Any:
+        """The layers' entries are summed apart: they would overflow `--all-gather-list-size`."""
+        if not (logging_outputs and isinstance(self.get_criterion(), WithGateLoss)):
+            return super()._all_gather_list_sync(logging_outputs, *extras, ignore=ignore)
+        rest, of_layers = zip(*map(logs.split, logging_outputs), strict=True)
+        gathered, totals = super()._all_gather_list_sync([*rest], *extras, ignore=ignore)
+        if of_layers[0]:
+            (sums,), _ = self._fast_stat_sync_sum([*of_layers], ignore=ignore)
+            gathered[0] |= sums
+        return gathered, totals
+
     def _reduce_and_log_stats(
         self, logging_outputs: list[dict[str, Any]], sample_size: Any, grad_norm: Any = None
     ) -> Any:
@@ -241,9 +263,12 @@ class MoETrainer(Trainer):
 
     def _step_record(self, totals: dict[str, Any], grad_norm: Any) -> dict[str, Any]:
         cross_entropy = totals.get("nll_loss", totals.get("inner_loss", totals["loss"]))
+        count = totals[
+            "sample_size" if isinstance(self.get_criterion(), _PER_SAMPLE) else "ntokens"
+        ]
         record = {
             "step": self.get_num_updates(),
-            "loss": float(cross_entropy) / float(totals["ntokens"]),
+            "loss": float(cross_entropy) / max(float(count), 1),
             "grad_norm": float(grad_norm),
             "lr": self._step_lr,
             "tokens": int(totals["ntokens"]),

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,8 @@ from moe_layers.config import MoEConfig
 from moe_layers.convert.options import Options
 from moe_layers.convert.protocol import Format, Upcycling
 from moe_layers.options import ConfigError, as_text, flatten
+
+logger = logging.getLogger(__name__)
 
 HOST = "fairseq"
 LAYOUT_KEY = "moe_layout"  # in `extra_state`
@@ -51,6 +54,21 @@ _GROUPS = {"bpe": "bpe", "tokenizer": "tokenizer", "task": "task", "model": "arc
 # The setting that holds the criterion's group. Among the others, it would make every tool that
 # opens the model look that criterion up.
 CRITERION = "criterion_settings"
+# The criteria that have a twin, `moe_<name>`.
+CRITERIA = (
+    "cross_entropy", "label_smoothed_cross_entropy", "adaptive_loss", "masked_lm",
+    "sentence_prediction", "sentence_ranking", "label_smoothed_cross_entropy_with_ctc", "wav2vec",
+    "hubert", "ctc",
+)  # fmt: skip
+# The architectures of the models `transformer` and `transformer_lm`, and the others with a twin.
+_PLAIN_TRANSFORMERS = (
+    r"transformer(_tiny|_iwslt_de_en|(_vaswani)?_wmt_en_(de|fr)(_big(_t2t)?)?)?"
+    r"|transformer_lm(_big|(_baevski)?_(wiki103|gbw)|_gpt([23]_\w+)?)?"
+)
+_OTHER_TWINS = (
+    r"roberta(_base|_large|_prenorm)?|xlm|m?bart_(base|large)|mbart_base_wmt20"
+    r"|s2t_transformer(_xs|_[sml]p?)?|wav2vec2|hubert|(wav2vec|hubert)_ctc"
+)
 # What changes a model's output without changing a tensor's shape.
 _OF_THE_FUNCTION = (
     r"activation_fn|\w+_attention_heads|\w+_normalize_before|no_scale_embedding"
@@ -89,6 +107,8 @@ def settings_in(state: dict[str, Any]) -> dict[str, Any]:
         if kind := settings.pop("_name", None):
             settings.setdefault(naming, kind)
     criterion = {name: _resolved(one, cfg) for name, one in (cfg.get("criterion") or {}).items()}
+    if folder := (cfg.get("common") or {}).get("user_dir"):
+        settings["user_dir"] = folder
     resolved = {name: _resolved(value, cfg) for name, value in settings.items()}
     return resolved | ({CRITERION: criterion} if criterion else {})
 
@@ -131,13 +151,26 @@ def layout_in(state: dict[str, Any]) -> dict[str, int]:
     return dict((state.get("extra_state") or {}).get(LAYOUT_KEY, known))
 
 
+def _dictionaries_in(state: dict[str, Any]) -> dict[str, Any]:
+    """Those that a speech task has saved, as a setting. Fine-tuning has no files for them."""
+    saved = {
+        name: value
+        for name, value in (as_json(state.get("task_state")) or {}).items()
+        if all(
+            isinstance(one, dict) and "symbols" in one
+            for one in (value if isinstance(value, list) else [value])
+        )
+    }
+    return {"task_dictionaries": saved} if saved else {}
+
+
 def _read(path: Path) -> Weights:
     state = torch_save.read(path)
     tensors = TensorPool(state["model"], path).rest()
     return Weights(
         HOST,
         tensors,
-        settings_in(state),
+        settings_in(state) | _dictionaries_in(state),
         step_in(state),
         with_version("fairseq", tensors),
         layout_in(state),
@@ -172,6 +205,41 @@ def activation_of(settings: dict[str, Any]) -> str:
     return ACTIVATIONS[name]
 
 
+def is_plain_transformer(arch: str) -> bool:
+    """Tell the stock architectures of `transformer` and `transformer_lm` from all others.
+
+    Args:
+        arch: an architecture's name, without `moe_`.
+
+    Returns:
+        Whether it is one of them.
+    """
+    return bool(re.fullmatch(_PLAIN_TRANSFORMERS, arch))
+
+
+def _twin_of(settings: dict[str, Any]) -> str:
+    """The architecture, without `moe_`, that builds the model of these settings."""
+    arch: str = settings["arch"].removeprefix("moe_")
+    is_own = Path(settings.get("user_dir") or "moe_fairseq").name != "moe_fairseq"
+    is_other_model = arch.endswith(("_align", "_from_pretrained_xlm"))
+    of_a_fork = arch.startswith("transformer") and not is_own and not is_other_model
+    if is_plain_transformer(arch) or of_a_fork:
+        # The settings hold every size, so a named variant, which stock fairseq may lack, can go.
+        return "transformer_lm" if arch.startswith("transformer_lm") else "transformer"
+    if settings.get("w2v_args"):
+        raise ConfigError(
+            f"arch={arch!r} cannot be converted: it builds its layers from the pretrained model's "
+            "flags. Upcycle that model, and fine-tune the result"
+        )
+    if not re.fullmatch(_OTHER_TWINS, arch):
+        logger.warning(
+            "moe-layers: %s has no MoE twin of ours: the new model needs a --user-dir that calls "
+            "moe_fairseq.register_moe_model",
+            arch,
+        )
+    return arch
+
+
 def with_moe(settings: dict[str, Any], configs: dict[str, MoEConfig]) -> dict[str, Any]:
     """Turn a model's settings into those of our architecture.
 
@@ -182,18 +250,17 @@ def with_moe(settings: dict[str, Any], configs: dict[str, MoEConfig]) -> dict[st
     Returns:
         The new settings.
     """
-    arch = settings["arch"].removeprefix("moe_")
-    if not arch.startswith("transformer"):
-        raise ConfigError(f"arch={arch!r} cannot be converted: use transformer or transformer_lm")
-    # The settings hold every size, so a named variant, which stock fairseq may lack, can go.
-    arch = "transformer_lm" if arch.startswith("transformer_lm") else "transformer"
+    arch = _twin_of(settings)
     of_loss = ("moe_gate_loss_wt", "moe_gate_loss_combine_method")
     kept = {name: one for name, one in settings.items() if "moe_" not in name or name in of_loss}
     kept |= {"arch": f"moe_{arch}", "user_dir": None}
-    for stack in ("encoder", "decoder"):
-        indices = sorted(int(layer.split(".")[2]) for layer in configs if layer.startswith(stack))
-        if indices:
-            kept[f"{stack}_moe_layers"] = ",".join(map(str, indices))
+    index_of = {layer: int(re.findall(r"\.(\d+)(?=\.)", layer)[-1]) for layer in configs}
+    if is_plain_transformer(arch):
+        for stack in ("encoder", "decoder"):
+            if indices := sorted(index_of[layer] for layer in configs if layer.startswith(stack)):
+                kept[f"{stack}_moe_layers"] = ",".join(map(str, indices))
+    else:  # only upcycled, so at even steps; the keys do not tell an encoder from a decoder
+        kept["moe_freq"] = min(index_of.values()) + 1
     plain_config, (first, *others) = flatten(MoEConfig(1, 1, 1, 1)), map(flatten, configs.values())
     for path, value in first.items():
         if path not in WITHOUT_FLAG and any(other[path] != value for other in others):
@@ -203,12 +270,16 @@ def with_moe(settings: dict[str, Any], configs: dict[str, MoEConfig]) -> dict[st
         always = path in ("hidden_dim", "num_experts", "top_k", "activation", "bias", "dropout")
         if path not in WITHOUT_FLAG and (always or value != plain_config[path]):
             kept[field_of(path)] = as_text(value) if isinstance(value, bool) else value
+    if not is_plain_transformer(arch) and first["dropout"] == settings.get("activation_dropout"):
+        del kept[field_of("dropout")]  # so that it follows the one that fine-tuning sets
     return kept
 
 
 class _Upcycling(Upcycling):
     linears = ("fc1", "fc2")
     obsolete = tuple(SHADOWS)
+    layer_pattern = r".+\.(\d+)\.(?:[^\d.][^.]*\.)*"  # the last number in a key is the index
+    landmarks = ("self_attn.out_proj.weight",)
 
     def dense_options(self, settings: dict[str, Any], biased: bool) -> dict[str, Any]:
         refuse_features(settings, dict.fromkeys(["scale_fc", "base_layers"]), "an expert")

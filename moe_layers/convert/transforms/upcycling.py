@@ -132,6 +132,23 @@ def _new_layer(config: MoEConfig, dense: dict[str, LazyTensor], seed: int) -> di
     return kept | experts | stamped("", config)
 
 
+def _transformer_layers(host: Upcycling, weights: Weights) -> list[re.Match[str]]:
+    """The groups of each are the start of its keys, and its index."""
+    # A host may follow the protocol without inheriting its defaults.
+    start = getattr(host, "layer_pattern", Upcycling.layer_pattern)
+    pattern = rf"({start}){re.escape(host.linears[1])}\.weight"
+    layers = [
+        found
+        for key in weights.tensors
+        if (found := re.fullmatch(pattern, key))
+        and all(found[1] + name in weights.tensors for name in getattr(host, "landmarks", ()))
+    ]
+    if not layers:
+        model = weights.settings.get("arch", "the model")
+        raise ConfigError(f"{model} cannot be upcycled: it has no transformer layers of its host")
+    return layers
+
+
 def upcycled(weights: Weights, options: Options, every: int, seed: int) -> Weights:
     """Replace dense feed-forwards of a host's model with MoE layers.
 
@@ -152,8 +169,7 @@ def upcycled(weights: Weights, options: Options, every: int, seed: int) -> Weigh
     if "num_experts" not in options:
         raise ConfigError("upcycling needs the number of experts: add num_experts=N")
     first, second = host.linears
-    pattern = rf"(\w+\.layers\.(\d+)\.){re.escape(second)}\.weight"
-    layers = [found for key in weights.tensors if (found := re.fullmatch(pattern, key))]
+    layers = _transformer_layers(host, weights)
     chosen = [found[1] for found in layers if every > 0 and (int(found[2]) + 1) % every == 0]
     if not chosen:
         raise ConfigError(f"every={every} leaves no MoE layer: use 1 to the number of layers")

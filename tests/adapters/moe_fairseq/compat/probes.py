@@ -1,9 +1,13 @@
-"""For each patch, something that fails without it. Usage: probes.py DATA NAME..."""
+"""For each patch, something that fails without it. Usage: probes.py DATA [--each] NAME...
+
+With --each, every probe is run and its outcome printed.
+"""
 
 import argparse
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -145,10 +149,117 @@ def prefetch_at_exit():
     next(BufferedIterator(10**6, Endless()))
 
 
+def plugin_for_checkpoints():
+    from fairseq.models.transformer_lm import TransformerLanguageModel
+
+    from support.processes import FIXTURES
+
+    assert "moe_fairseq" not in sys.modules
+    with tempfile.TemporaryDirectory() as folder:
+        state = torch.load(FIXTURES / "fairseq_format_1.pt", weights_only=False)
+        state["cfg"]["criterion"] = None  # so that the model alone asks for the plugin
+        torch.save(state, f"{folder}/model.pt")
+        hub = TransformerLanguageModel.from_pretrained(folder, data_name_or_path=DATA)
+    assert hub.score("a b c")["score"].isfinite()
+
+
+def plugin_by_name():
+    from fairseq import utils
+
+    utils.import_user_module(argparse.Namespace(user_dir="moe_fairseq"))
+    assert "moe_fairseq" in sys.modules
+
+
+def converted_dictionaries():
+    from fairseq import checkpoint_utils
+    from fairseq.data import Dictionary
+
+    words = Dictionary.load(f"{DATA}/dict.txt")
+    state = {
+        "args": argparse.Namespace(task_dictionaries={"dictionaries": [vars(words)]}),
+        "optimizer_history": [{"lr_scheduler_state": {}}],
+        "extra_state": {},
+    }
+    with mock.patch.object(checkpoint_utils, "convert_namespace_to_omegaconf", lambda _: None):
+        assert checkpoint_utils._upgrade_state_dict(state)["task_state"]["dictionaries"] == [words]
+
+
+def _parse(parser, words, **options):
+    from fairseq import options as parsing
+
+    return parsing.parse_args_and_arch(getattr(parsing, parser)(), words.split(), **options)
+
+
+def denoising_flags():
+    words = f"{DATA} --arch bart_base --task denoising --max-source-positions 77"
+    args = _parse("get_training_parser", words)
+    assert (args.max_source_positions, args.max_target_positions) == (77, 1024)
+
+
+def allowed_tokens():
+    from fairseq.hub_utils import GeneratorHubInterface
+
+    from support.fairseq_runs import TRANSLATION, configure, tasks
+
+    task = "--task translation_multi_simple_epoch --lang-pairs src-tgt --decoder-langtok"
+    cfg = configure(DATA, f"{TRANSLATION} {task} --langs src,tgt")
+    task = tasks.setup_task(cfg.task)
+    hub = GeneratorHubInterface(cfg, task, [task.build_model(cfg.model)]).eval()
+    assert isinstance(hub.translate("a b c", max_len_b=3), str)
+    only_c = [task.target_dictionary.index("c"), task.target_dictionary.eos()]
+    found = hub.translate("a b c", max_len_b=4, min_len=3, prefix_allowed_tokens_fn=lambda *_: only_c)
+    assert {*found.split()} == {"c"}
+
+
+def gathering_on_cpu():
+    from fairseq.distributed import utils
+
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    assert utils.all_gather_list({"a": 1}) == [{"a": 1}]
+    torch.distributed.destroy_process_group()
+
+
+def command_line():
+    import moe_fairseq  # noqa: F401
+
+    _, unknown = _parse("get_generation_parser", f"{DATA} --is-moe", parse_known=True)
+    assert not unknown, unknown
+
+
+def users_names_first():
+    import moe_fairseq  # noqa: F401  # isort: skip
+    from fairseq import criterions, models
+
+    criterion = type("Own", (criterions.FairseqCriterion,), {"__module__": "own"})
+    model = type("Own", (models.BaseFairseqModel,), {"__module__": "own"})
+    criterions.register_criterion("moe_masked_lm")(criterion)
+    models.register_model("moe_roberta")(model)
+    for arch in ("moe_roberta_base", "moe_bart_base"):
+        models.register_model_architecture("moe_roberta", arch)(vars)
+        assert models.ARCH_MODEL_REGISTRY[arch] is model
+    assert criterions.CRITERION_REGISTRY["moe_masked_lm"] is criterion
+    assert "moe_masked_lm" not in criterions.CRITERION_DATACLASS_REGISTRY
+    assert "moe_roberta_large" not in models.ARCH_MODEL_REGISTRY
+
+
+def _outcome(probe):
+    try:
+        probe()
+    except Exception as error:
+        return repr(error)
+    return "passed"
+
+
 if __name__ == "__main__":
     if "torch_version_suffix" in sys.argv:
         torch.__version__ = type(torch.__version__)(
             torch.__version__.partition("+")[0] + "a0+50eac81"
         )
-    for name in sys.argv[2:]:
-        globals()[name]()
+    if sys.argv[2] == "--each":
+        for name in sys.argv[3:]:
+            print(f"probe {name}: {_outcome(globals()[name])}")
+    else:
+        for name in sys.argv[2:]:
+            globals()[name]()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from fairseq import utils
+from fairseq.models.wav2vec import wav2vec2
 
 from moe_fairseq.compat import hooks
 from moe_fairseq.training.trainer import MoETrainer
@@ -78,3 +79,19 @@ def test_without_literals_only_a_flag_is_run(monkeypatch):
     monkeypatch.setenv("MOE_LAYERS_SKIP_PATCHES", "literals_only")
     with hooks.literals_only():
         assert utils.eval_str_list("len('ab')") == [2]
+
+
+def test_literals_only_reads_wav2vecs_convolutions():
+    with hooks.literals_only():
+        assert wav2vec2.eval("[(8, 10, 5)] + [(8, 3, 2)] * 2") == [(8, 10, 5), (8, 3, 2), (8, 3, 2)]
+        with pytest.raises(ValueError, match="is code, which is not run"):
+            wav2vec2.eval("[1] * len('ab')")
+
+
+@pytest.mark.parametrize(("skipped", "count"), [("", 1), ("loaded_weights", 0)])
+def test_without_loaded_weights_a_pretrained_layer_goes_unnoticed(monkeypatch, skipped, count):
+    monkeypatch.setenv("MOE_LAYERS_SKIP_PATCHES", skipped)
+    linear, loaded = torch.nn.Linear(2, 2), []
+    with hooks.loaded_weights(loaded.append):
+        linear.load_state_dict(linear.state_dict())
+    assert loaded == [linear] * count

@@ -1,6 +1,7 @@
 """Each patch is needed, and the hook that installs them leaves everyone else alone."""
 
 import pickle
+import re
 import sys
 from fractions import Fraction
 from pathlib import Path
@@ -29,7 +30,19 @@ SYMPTOMS = {
     "awaited_save": "unexpected pos",
     "trainer_class": "it trained without the balance loss",
 }
+# These are independent of each other, so one process shows that each is needed.
+SYMPTOMS_TOGETHER = {
+    "plugin_for_checkpoints": "Could not infer model type",  # before the plugin is imported
+    "plugin_by_name": "FileNotFoundError",
+    "converted_dictionaries": "task_state",
+    "denoising_flags": "conflicting option string",
+    "allowed_tokens": "unexpected keyword argument 'prefix_allowed_tokens_fn'",
+    "gathering_on_cpu": "torch.cuda.ByteTensor not available",
+    "command_line": "--is-moe",
+    "users_names_first": "duplicate",
+}
 IN_TEST_HOOKS = {
+    "loaded_weights",
     "literals_only",
     "dummy_batches",
     "expert_gradients",
@@ -41,7 +54,7 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_every_probe_passes_with_the_patches(data):
-    assert SYMPTOMS.keys() | IN_TEST_HOOKS == PATCHES.patches.keys()
+    assert SYMPTOMS.keys() | SYMPTOMS_TOGETHER.keys() | IN_TEST_HOOKS == PATCHES.patches.keys()
     run(sys.executable, PROBES, data, *SYMPTOMS, env=NO_GPU)
 
 
@@ -58,6 +71,16 @@ def test_a_probe_fails_without_its_patch(data, name):
     )
     assert result.returncode != 0
     assert SYMPTOMS[name] in result.stdout.rpartition("Traceback")[2]
+
+
+@pytest.mark.parametrize("skipped", [False, True], ids=["patched", "unpatched"])
+def test_the_independent_probes_pass_only_with_their_patches(data, skipped):
+    env = NO_GPU | {"MOE_LAYERS_SKIP_PATCHES": ",".join(SYMPTOMS_TOGETHER) * skipped}
+    words = (PROBES, data, "--each", *SYMPTOMS_TOGETHER)
+    printed = run(sys.executable, *words, env=env, warm=True).stdout
+    results = dict(re.findall(r"^probe (\w+): (.*)", printed, re.M))
+    for name, symptom in SYMPTOMS_TOGETHER.items():
+        assert symptom in results[name] if skipped else results[name] == "passed", results[name]
 
 
 def test_the_hook_imports_nothing_early_and_changes_nothing_else():
