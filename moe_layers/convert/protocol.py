@@ -37,7 +37,7 @@ class Upcycling(Protocol):
             biased: whether its linear layers have biases.
 
         Returns:
-            `activation`, and the host's defaults of any other options, by path.
+            `activation` if it is known, and the host's defaults of any other options, by path.
         """
 
     def moe_tensors(self, layer: str, state: dict[str, LazyTensor]) -> dict[str, LazyTensor]:

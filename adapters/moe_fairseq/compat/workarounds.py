@@ -336,6 +336,20 @@ def denoising_flags(module: Any) -> Iterator[None]:
     module.DenoisingTask.add_args = staticmethod(add_in_place_of_the_models)
 
 
+@PATCHES.on_import("fairseq.tasks.sentence_ranking")
+def ranking_criterion(module: Any) -> Iterator[None]:
+    """The task insists on the name of the stock criterion."""
+    yield
+    set_up = module.SentenceRankingTask.setup_task.__func__
+
+    def set_up_for_the_twin_too(cls: type, args: Any, **options: Any) -> Any:
+        if args.criterion == "moe_sentence_ranking":
+            args = argparse.Namespace(**vars(args) | {"criterion": "sentence_ranking"})
+        return set_up(cls, args, **options)
+
+    module.SentenceRankingTask.setup_task = classmethod(set_up_for_the_twin_too)
+
+
 @PATCHES.on_import(
     "fairseq.tasks.translation_multi_simple_epoch",
     "fairseq.tasks.speech_to_text",

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 # These change no result. Each has what happens instead; a name that ends in = takes a value.
 IGNORED = {
-    "--num-workers-valid= --nval=": "--num-workers serves validation too",
+    "--num-workers-valid=": "--num-workers serves validation too",
     "--is-moe": "the checkpoint says whether it has experts",
     "--replication-count=": "a checkpoint loads on any parallel layout",
     "--ignore-suffix": "a checkpoint is one file",

@@ -1,6 +1,5 @@
 """The twins of fairseq's own models."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +18,6 @@ from moe_fairseq.model.twins import MoEModel, register_moe_model
 from moe_layers import Groups, MoE, MoEConfig
 
 __all__ = ["MoEModel", "moe_layers_of"]
-
-logger = logging.getLogger(__name__)
 
 MODELS = (
     "transformer_lm", "transformer", "roberta", "bart", "s2t_transformer", "wav2vec2",
@@ -65,21 +62,19 @@ class MoES2TTransformerModel(MoEModel, S2TTransformerModel):
 
     @classmethod
     def build_model(cls, args: Any, task: Any) -> Any:
-        """As any twin, but a pretrained encoder is loaded once its experts have a place."""
+        """As any twin, but a pretrained encoder with our layers is loaded once they are built."""
         path = flags.read(args, "load_pretrained_encoder_from")
-        if not path:
+        exists = path and PathManager.exists(path)
+        saved = checkpoint_utils.load_checkpoint_to_cpu(path)["model"] if exists else {}
+        encoder = {key: one for key, one in saved.items() if key.startswith("encoder.")}
+        if not any(".moe_layer." in key or ".sparse." in key for key in encoder):
             return super().build_model(args, task)
         args.load_pretrained_encoder_from = None
         try:
             model = super().build_model(args, task)
         finally:
             args.load_pretrained_encoder_from = path
-        if not PathManager.exists(path):  # a trained model no longer needs it, so fairseq goes on
-            logger.warning("moe-layers: no pretrained encoder is loaded: %s does not exist", path)
-            return model
-        saved = checkpoint_utils.load_checkpoint_to_cpu(path)["model"]
-        state = {key: one for key, one in model.state_dict().items() if key.startswith("decoder.")}
-        model.load_state_dict(state | {k: v for k, v in saved.items() if k.startswith("encoder.")})
+        model.load_state_dict(model.decoder.state_dict(prefix="decoder.") | encoder)
         return model
 
 

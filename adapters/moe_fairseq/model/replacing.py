@@ -1,5 +1,6 @@
 """Puts the MoE layers and the sparse attention that the flags ask for into a built model."""
 
+import logging
 from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
@@ -11,13 +12,15 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from moe_fairseq.config import flags
+from moe_fairseq.model import layers
 from moe_fairseq.model.attention import SparseSelfAttention, make_sparse
-from moe_fairseq.model.layers import activation_dropout_of
 from moe_fairseq.model.stacks import Stack, moe_layers_of, stacks_of
-from moe_layers import Groups, MoEConfig
+from moe_layers import Groups, MoE, MoEConfig, upcycle
 from moe_layers.config import experts_of_layers
 from moe_layers.convert.formats.fairseq import ACTIVATIONS, SHADOWS
 from moe_layers.options import ConfigError
+
+logger = logging.getLogger(__name__)
 
 # Gives a stack's layer, by its index, an MoE with this config and these groups.
 AddMoE = Callable[[Stack, int, MoEConfig, Groups | None], None]
@@ -32,7 +35,8 @@ def replace_layers(
         model: As its stock class has built it.
         args: Its flags, as a Namespace or a hydra config.
         parallel: The flags that give the parallel sizes.
-        loaded: The linear layers whose weights were loaded while it was built.
+        loaded: The linear layers whose weights were loaded while it was built. Experts start
+            from these.
         add_moe: Changes one layer.
 
     Raises:
@@ -40,7 +44,7 @@ def replace_layers(
     """
     stacks = stacks_of(model)
     _refuse_missing_stacks(model, {stack.role for stack in stacks}, args)
-    configs = _layer_configs(stacks, args, loaded)
+    configs = _layer_configs(stacks, args)
     asked = [name for name in flags.FIELDS.values() if flags.read(args, name)]
     if not moe_layers_of(model):  # a pretrained model within it has taken the sizes
         asked += [name for name in flags.PARALLEL_SIZES if flags.read(args, name) != 1]
@@ -54,7 +58,11 @@ def replace_layers(
     groups = _groups(parallel, configs.values()) if configs else None
     for stack in reversed(stacks):  # a seed's weights depend on this order
         for index, layer in stack.layers.items():
-            if layer in configs:
+            if layer in configs and layer.fc1 in loaded:
+                logger.info("moe-layers: upcycling the pretrained %s.%d", stack.name, index)
+                weights = layer.fc1.weight, layer.fc2.weight, layer.fc1.bias, layer.fc2.bias
+                layers.add_moe(layer, upcycle(MoE(configs.pop(layer), groups), *weights))
+            elif layer in configs:
                 add_moe(stack, index, configs.pop(layer), groups)
         _make_sparse(stack, args)
     for stack in stacks_of(model):
@@ -92,9 +100,7 @@ def _positions(args: Any, role: str, depth: int) -> list[int]:
     return positions
 
 
-def _layer_configs(
-    stacks: list[Stack], args: Any, loaded: Collection[nn.Module]
-) -> dict[nn.Module, MoEConfig]:
+def _layer_configs(stacks: list[Stack], args: Any) -> dict[nn.Module, MoEConfig]:
     """By the dense layer whose feed-forward goes."""
     positions = {size: _positions(args, *size) for size in {(s.role, s.depth) for s in stacks}}
     chosen, dense = {}, set()
@@ -107,7 +113,7 @@ def _layer_configs(
     if not chosen:
         return {}
     for layer, name in chosen.items():
-        if reason := _why_not(layer, dense, loaded):
+        if reason := _why_not(layer, dense):
             raise ConfigError(f"{name} cannot become an MoE layer: {reason}")
     per_layer = flags.given_options(args).get("experts_per_layer")
     counts = experts_of_layers(per_layer, len(chosen), "--moe-experts-per-layer")
@@ -116,7 +122,7 @@ def _layer_configs(
             args,
             layer.fc1.in_features,
             layer.fc1.out_features,
-            activation_dropout_of(layer).p,
+            layers.activation_dropout_of(layer).p,
             count,
             _activation_of(layer),
         )
@@ -124,7 +130,7 @@ def _layer_configs(
     }
 
 
-def _why_not(layer: Any, dense: set[nn.Module], loaded: Collection[nn.Module]) -> str | None:
+def _why_not(layer: Any, dense: set[nn.Module]) -> str | None:
     if hasattr(layer, "moe_layer"):
         return "it is one already, in the pretrained model: leave out --moe-freq"
     first, second = getattr(layer, "fc1", None), getattr(layer, "fc2", None)
@@ -134,11 +140,6 @@ def _why_not(layer: Any, dense: set[nn.Module], loaded: Collection[nn.Module]) -
         and first.weight.shape == second.weight.shape[::-1]
     ):
         return "fc1 and fc2 are not a plain feed-forward: put moe_layers.MoE into it by hand"
-    if first in loaded:
-        return (
-            "its pretrained feed-forward would be lost. Give the checkpoint experts with "
-            "`moe-layers upcycle`, and start from that"
-        )
     if layer in dense:
         return "the same module also serves as a dense layer: use --moe-freq 1"
     return None

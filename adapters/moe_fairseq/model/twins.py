@@ -55,14 +55,13 @@ class MoEModel(nn.Module):
         layers.add_moe(layer, MoE(config, groups, init=layers.init_like(layer)))
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        """The stock model's result. Its dict, if any, has each layer's balance loss in `l_aux`."""
+        """The stock result. If that is `(output, extra)`, `l_aux` has each layer's balance loss."""
         with reports.collecting() as collected:
             result = super().forward(*arguments, **options)
-        # For training loops of one's own; the `moe` branch has the same key.
-        losses = {"l_aux": [report.balance_loss for _, report in collected]}
         if type(result) is tuple and len(result) == 2 and isinstance(result[1], dict):
-            return result[0], result[1] | losses
-        return result | losses if type(result) is dict else result
+            # For training loops of one's own; the `moe` branch has the same key.
+            return result[0], result[1] | {"l_aux": [one.balance_loss for _, one in collected]}
+        return result
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise ConfigError("TorchScript is not supported: use torch.compile or `moe-layers export`")

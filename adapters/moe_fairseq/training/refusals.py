@@ -79,6 +79,15 @@ def _of_criterion(name: str, model: nn.Module, criterion: nn.Module) -> Iterator
         logger.warning("moe-layers: unless the model itself passes `aux_loss` on, %s", message)
 
 
+def of_logs(cfg: Any, logging_outputs: list[dict[str, Any]]) -> Iterator[str]:
+    """What only a step shows, in its `logging_outputs` under one of our criteria."""
+    if any(logging_outputs) and not any("moe_gate_loss" in log for log in logging_outputs):
+        yield (
+            f"--task {cfg.task._name} would leave out the balance loss: its train_step and "
+            "valid_step must call criterion(model, sample), and pass its loss and its log on"
+        )
+
+
 def _layerdrop(cfg: Any, model: nn.Module) -> str | None:
     """What asks for LayerDrop, if anything does."""
     for name in ("encoder_layerdrop", "decoder_layerdrop", "layerdrop"):

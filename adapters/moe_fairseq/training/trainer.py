@@ -255,6 +255,8 @@ class MoETrainer(Trainer):
     def _reduce_and_log_stats(
         self, logging_outputs: list[dict[str, Any]], sample_size: Any, grad_norm: Any = None
     ) -> Any:
+        if isinstance(self.get_criterion(), WithGateLoss):
+            refusals.refuse(refusals.of_logs(self.cfg, logging_outputs))
         if self._step_log and grad_norm is not None:  # validation has no norm
             totals = logs.add_up(logging_outputs)
             if totals.get("ntokens") and "loss" in totals:  # a user's criterion may lack them

@@ -217,9 +217,13 @@ def is_plain_transformer(arch: str) -> bool:
     return bool(re.fullmatch(_PLAIN_TRANSFORMERS, arch))
 
 
+def _stock_arch(settings: dict[str, Any]) -> str:
+    return str(settings["arch"]).removeprefix("moe_")
+
+
 def _twin_of(settings: dict[str, Any]) -> str:
     """The architecture, without `moe_`, that builds the model of these settings."""
-    arch: str = settings["arch"].removeprefix("moe_")
+    arch = _stock_arch(settings)
     is_own = Path(settings.get("user_dir") or "moe_fairseq").name != "moe_fairseq"
     is_other_model = arch.endswith(("_align", "_from_pretrained_xlm"))
     of_a_fork = arch.startswith("transformer") and not is_own and not is_other_model
@@ -284,6 +288,8 @@ class _Upcycling(Upcycling):
     def dense_options(self, settings: dict[str, Any], biased: bool) -> dict[str, Any]:
         refuse_features(settings, dict.fromkeys(["scale_fc", "base_layers"]), "an expert")
         dropout = settings.get("activation_dropout") or settings.get("relu_dropout")
+        if not (settings.get("activation_fn") or is_plain_transformer(_stock_arch(settings))):
+            return {"dropout": dropout}  # a user's own model may have the activation in its code
         return {"activation": activation_of(settings), "dropout": dropout}
 
     def moe_tensors(self, layer: str, state: dict[str, LazyTensor]) -> dict[str, LazyTensor]:

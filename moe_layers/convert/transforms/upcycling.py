@@ -196,6 +196,8 @@ def _config(
 ) -> MoEConfig:
     (width, full), biased = pool.shape(keys["w_out"]), keys["in_proj.bias"] in pool
     defaults = {"hidden_dim": full} | host.dense_options(weights.required_settings(), biased)
-    facts = {"model_dim": width, "activation": defaults["activation"], "bias": biased}
+    if not (activation := defaults.get("activation") or options.get("activation")):
+        raise ConfigError("the checkpoint does not name its activation: add activation=NAME")
+    facts = {"model_dim": width, "activation": activation, "bias": biased}
     facts |= {path: value for path, value in defaults.items() if path.startswith("glu.")}
     return config_from(None, facts, defaults | dict(options))

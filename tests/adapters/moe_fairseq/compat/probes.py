@@ -196,6 +196,15 @@ def denoising_flags():
     assert (args.max_source_positions, args.max_target_positions) == (77, 1024)
 
 
+def ranking_criterion():
+    from fairseq.tasks.sentence_ranking import SentenceRankingTask
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "input0").symlink_to(DATA)
+        args = argparse.Namespace(data=folder, criterion="moe_sentence_ranking")
+        assert "<mask>" in SentenceRankingTask.setup_task(args).source_dictionary
+
+
 def allowed_tokens():
     from fairseq.hub_utils import GeneratorHubInterface
 
@@ -206,9 +215,13 @@ def allowed_tokens():
     task = tasks.setup_task(cfg.task)
     hub = GeneratorHubInterface(cfg, task, [task.build_model(cfg.model)]).eval()
     assert isinstance(hub.translate("a b c", max_len_b=3), str)
-    only_c = [task.target_dictionary.index("c"), task.target_dictionary.eos()]
-    found = hub.translate("a b c", max_len_b=4, min_len=3, prefix_allowed_tokens_fn=lambda *_: only_c)
-    assert {*found.split()} == {"c"}
+
+    def allowed(_, prefix):
+        words = ["c", "</s>"] if len(prefix) > 1 else ["__tgt__"]
+        return [*map(task.target_dictionary.index, words)]
+
+    found = hub.translate("a b c", max_len_b=4, min_len=3, prefix_allowed_tokens_fn=allowed)
+    assert {*found.split()} == {"__tgt__", "c"}
 
 
 def gathering_on_cpu():

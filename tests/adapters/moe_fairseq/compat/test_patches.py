@@ -32,10 +32,11 @@ SYMPTOMS = {
 }
 # These are independent of each other, so one process shows that each is needed.
 SYMPTOMS_TOGETHER = {
-    "plugin_for_checkpoints": "Could not infer model type",  # before the plugin is imported
+    "plugin_for_checkpoints": "KeyError(\"'_name'\")",  # before the plugin is imported
     "plugin_by_name": "FileNotFoundError",
     "converted_dictionaries": "task_state",
     "denoising_flags": "conflicting option string",
+    "ranking_criterion": "Must set --criterion=sentence_ranking",
     "allowed_tokens": "unexpected keyword argument 'prefix_allowed_tokens_fn'",
     "gathering_on_cpu": "torch.cuda.ByteTensor not available",
     "command_line": "--is-moe",

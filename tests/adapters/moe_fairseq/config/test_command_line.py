@@ -6,7 +6,7 @@ import pytest
 from fairseq import options
 
 from moe_fairseq.config import branch_flags
-from support.fairseq_runs import DENSE_LM, LM, USER_DIR
+from support.fairseq_runs import DENSE_LM, LM, TRANSLATION, USER_DIR
 
 
 def parse(flags, parser=options.get_training_parser, **how):
@@ -21,10 +21,10 @@ def words_of(table, value):
 def test_plumbing_gets_a_notice_and_changes_nothing(caplog):
     given = words_of(branch_flags.IGNORED, 2)
     switched_off = [word for word in words_of(branch_flags.REFUSED, 0.0) if " " in word]
-    assert parse(f"{' '.join(given + switched_off)} DATA {LM}") == parse(f"DATA {LM}")
+    expected = parse(f"DATA {TRANSLATION}")
+    assert vars(parse(f"{' '.join(given + switched_off)} DATA {TRANSLATION}")) == vars(expected)
     noticed = re.findall(r"(--\S+) has no effect here", caplog.text)
-    # This task has that flag itself.
-    assert noticed == [word.split()[0] for word in given if word != "--pad-to-fixed-length"]
+    assert noticed == [word.split()[0] for word in given]
 
 
 @pytest.mark.parametrize("parser", [options.get_generation_parser, options.get_eval_lm_parser])

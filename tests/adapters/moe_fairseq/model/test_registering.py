@@ -8,6 +8,7 @@ from fairseq import criterions, models
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.modules import TransformerEncoderLayer
 from fairseq.modules.checkpoint_activations import checkpoint_wrapper
+from fairseq.tasks import FairseqTask
 from torch import nn
 
 import moe_fairseq
@@ -87,9 +88,11 @@ def test_an_own_model_is_upcycled_trained_and_opened(data, tmp_path):
     dense, moe = tmp_path / "checkpoint_last.pt", tmp_path / "moe.pt"
     state = torch.load(dense, weights_only=False)
     state["cfg"]["common"]["user_dir"] = "my_models"
-    state["cfg"]["model"].activation_fn = "gelu"
     torch.save(state, dense)
-    words = " ".join(upcycle_checkpoint(dense, moe, {"num_experts": 4}, every=2))
+    with pytest.raises(ValueError, match="add activation="):
+        upcycle_checkpoint(dense, moe, {"num_experts": 4})
+    options = {"num_experts": 4, "activation": "gelu"}
+    words = " ".join(upcycle_checkpoint(dense, moe, options, every=2))
     assert "--arch moe_transformer_of_mine" in words
     _, criterion, batch = build(data, TWIN)
     expected, _ = twins.loss_of(twins.load(dense), criterion, batch)
@@ -113,6 +116,24 @@ def test_recomputing_a_whole_stack_keeps_the_balance_losss_gradient(data):
         return {name: p.grad for name, p in moe_layers_of(model)[0].named_parameters()}
 
     assert_close(gradients("--variant recomputed"), gradients(""))
+
+
+def test_a_task_may_give_the_criterion_a_part_of_its_model(data):
+    """As `multilingual_translation` does. The loads keep their rows."""
+    model, criterion, batch = build(data, f"{TWIN} {EXPERTS}")
+    criterion.logged_layers = (MoE(MoEConfig(4, 4, 4)), *moe_layers_of(model))
+    assert criterion(model, batch)[2]["moe_loads"].sum(1).tolist() == [0, 2 * batch["ntokens"]]
+
+
+def test_a_task_that_passes_the_criterion_by_is_refused(data, tmp_path, monkeypatch):
+    def train_step(task, sample, model, criterion, optimizer, *_, **__):
+        loss, size, log = OfMine.forward(criterion, model, sample)
+        optimizer.backward(loss)
+        return loss, size, log
+
+    monkeypatch.setattr(FairseqTask, "train_step", train_step)
+    with pytest.raises(ValueError, match="--task language_modeling would leave out the balance"):
+        train(data, f"{TWIN} {EXPERTS} --max-update 1", tmp_path)
 
 
 def test_a_shared_layer_gets_one_moe(data):

@@ -114,8 +114,15 @@ def test_a_speech_model_is_fine_tuned_with_ctc(root, pretrained, two_ranks, tmp_
     flags = f"{RUN} {task} --criterion moe_ctc --max-update 2"
     on_two_ranks_as_on_one(two_ranks, data, f"{flags} --w2v-path {moe}", tmp_path)
     assert len(moe_layers_of(twins.load(tmp_path / "split/checkpoint_last.pt"))) == 1
-    with pytest.raises(ValueError, match="pretrained feed-forward would be lost"):
-        twins.build(data, f"{flags} --w2v-path {dense} {EXPERTS}")
+    with twins.quick_configs(), pytest.raises(ValueError, match=r"--moe-top-k .* the pretrained"):
+        twins.build(data, f"{flags} --w2v-path {moe} --moe-top-k 1")
+
+    def loss(more):
+        model, criterion, batch = twins.build(data, f"{flags} --w2v-path {dense} {more}")
+        torch.nn.init.eye_(model.w2v_encoder.proj.weight)
+        return twins.loss_of(model, criterion, batch)[0]
+
+    assert loss(EXPERTS) == pytest.approx(loss(""), rel=1e-6), "a dense one is upcycled"
 
 
 def test_speech_to_text_starts_from_a_pretrained_encoder(root, pretrained):
@@ -126,8 +133,9 @@ def test_speech_to_text_starts_from_a_pretrained_encoder(root, pretrained):
     for name, weight in model.named_parameters():
         if name.endswith("experts.w_in"):
             assert torch.equal(weight, saved[name]) == name.startswith("encoder.")
-    with pytest.raises(ValueError, match="an MoE layer here and dense in the checkpoint"):
-        twins.build(root / "speech", f"{flags} --load-pretrained-encoder-from {dense}")
+    model, *_ = twins.build(root / "speech", f"{flags} --load-pretrained-encoder-from {dense}")
+    key = "encoder.transformer_layers.1.moe_layer.experts.w_in"
+    assert torch.equal(model.get_parameter(key), saved[key]), "a dense one is upcycled"
 
 
 @pytest.mark.parametrize("name", ["roberta", "bart", "s2t", "wav2vec2", "hubert"])
@@ -173,7 +181,11 @@ def test_wav2vecs_padding_reaches_no_expert_and_its_experts_are_drawn_as_its_lay
     [
         ("roberta", f"{EXPERTS} --ffn-reg-scale-factor 0.1", "--ffn-reg-scale-factor=0.1 cannot"),
         ("roberta", f"{EXPERTS} --decoder-moe-freq 1", "--decoder-moe-freq .* need decoder layers"),
-        ("wav2vec2", f"{EXPERTS} --layer-type conformer", "no list of fairseq's transformer layers"),
+        (
+            "wav2vec2",
+            f"{EXPERTS} --layer-type conformer",
+            "no list of fairseq's transformer layers",
+        ),
         ("hubert", "--sparse-attention bigbird", "add --sparse-attention-max-seq-length"),
     ],
 )
