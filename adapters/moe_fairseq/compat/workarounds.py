@@ -300,8 +300,8 @@ def users_names_first(module: Any) -> Iterator[None]:
 
 
 @PATCHES.on_import("fairseq.checkpoint_utils")
-def converted_dictionaries(module: Any) -> Iterator[None]:
-    """Speech tasks keep dictionaries in a checkpoint. A converted one has them as plain values."""
+def converted_speech_models(module: Any) -> Iterator[None]:
+    """A converted checkpoint has its dictionaries and its pretrained model's config as flags."""
     yield
 
     def rebuilt(saved: Any) -> Any:
@@ -314,9 +314,15 @@ def converted_dictionaries(module: Any) -> Iterator[None]:
 
     @replacing(module, "_upgrade_state_dict")
     def upgrade(stock: Any, state: dict[str, Any]) -> Any:
-        if saved := getattr(state.get("args"), "__dict__", {}).pop("task_dictionaries", None):
+        args = getattr(state.get("args"), "__dict__", {})
+        if saved := args.pop("task_dictionaries", None):
             state["task_state"] = {name: rebuilt(one) for name, one in saved.items()}
-        return stock(state)
+        if not isinstance(args.get("w2v_args"), dict):
+            return stock(state)
+        pretrained = args.pop("w2v_args")  # Hydra cannot take it as a flag
+        state = stock(state) | {"args": None}
+        state["cfg"].model.w2v_args = pretrained
+        return state
 
 
 @PATCHES.on_import("fairseq.tasks.denoising")

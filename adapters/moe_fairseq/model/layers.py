@@ -172,7 +172,7 @@ def add_moe(layer: Any, moe: MoE) -> None:
     """Make `moe` the feed-forward of `layer`, one of fairseq's or a subclass. All else is kept."""
     recomputed = vars(layer).pop("precheckpoint_forward", None)
     wrapper = vars(layer).pop("forward") if recomputed else None
-    layer.__class__ = _with_moe(type(layer))
+    layer.__class__ = _with_moe(layer.__class__)
     _replace_feed_forward(layer, moe)
     layer.fc1.register_forward_hook(_PassOn.note)
     layer.fc2 = _PassOn()

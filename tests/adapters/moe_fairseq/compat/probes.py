@@ -170,7 +170,7 @@ def plugin_by_name():
     assert "moe_fairseq" in sys.modules
 
 
-def converted_dictionaries():
+def converted_speech_models():
     from fairseq import checkpoint_utils
     from fairseq.data import Dictionary
 

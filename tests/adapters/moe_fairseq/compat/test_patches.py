@@ -34,7 +34,7 @@ SYMPTOMS = {
 SYMPTOMS_TOGETHER = {
     "plugin_for_checkpoints": "KeyError(\"'_name'\")",  # before the plugin is imported
     "plugin_by_name": "FileNotFoundError",
-    "converted_dictionaries": "task_state",
+    "converted_speech_models": "task_state",
     "denoising_flags": "conflicting option string",
     "ranking_criterion": "Must set --criterion=sentence_ranking",
     "allowed_tokens": "unexpected keyword argument 'prefix_allowed_tokens_fn'",

@@ -10,7 +10,7 @@ import torch
 from fairseq import metrics, models
 
 from moe_fairseq.model.architectures import MODELS, moe_layers_of
-from moe_layers import SparseAttention, upcycle_checkpoint
+from moe_layers import SparseAttention, average_checkpoints, upcycle_checkpoint
 from moe_layers.convert.formats import fairseq as fairseq_format
 from moe_layers.monitoring.gradient_dump import largest_differences
 from support import fairseq_runs
@@ -113,7 +113,8 @@ def test_a_speech_model_is_fine_tuned_with_ctc(root, pretrained, two_ranks, tmp_
     data = shutil.copytree(root / "speech", tmp_path / "data", ignore=lambda *_: ["dict.km.txt"])
     flags = f"{RUN} {task} --criterion moe_ctc --max-update 2"
     on_two_ranks_as_on_one(two_ranks, data, f"{flags} --w2v-path {moe}", tmp_path)
-    assert len(moe_layers_of(twins.load(tmp_path / "split/checkpoint_last.pt"))) == 1
+    average_checkpoints([tmp_path / "split"] * 2, tmp_path / "mean.pt")
+    assert len(moe_layers_of(twins.load(tmp_path / "mean.pt"))) == 1
     with twins.quick_configs(), pytest.raises(ValueError, match=r"--moe-top-k .* the pretrained"):
         twins.build(data, f"{flags} --w2v-path {moe} --moe-top-k 1")
 
