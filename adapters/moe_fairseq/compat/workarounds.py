@@ -301,8 +301,10 @@ def users_names_first(module: Any) -> Iterator[None]:
 
 @PATCHES.on_import("fairseq.checkpoint_utils")
 def converted_speech_models(module: Any) -> Iterator[None]:
-    """A converted checkpoint has its dictionaries and its pretrained model's config as flags."""
+    """A converted checkpoint has its dictionaries and its nested configs among its flags."""
     yield
+    # Hydra cannot take these as flags.
+    groups = {"w2v_args": "model", "eval_wer_config": "task", "inferred_w2v_config": "task"}
 
     def rebuilt(saved: Any) -> Any:
         from fairseq.data import Dictionary
@@ -317,12 +319,11 @@ def converted_speech_models(module: Any) -> Iterator[None]:
         args = getattr(state.get("args"), "__dict__", {})
         if saved := args.pop("task_dictionaries", None):
             state["task_state"] = {name: rebuilt(one) for name, one in saved.items()}
-        if not isinstance(args.get("w2v_args"), dict):
-            return stock(state)
-        pretrained = args.pop("w2v_args")  # Hydra cannot take it as a flag
-        state = stock(state) | {"args": None}
-        state["cfg"].model.w2v_args = pretrained
-        return state
+        nested = {name: args.pop(name) for name in groups if isinstance(args.get(name), dict)}
+        state = stock(state)
+        for name, config in nested.items():
+            setattr(state["cfg"][groups[name]], name, config)
+        return state | {"args": None} if nested else state
 
 
 @PATCHES.on_import("fairseq.tasks.denoising")
