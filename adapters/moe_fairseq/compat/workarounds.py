@@ -326,6 +326,17 @@ def converted_speech_models(module: Any) -> Iterator[None]:
         return state | {"args": None} if nested else state
 
 
+@PATCHES.on_import("fairseq.modules.transformer_sentence_encoder")
+def bert_init_on_meta(module: Any) -> Iterator[None]:
+    """It copies each weight to the CPU, and `moe-layers check` builds models without values."""
+    yield
+
+    @replacing(module, "init_bert_params")
+    def init_bert_params(stock: Any, part: Any) -> None:
+        if not any(weight.is_meta for weight in part.parameters()):
+            stock(part)
+
+
 @PATCHES.on_import("fairseq.tasks.denoising")
 def denoising_flags(module: Any) -> Iterator[None]:
     """The task and BART both define `--max-source-positions` and `--max-target-positions`."""

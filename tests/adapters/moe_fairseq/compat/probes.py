@@ -184,6 +184,14 @@ def converted_speech_models():
         assert checkpoint_utils._upgrade_state_dict(state)["task_state"]["dictionaries"] == [words]
 
 
+def bert_init_on_meta():
+    from fairseq.models.roberta.model import init_bert_params
+
+    init_bert_params(torch.nn.Linear(2, 2, device="meta"))
+    init_bert_params(linear := torch.nn.Linear(2, 2))
+    assert not linear.bias.any()
+
+
 def _parse(parser, words, **options):
     from fairseq import options as parsing
 

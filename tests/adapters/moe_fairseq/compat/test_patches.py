@@ -35,6 +35,7 @@ SYMPTOMS_TOGETHER = {
     "plugin_for_checkpoints": "KeyError(\"'_name'\")",  # before the plugin is imported
     "plugin_by_name": "FileNotFoundError",
     "converted_speech_models": "task_state",
+    "bert_init_on_meta": "Cannot copy out of meta tensor",
     "denoising_flags": "conflicting option string",
     "ranking_criterion": "Must set --criterion=sentence_ranking",
     "allowed_tokens": "unexpected keyword argument 'prefix_allowed_tokens_fn'",
