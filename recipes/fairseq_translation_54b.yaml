@@ -1,11 +1,11 @@
-# A translation model like NLLB-200's MoE, 54.5B. Never trained by us at full size.
+# One language pair at the size of NLLB-200's MoE, 54.5B. Never trained by us at full size.
 # The sizes are those of facebook/nllb-moe-54b; the schedule is a starting point.
 # yaml-language-server: $schema=recipe.schema.json
 host: fairseq
 out: runs/fairseq_translation_54b
 
 data:
-  source: corpus/*.source  # your files; put any language tags in the text
+  source: corpus/*.source  # your files; fairseq_multilingual_54b takes many pairs
   target: corpus/*.target
   tokenizer: sentencepiece.model
   sequence_length: 512

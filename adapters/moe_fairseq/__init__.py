@@ -4,6 +4,7 @@ from moe_fairseq import compat
 
 compat.install()  # for a checkout that was never installed, and so has no .pth file
 
+from moe_fairseq.generation import multilingual, split_generate, token_numbers  # noqa: E402, F401
 from moe_fairseq.model import architectures  # noqa: E402, F401
 from moe_fairseq.training import choose_trainer  # noqa: E402, F401
 from moe_fairseq.training.criteria import GateLossConfig, WithGateLoss  # noqa: E402

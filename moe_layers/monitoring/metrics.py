@@ -17,6 +17,11 @@ def timing_file(metrics: Path) -> Path:
     return metrics.with_suffix(".timing.jsonl")
 
 
+def validation_file(metrics: Path) -> Path:
+    """Return the path of each language pair's held-out results, beside the `metrics` file."""
+    return metrics.with_suffix(".valid.jsonl")
+
+
 def read_lines(path: Path, start: int = 0) -> tuple[list[str], int]:
     """Return the complete lines of a growing file from byte `start` on, and the byte after them."""
     if not path.exists():

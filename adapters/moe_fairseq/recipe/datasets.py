@@ -12,6 +12,7 @@ import numpy as np
 from fairseq.data import Dictionary, data_utils, indexed_dataset
 
 from moe_recipes.data.corpus import Pair, Tokens, regroup
+from moe_recipes.data.languages import Part
 
 # fairseq reads a whole item for every sequence that it cuts from it. A sequence that starts with
 # an item loses the token before it, which a prime length makes rare.
@@ -70,7 +71,21 @@ def write_pairs(pairs: Iterable[Pair], prefix: Path, vocab_size: int) -> None:
     dictionary = numbers(vocab_size)
     for language in _LANGUAGES:
         dictionary.save(str(prefix.with_name(f"dict.{language}.txt")))
-    source, target = (f"{prefix}.{'-'.join(_LANGUAGES)}.{language}" for language in _LANGUAGES)
+    _write_sides(pairs, prefix, _LANGUAGES, vocab_size)
+
+
+def write_languages(parts: Iterable[Part], folder: Path, tags: int, vocab_size: int) -> None:
+    """`Host.write_languages`. All share `dict.txt`, to which fairseq appends the `tags` itself."""
+    numbers(vocab_size - tags).save(str(folder / "dict.txt"))
+    for split, source, target, pairs in parts:
+        _write_sides(pairs, folder / split, (source, target), vocab_size)
+
+
+def _write_sides(
+    pairs: Iterable[Pair], prefix: Path, languages: tuple[str, str], vocab_size: int
+) -> None:
+    dictionary = Dictionary()
+    source, target = (f"{prefix}.{'-'.join(languages)}.{language}" for language in languages)
     with _writing(source, vocab_size) as add_source, _writing(target, vocab_size) as add_target:
         for pair in pairs:
             for add, tokens in zip((add_source, add_target), pair, strict=True):

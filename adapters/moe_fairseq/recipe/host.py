@@ -1,14 +1,16 @@
 """Turns a recipe into a `fairseq-train` command. It loads fairseq only where it must."""
 
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from moe_fairseq.recipe.commands import ChecksCommands
 from moe_layers.options import ConfigError, as_text
 from moe_recipes.data.corpus import Corpus, Pair, Tokens
+from moe_recipes.data.languages import Part
 from moe_recipes.data.prepared import describe
 from moe_recipes.hosts import (
     Footprint,
@@ -25,8 +27,9 @@ from moe_recipes.hosts.matrices import matrices_of
 from moe_recipes.installing import install_command
 from moe_recipes.recipe.conflicts import require_values
 from moe_recipes.recipe.paths import expand_home
-from moe_recipes.recipe.schema import Recipe
+from moe_recipes.recipe.schema import TRANSLATION_KEYS, Recipe
 
+BEAM = 4
 _SPECIAL_SYMBOLS = 4
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "model.kv_heads": (None,),
@@ -68,6 +71,15 @@ def _files_in(data: Path) -> Path:
     return _plain_path("the data's folder", Path(describe(data).binarized or data))
 
 
+def _step_of(checkpoint: Path) -> int:
+    from moe_layers.checkpoint.files import torch_save
+    from moe_layers.convert.finding import explaining_damage
+    from moe_layers.convert.formats.fairseq import FairseqFormat, step_in
+
+    with explaining_damage(FairseqFormat(), checkpoint):
+        return step_in(torch_save.read(checkpoint)) or 0
+
+
 class FairseqHost(ChecksCommands, Host):
     """`host: fairseq`. `Host` documents the methods."""
 
@@ -75,13 +87,14 @@ class FairseqHost(ChecksCommands, Host):
     distributions = ("fairseq",)
     checkpoint_format = "fairseq"
     keeps_scores = False  # it ends in torch's scaled_dot_product_attention
+    optional_keys = TRANSLATION_KEYS
 
     def install_command(self) -> str:
         return install_command("fairseq", ["fairseq==0.12.2"])  # its own pins cannot be resolved
 
     def vocab_size(self, recipe: Recipe, corpus: Corpus) -> int:
         if not recipe.data.binarized:
-            return rows_for(recipe, corpus, _SPECIAL_SYMBOLS)
+            return rows_for(recipe, corpus, _SPECIAL_SYMBOLS + len(recipe.data.languages.names))
         dictionary = next(file for file in self.binarized_files(recipe) if file.suffix == ".txt")
         size = len(dictionary.read_bytes().splitlines()) + _SPECIAL_SYMBOLS
         if recipe.model.vocab_size not in (None, size):
@@ -100,6 +113,13 @@ class FairseqHost(ChecksCommands, Host):
         from moe_fairseq.recipe import datasets
 
         datasets.write_pairs(pairs, prefix, vocab_size)
+
+    def write_languages(
+        self, parts: Iterable[Part], folder: Path, languages: Sequence[str], vocab_size: int
+    ) -> None:
+        from moe_fairseq.recipe import datasets
+
+        datasets.write_languages(parts, folder, len(languages), vocab_size)
 
     def binarized_files(self, recipe: Recipe) -> list[Path]:
         folder, side = expand_home(recipe.data.binarized or ""), ".*" * recipe.translates
@@ -123,15 +143,19 @@ class FairseqHost(ChecksCommands, Host):
         return files
 
     def saved_step(self, recipe: Recipe) -> int:
-        from moe_layers.checkpoint.files import torch_save
-        from moe_layers.convert.finding import explaining_damage
-        from moe_layers.convert.formats.fairseq import FairseqFormat, step_in
-
-        last = recipe.checkpoints / "checkpoint_last.pt"
         if not any(recipe.checkpoints.glob("checkpoint*.pt")):
             return 0
-        with explaining_damage(FairseqFormat(), last):
-            return step_in(torch_save.read(last)) or 0
+        return _step_of(recipe.checkpoints / "checkpoint_last.pt")
+
+    def best_checkpoint(self, recipe: Recipe) -> tuple[Path, int]:
+        if not (best := recipe.checkpoints / "checkpoint_best.pt").exists():
+            raise ConfigError(f"{best} does not exist, as no save was validated: leave --best out")
+        return best, _step_of(best)
+
+    def rehearse(self, recipe: Recipe, command: list[str], vocab_size: int) -> None:
+        from moe_fairseq.recipe import dry_run
+
+        dry_run.rehearse(command[1:], recipe.parallel.ranks)
 
     def open_model(
         self, checkpoint: Path, data: Path | None, recipe: Recipe | None = None
@@ -154,6 +178,11 @@ class FairseqHost(ChecksCommands, Host):
         from moe_fairseq.recipe import translating
 
         return translating.open_translator(_plain_path("out", checkpoint), _files_in(data))
+
+    def open_translators(self, checkpoint: Path, data: Path) -> Mapping[str, Translator]:
+        from moe_fairseq.recipe import translating
+
+        return translating.open_translators(checkpoint, _files_in(data))
 
     def weights(self, recipe: Recipe, vocab_size: int) -> list[Weight]:
         from moe_fairseq.recipe.sizes import weights_of
@@ -183,6 +212,11 @@ class FairseqHost(ChecksCommands, Host):
             _require_plain("host_args", word.partition("=")[2] if word.startswith("--") else word)
         if recipe.data.binarized and recipe.data.valid:
             raise ConfigError("data.valid is not allowed: data.binarized holds fairseq's own")
+        if recipe.data.binarized and recipe.train.eval_bleu:
+            raise ConfigError(
+                "train.eval_bleu cannot decode data.binarized: set it to null, and give fairseq's "
+                "--eval-bleu and --eval-bleu-remove-bpe in host_args"
+            )
         if parallel.pipeline > 1:
             raise ConfigError(f"parallel.pipeline={parallel.pipeline} needs host=megatron: use 1")
         if parallel.expert_tensor not in (None, parallel.tensor):
@@ -206,7 +240,10 @@ class FairseqHost(ChecksCommands, Host):
             **_model_settings(recipe),
             **_moe_settings(recipe),
             **attention_flags(recipe),
-            "--batch-size": train.micro_batch,
+            **_language_settings(recipe),
+            **_bleu_settings(recipe),
+            "--batch-size": None if train.max_tokens else train.micro_batch,
+            "--max-tokens": train.max_tokens,
             "--required-batch-size-multiple": 1,
             "--update-freq": train.micro_batches // parallel.data_size,
             "--num-workers": 0,
@@ -285,6 +322,38 @@ def _model_settings(recipe: Recipe) -> dict[str, Any]:
         "--decoder-input-dim": model.dim,
         "--share-decoder-input-output-embed": bool(model.tie_embeddings),
         "--tokens-per-sample": length,
+    }
+
+
+def _language_settings(recipe: Recipe) -> dict[str, Any]:
+    if not (languages := recipe.data.languages).pairs:
+        return {}
+    return {
+        "--task": "moe_translation_multi_simple_epoch",
+        "--lang-pairs": ",".join(languages.directions),
+        "--langs": ",".join(languages.names),
+        "--fixed-dictionary": recipe.prepared / "dict.txt",
+        "--encoder-langtok": {"source": "src", "target": "tgt"}.get(languages.encoder_tag),
+        "--decoder-langtok": languages.decoder_tag,
+        "--sampling-method": "temperature",
+        "--sampling-temperature": languages.temperature,
+    }
+
+
+def _bleu_settings(recipe: Recipe) -> dict[str, Any]:
+    if not recipe.validates_by_bleu:
+        return {}
+    # A path is not written as \u escapes, which fairseq's Hydra would read its own way.
+    folder = json.dumps({"moe_tokenizer_dir": str(recipe.prepared)}, ensure_ascii=False)
+    return {
+        "--eval-bleu": True,
+        "--eval-bleu-args": json.dumps({"beam": BEAM, "max_len_b": recipe.data.sequence_length}),
+        "--eval-bleu-detok": "moe_token_numbers",
+        "--eval-bleu-detok-args": folder,
+        "--best-checkpoint-metric": "bleu",
+        "--maximize-best-checkpoint-metric": True,
+        # A save that falls on an epoch's end is not validated otherwise.
+        "--validate-interval-updates": recipe.train.save_every,
     }
 
 

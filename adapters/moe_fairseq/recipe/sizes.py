@@ -1,9 +1,10 @@
 """The parameters of the model that a command line describes, built on the meta device."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from fairseq import options, tasks
+from fairseq import models, options
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from moe_fairseq.recipe.datasets import numbers
@@ -15,9 +16,9 @@ def weights_of(arguments: list[str], vocab_size: int) -> list[Weight]:
     args = options.parse_args_and_arch(options.get_training_parser(), arguments)
     cfg = convert_namespace_to_omegaconf(args)
     dictionary: Any = numbers(vocab_size)
-    task = tasks.get_task(args.task)(cfg.task, dictionary, dictionary)
+    task = SimpleNamespace(source_dictionary=dictionary, target_dictionary=dictionary)
     with torch.device("meta"):
-        model = task.build_model(cfg.model)
+        model = models.build_model(cfg.model, task)
     return [
         Weight(weight.numel(), None, "expert" if ".moe_layer.experts." in name else None)
         for name, weight in model.named_parameters()

@@ -42,6 +42,10 @@ def build_trained(checkpoint: Path, data: Path | None, task_name: str) -> tuple[
     cfg.task.data = str(data or cfg.task.data)
     if not any(Path(cfg.task.data.split(":")[0]).glob("dict*.txt")):
         raise ConfigError(f"{cfg.task.data} has no dict.txt: give the model's folder with --data")
+    if getattr(cfg.task, "fixed_dictionary", None):  # the run may have moved
+        cfg.task.fixed_dictionary = str(Path(cfg.task.data) / "dict.txt")
+    if getattr(cfg.task, "eval_bleu", False):
+        cfg.task.eval_bleu = False
     task = tasks.setup_task(cfg.task)
     model = task.build_model(cfg.model)
     model.load_state_dict(state["model"], model_cfg=cfg.model)

@@ -117,7 +117,6 @@ def of_split_training(cfg: Any, model: nn.Module, criterion: nn.Module) -> Itera
         (cfg.distributed_training.zero_sharding != "none", "--zero-sharding", mixes),
         (cfg.common.amp, "--amp", "only some ranks would see an overflow: use --fp16 or --bf16"),
         (layerdrop, layerdrop, _OUT_OF_STEP),
-        (flags.read(cfg.task, "eval_bleu"), "--eval-bleu", f"{_OUT_OF_STEP}: use fairseq-generate"),
         (
             split_parameters(criterion),
             "an MoE layer in the criterion",

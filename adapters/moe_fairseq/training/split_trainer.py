@@ -1,5 +1,6 @@
 """fairseq's trainer under expert or tensor parallelism."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from fairseq.file_io import PathManager
 
 from moe_fairseq.checkpoint import gathering
 from moe_fairseq.compat import hooks
+from moe_fairseq.generation.lockstep import in_lockstep
 from moe_fairseq.training import refusals
 from moe_fairseq.training.trainer import MoETrainer
 from moe_layers.parallel.groups import size_of
@@ -31,6 +33,7 @@ class SplitExpertsTrainer(MoETrainer):
             refusals.refuse([*messages, *refusals.of_training(cfg, model, criterion)])
         self.groups = refusals.groups_of(model)
         self._in_step = False
+        self._lockstep = contextlib.ExitStack()
         self._whole: dict[str, Any] = {}
         for parameter in split_parameters(model):
             # fairseq then neither reduces these nor counts them in its norm: we do both.
@@ -115,8 +118,17 @@ class SplitExpertsTrainer(MoETrainer):
         return logged
 
     def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
-        """fairseq's logged values for `sample`. Out of memory is fatal here too."""
-        return super().valid_step(sample, raise_oom=True)
+        """fairseq's logged values for `sample`. Out of memory is fatal here too.
+
+        The task may run a beam search, which ends at another time on each rank.
+        """
+        with self._lockstep:
+            self._lockstep.enter_context(in_lockstep(self.get_model()))
+            return super().valid_step(sample, raise_oom=True)
+
+    def _aggregate_logging_outputs(self, *arguments: Any, **options: Any) -> Any:
+        self._lockstep.close()  # slower ranks need this one's experts, before it waits for them
+        return super()._aggregate_logging_outputs(*arguments, **options)
 
     def consolidate_optimizer(self) -> None:
         """Gather the experts. All ranks call it before a save; in a step, only a crashed one."""

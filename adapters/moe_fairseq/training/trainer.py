@@ -212,6 +212,8 @@ class MoETrainer(Trainer):
         update_balance(model, self._all_ranks)
         if stop_requested(self._stop_file) and self.get_num_updates():
             self.cfg.optimization.max_update = self.get_num_updates()  # the loop reads it next
+            # A beam search before the save could outlast the job's grace time.
+            self.cfg.dataset.disable_validation |= bool(flags.read(self.cfg.task, "eval_bleu"))
         return logged
 
     def clip_grad_norm(self, clip_norm: float) -> Any:
@@ -258,6 +260,7 @@ class MoETrainer(Trainer):
                     load[: layer.config.num_experts]
                     for layer, load in zip(layers, totals["moe_loads"].long().tolist(), strict=True)
                 ],
+                "layers": [name for name, one in self.get_model().named_modules() if one in layers],
                 "dropped": float(totals["moe_dropped"] / max(totals["moe_layer_calls"], 1)),
                 "backend": experts.backend(layers[0].router.weight.dtype),
             }

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from moe_layers.options import as_text
+from moe_recipes.data import samples
 from moe_recipes.recipe import schema
 from moe_recipes.recipe.building import with_values
 from moe_recipes.recipe.schema import Recipe
@@ -21,6 +22,7 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
     small: dict[str, Any] = {
         **dict.fromkeys([*schema.PATH_LISTS, "data.binarized", "data.tokenizer"]),
         **dict.fromkeys(["data.format", "data.source_key", "data.target_key"]),
+        **dict.fromkeys([*schema.PATTERN_LISTS, "data.train_tokenizer"]),
         "model.vocab_size": None,
         "model.layers": layers,
         "model.encoder_layers": 2 if recipe.translates else 0,
@@ -57,6 +59,10 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
     if sparse := recipe.attention:  # still several blocks, or the attention would be dense
         small["data.sequence_length"] = math.lcm(6 * (sparse.block or 16), parallel.tensor)
         small |= dict.fromkeys(["attention.layers", "attention.max_seq_length"])
+    if {*recipe.data.languages.names} - samples.DIGITS.keys():
+        small[schema.PAIRS] = "de-en,fr-en"  # which suit any choice of tags
+    if recipe.train.max_tokens:
+        small["train.max_tokens"] = small.pop("train.micro_batch") * small["data.sequence_length"]
     before = schema.values_of(recipe)
     changes = {key: value for key, value in small.items() if value != before[key]}
     return with_values(recipe, changes), changes

@@ -8,7 +8,7 @@ from pathlib import Path
 from moe_layers.monitoring.metrics import Record, keep_steps_up_to, read_metrics
 from moe_recipes.check.layout_effects import without_layout_effects
 from moe_recipes.check.shrinking import as_overrides, shrunken
-from moe_recipes.data.corpus import Corpus
+from moe_recipes.data.languages import open_corpus
 from moe_recipes.hosts import Host
 from moe_recipes.recipe.building import with_values
 from moe_recipes.recipe.schema import Recipe
@@ -50,7 +50,7 @@ def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
         print("shrunk to:", *as_overrides(changes))
     settings = {"train.steps": steps, "train.stop_after": None, "train.lr": _LEARNING_RATE}
     recipe = with_values(recipe, settings | {"train.warmup_steps": 0, "parallel.nodes": 1})
-    (corpus := Corpus(recipe)).check_beginning()
+    (corpus := open_corpus(recipe)).check_beginning()
     device = choose_device(recipe)
     for one in (recipe, with_values(recipe, {"parallel": None})):
         require_room(one, host, host.vocab_size(recipe, corpus), device)
@@ -82,7 +82,7 @@ def _dump(recipe: Recipe) -> Path:
 
 def _run(recipe: Recipe, host: Host, device: str) -> int:
     recipe.folder.mkdir(parents=True, exist_ok=True)
-    prepare(host, corpus := Corpus(recipe), recipe)
+    prepare(host, corpus := open_corpus(recipe), recipe)
     keep_steps_up_to(recipe.metrics, 0)
     command = host.command(recipe, device, host.vocab_size(recipe, corpus))
     return run_with_progress([*command, *host.gradient_flags(_dump(recipe))], recipe, 0, Node())

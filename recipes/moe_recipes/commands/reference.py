@@ -6,7 +6,7 @@ from typing import Any
 from moe_layers.options import Option, as_text
 from moe_recipes.hosts import host_names
 from moe_recipes.recipe.loading import bundled
-from moe_recipes.recipe.schema import KEYS, LARGEST_TOTALS, PATH_LISTS, SPECIAL_KEYS, default_of
+from moe_recipes.recipe.schema import KEYS, LARGEST_TOTALS, LISTS, PAIRS, SPECIAL_KEYS, default_of
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", tuple: "array"}
 _BOUNDS = {
@@ -39,7 +39,7 @@ def _property(key: str, declared: Option) -> dict[str, Any]:
         found["enum"] = [*choices, None]
     if (default := default_of(key)) is not None:
         found["default"] = default
-    return found | (_TEXT_OR_LIST if key in PATH_LISTS else {})
+    return found | (_TEXT_OR_LIST if key in LISTS else {})
 
 
 def json_schema() -> str:
@@ -83,7 +83,8 @@ def markdown() -> str:
     for key, declared in KEYS.items():
         default = "" if default_of(key) is None else as_text(default_of(key))
         mark = " ·" * (declared.rule.affects == "speed")
-        values = "a path, or a list of them" if key in PATH_LISTS else declared.allowed
+        item = "a pair" if key == PAIRS else "a path"
+        values = f"{item}, or a list of them" if key in LISTS else declared.allowed
         lines.append(f"| `{key}`{mark} | {default} | {values} | {declared.rule.help} |")
     lines += ["", "Together, the keys may ask for at most:", ""]
     lines += [f"- {most:,} {what}" for what, most in LARGEST_TOTALS.items()]

@@ -17,7 +17,7 @@ def add_commands(commands: Any) -> None:
         command.set_defaults(run=run)
         return command
 
-    evaluate = add("eval", _eval, "give a run's held-out perplexity, and for translation BLEU")
+    evaluate = add("eval", _eval, "give a run's held-out perplexity, or also BLEU and chrF")
     evaluate.add_argument("out", help=_OUT)
     evaluate.add_argument("--json", action="store_true")
 
@@ -29,14 +29,22 @@ def add_commands(commands: Any) -> None:
     flag("--temperature", type=at_least(0.0), help="0 takes the likeliest token (default: 0.8)")
     flag("--top-k", type=at_least(0), help="sample among this many tokens; 0 is all (default: 40)")
     flag("--seed", type=at_least(0), help="default: 1")
+    flag = generate.add_argument_group("runs with data.languages").add_argument
+    flag("--target-lang", "--to", metavar="CODE", help="default: the only one")
+    flag("--source-lang", "--from", metavar="CODE", help="default: the only one that fits")
     for command in (evaluate, generate):
+        command.add_argument(
+            "--best", action="store_true", help="use the checkpoint that validated best (fairseq)"
+        )
         command.add_argument(
             "--precision", choices=("fp32", "bf16"), default="fp32",
             help="of a language model's weights (default: fp32)",
         )  # fmt: skip
 
     report = add("report", _report, "draw runs on one HTML page")
-    report.add_argument("outs", nargs="+", metavar="out", help=_OUT)
+    report.add_argument(
+        "outs", nargs="+", metavar="out", help=f"{_OUT}, a metrics file, or its folder"
+    )
     report.add_argument("-o", "--output", help="default: report.html in the first run")
 
     check = add("check", _check, "say whether a Megatron or fairseq command is accepted")
@@ -64,20 +72,23 @@ def _eval(args: argparse.Namespace) -> int:
     recipe = _trained(args.out)
     from moe_recipes.infer.evaluation import evaluate
 
-    return evaluate(recipe, args.json, args.precision)
+    return evaluate(recipe, args.json, args.precision, args.best)
 
 
 def _generate(args: argparse.Namespace) -> int:
     recipe = _trained(args.out)
     if not args.prompt or any("\ud800" <= letter <= "\udfff" for letter in args.prompt):
         raise ConfigError("--prompt is empty or not UTF-8: write a few words")
+    from moe_recipes.infer.directions import choose_pair
+
+    pair = choose_pair(recipe, args.source_lang, args.target_lang)
     from moe_recipes.infer.generation import Sampling, generate
 
     given = {name: value for name in Sampling._fields if (value := vars(args)[name]) is not None}
     if given and recipe.translates:
         flag = min(given).replace("_", "-")
         raise ConfigError(f"--{flag} is for language models, and this one translates: leave it out")
-    return generate(recipe, args.prompt, Sampling(**given), args.precision)
+    return generate(recipe, args.prompt, Sampling(**given), args.precision, args.best, pair)
 
 
 def _report(args: argparse.Namespace) -> int:

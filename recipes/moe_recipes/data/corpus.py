@@ -20,6 +20,7 @@ from moe_recipes.data.documents import DocumentEnds
 from moe_recipes.data.documents import Tokens as Tokens
 from moe_recipes.data.prepared import VERSION
 from moe_recipes.data.readers import formats
+from moe_recipes.data.tokenizer_training import train_sentencepiece
 from moe_recipes.data.tokenizers import Tokenizer, open_tokenizer
 from moe_recipes.recipe.paths import find_files
 from moe_recipes.recipe.schema import PATH_LISTS, Recipe
@@ -70,6 +71,8 @@ class Corpus:
         repeated: whether the text was so short that it was repeated.
     """
 
+    _marks = 1  # the tokens that a host adds to a sentence: its end
+
     def __init__(self, recipe: Recipe, is_read: bool = True, version: int = VERSION) -> None:
         self._recipe, self.is_read, self.version = recipe, is_read, version
         self._not_data: list[Path] = []
@@ -104,8 +107,23 @@ class Corpus:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        """The tokenizer that `data.tokenizer` names, loaded on first use."""
+        """The recipe's tokenizer, which is loaded or trained on first use."""
+        if pieces := self._recipe.data.train_tokenizer:
+            return train_sentencepiece(self._texts_by_language(), pieces)
         return open_tokenizer(self._recipe.data.tokenizer)
+
+    @property
+    def tokenizer_size(self) -> int:
+        """The most ids that `tokenizer` can have. Asking trains none."""
+        return self._recipe.data.train_tokenizer or self.tokenizer.size
+
+    def _texts_by_language(self) -> Iterator[tuple[str, str]]:
+        """The training text, in pieces. Each comes with a name for its language."""
+        if not self._recipe.translates:
+            blocks = itertools.chain.from_iterable(self._documents("data.text"))
+            return (("", block) for block in blocks)
+        pairs = self._sentences("data.source", "data.target", counting=False)
+        return (one for pair in pairs for one in zip(("source", "target"), pair, strict=True))
 
     @property
     def fingerprint(self) -> str:
@@ -115,8 +133,7 @@ class Corpus:
     @property
     def batch_tokens(self) -> int:
         """The number of tokens in one step, over all ranks."""
-        train = self._recipe.train
-        return self._recipe.data.sequence_length * train.micro_batch * train.micro_batches
+        return self._recipe.microbatch_tokens * self._recipe.train.micro_batches
 
     def format_of(self, key: str, path: Path) -> str:
         """Return the format in which `path`, one of the files of `key`, is read."""
@@ -302,7 +319,13 @@ class Corpus:
             )
         return -(-enough // total)
 
-    def _sentences(self, *keys: str) -> Iterator[tuple[str, str]]:
+    def _sample_pairs(self) -> Iterator[tuple[str, str]]:
+        return samples.pairs()
+
+    def _sentences(self, *keys: str, counting: bool = True) -> Iterator[tuple[str, str]]:
+        if keys[0] not in self.files:
+            yield from self._sample_pairs()
+            return
         sources, targets = (self.files[key] for key in keys)
         if len(sources) != len(targets):
             raise ConfigError(
@@ -322,15 +345,15 @@ class Corpus:
                     )
                 if source and target:
                     yield source, target
-                elif source or target:
+                elif counting and (source or target):
                     blank = blank or f"the first is line {number} of {paths[bool(source)]}"
                     self.notes[f"pairs with one blank side ({blank})"] += 1
 
     def _pairs(self, *keys: str) -> Iterator[Pair]:
         longest, found = self._recipe.data.sequence_length, False
-        for texts in self._sentences(*keys) if keys[0] in self.files else samples.pairs():
+        for texts in self._sentences(*keys):
             source, target = (list(self.tokenizer.encode(text)) for text in texts)
-            if max(len(source), len(target)) < longest:  # a token marks the end
+            if max(len(source), len(target)) + self._marks <= longest:
                 found = True
                 yield source, target
             else:

@@ -3,8 +3,11 @@
 import random
 from collections.abc import Iterator
 
-_ENGLISH = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-_GERMAN = ("null", "eins", "zwei", "drei", "vier", "fünf", "sechs", "sieben", "acht", "neun")
+DIGITS = {
+    "en": ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"),
+    "de": ("null", "eins", "zwei", "drei", "vier", "fünf", "sechs", "sieben", "acht", "neun"),
+    "fr": ("zéro", "un", "deux", "trois", "quatre", "cinq", "six", "sept", "huit", "neuf"),
+}
 
 
 def text() -> str:
@@ -14,8 +17,11 @@ def text() -> str:
     return "\n".join(topics[topic] for topic in sorted(topics))
 
 
-def pairs() -> Iterator[tuple[str, str]]:
-    """Yield 4,000 distinct (English, German) pairs, each of four digits spelt out."""
+def pairs(source: str = "en", target: str = "de") -> Iterator[tuple[str, str]]:
+    """Yield 4,000 distinct pairs, each of four digits spelt out in two languages of `DIGITS`."""
     for number in random.Random(0).sample(range(10_000), 4000):
         digits = [int(digit) for digit in f"{number:04}"]
-        yield " ".join(_ENGLISH[d] for d in digits), " ".join(_GERMAN[d] for d in digits)
+        yield (
+            " ".join(DIGITS[source][d] for d in digits),
+            " ".join(DIGITS[target][d] for d in digits),
+        )

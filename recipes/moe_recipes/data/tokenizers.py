@@ -80,15 +80,18 @@ class Bytes(Tokenizer):
 
 
 class SentencePiece(Tokenizer):
-    """A SentencePiece model, from its file."""
+    """A SentencePiece model, from its file or that file's content."""
 
     FILE = "sentencepiece.model"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | bytes) -> None:
         import sentencepiece
 
-        self.files = {self.FILE: path.read_bytes()}
-        self._model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        is_content = isinstance(path, bytes)
+        self.files = {self.FILE: path if isinstance(path, bytes) else path.read_bytes()}
+        self._model = sentencepiece.SentencePieceProcessor(
+            **({"model_proto": path} if is_content else {"model_file": str(path)})
+        )
         self.size, end = self._model.get_piece_size(), self._model.eos_id()
         self.between_documents = [end] if end >= 0 else self._model.encode("\n")
 

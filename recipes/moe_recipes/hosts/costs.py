@@ -61,7 +61,7 @@ class Estimate:
         self._parallel, self._model = recipe.parallel, recipe.model
         self._bytes = 4 if recipe.train.precision == "fp32" else 2
         self._dense_ranks = recipe.parallel.tensor if host.splits_sequences else 1
-        self._tokens = recipe.train.micro_batch * recipe.data.sequence_length / self._dense_ranks
+        self._tokens = recipe.microbatch_tokens / self._dense_ranks
         self._microbatches = recipe.train.micro_batches // recipe.parallel.data_size
         configs, model = iter(recipe.moe_layers), recipe.model
         # Each layer's index in its stack, whether it attends to an encoder too, and its experts.

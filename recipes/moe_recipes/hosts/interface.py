@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +15,7 @@ from moe_recipes.recipe.schema import Recipe
 
 if TYPE_CHECKING:
     from moe_recipes.data.corpus import Corpus, Pair, Tokens
+    from moe_recipes.data.languages import Part
 
 
 class LanguageModel(NamedTuple):
@@ -117,8 +119,9 @@ class Host(ABC):
             go on into the next epoch within a step, because a short corpus is not repeated.
         data_caches: folders that it derives inside the prepared data. They have no checksums, so
             each start removes them.
-        optional_keys: which of the keys for latent attention, multi-token prediction and virtual
-            pipelines it honours. The others are refused before `check`.
+        optional_keys: which of the keys for latent attention, multi-token prediction, virtual
+            pipelines, languages, token batching and BLEU it honours. The others are refused before
+            `check`.
     """
 
     needs: tuple[str, ...] = ()
@@ -172,6 +175,19 @@ class Host(ABC):
         """
         raise self._lacks("cannot translate", "write_pairs")
 
+    def write_languages(
+        self, parts: Iterable[Part], folder: Path, languages: Sequence[str], vocab_size: int
+    ) -> None:
+        """Store a corpus of `data.languages`.
+
+        Args:
+            parts: each split of each pair. Exhaust one before taking the next.
+            folder: becomes `recipe.prepared`.
+            languages: those that need a tag, in order.
+            vocab_size: what `vocab_size` returned, which must count the tags.
+        """
+        raise self._lacks("cannot read data.languages", "write_languages")
+
     def binarized_files(self, recipe: Recipe) -> list[Path]:
         """Return the files of `recipe.data.binarized`. Raise `ConfigError` if one is missing."""
         raise self._lacks("cannot read data.binarized", "binarized_files")
@@ -194,6 +210,21 @@ class Host(ABC):
             vocab_size: what `vocab_size` returned.
         """
 
+    def rehearse(self, recipe: Recipe, command: list[str], vocab_size: int) -> None:
+        """For `--dry-run`: raise `ConfigError` if the host would refuse `command`. Write nothing.
+
+        The default asks `check_command`, if the host has one.
+
+        Args:
+            recipe: a recipe that passed `check`.
+            command: what `command` returned for it.
+            vocab_size: what `vocab_size` returned.
+        """
+        if (start := self.find_arguments(command)) is not None:
+            verdict = self.check_command(Command(command, dict(os.environ), []), start)
+            if objections := [*verdict.refusals, *verdict.errors, *verdict.host]:
+                raise ConfigError("\n".join(objections))
+
     # eval, generate and export
 
     def latest_checkpoint(self, recipe: Recipe) -> Path:
@@ -201,6 +232,10 @@ class Host(ABC):
         from moe_layers.convert.finding import find  # it loads torch
 
         return find(recipe.folder).path
+
+    def best_checkpoint(self, recipe: Recipe) -> tuple[Path, int]:
+        """Return the checkpoint of `recipe` that validated best, and its step."""
+        raise self._lacks("keeps no best checkpoint", "best_checkpoint")
 
     @abstractmethod
     def open_model(
@@ -225,6 +260,13 @@ class Host(ABC):
     def open_translator(self, checkpoint: Path, data: Path) -> Translator:
         """Load a translation model. `checkpoint` and `data` are as for `open_model`."""
         raise self._lacks("cannot translate", "open_translator")
+
+    def open_translators(self, checkpoint: Path, data: Path) -> Mapping[str, Translator]:
+        """As `open_translator`, for `data.languages`: one model, by pair, such as "en-de".
+
+        Any two of its languages make a pair. Only those that were trained can be scored.
+        """
+        raise self._lacks("cannot read data.languages", "open_translators")
 
     # verify
 
@@ -308,7 +350,7 @@ def rows_for(recipe: Recipe, corpus: Corpus, reserved: int = 0) -> int:
     """
     if recipe.model.vocab_size and not corpus.is_read:
         return recipe.model.vocab_size
-    needed = corpus.tokenizer.size + reserved
+    needed = corpus.tokenizer_size + reserved
     if (recipe.model.vocab_size or needed) < needed:
         raise ConfigError(
             f"model.vocab_size={recipe.model.vocab_size} is too small for the tokenizer: "

@@ -3,8 +3,11 @@
 import contextlib
 import json
 import math
+import statistics
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +19,8 @@ from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Tokens, regroup
 from moe_recipes.data.prepared import describe
 from moe_recipes.data.vocabulary import Vocabulary
-from moe_recipes.hosts import LanguageModel, Scored, find_host
-from moe_recipes.infer.loading import DEVICE, check_run, open_latest
+from moe_recipes.hosts import Host, LanguageModel, Scored, find_host
+from moe_recipes.infer.loading import DEVICE, checked_checkpoint, open_latest
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run.preparing import require_same_data
@@ -42,9 +45,8 @@ def _microbatches(runs: Iterable[Tokens], length: int, rows: int) -> Iterator[li
 @torch.no_grad()
 def _score(model: LanguageModel, runs: Iterable[Tokens], recipe: Recipe) -> Scored:
     loss, count = 0.0, 0
-    for inputs, targets in _microbatches(
-        runs, recipe.data.sequence_length, recipe.train.micro_batch
-    ):
+    length = recipe.data.sequence_length
+    for inputs, targets in _microbatches(runs, length, recipe.microbatch_tokens // length):
         if (largest := int(max(inputs.max(), targets.max()))) >= model.vocab_size:
             raise ConfigError(
                 f"the held-out data holds the token {largest}, and the model knows "
@@ -56,38 +58,78 @@ def _score(model: LanguageModel, runs: Iterable[Tokens], recipe: Recipe) -> Scor
     return Scored(loss, count)
 
 
-def _bleu(translations: Sequence[tuple[list[int], list[int]]], vocabulary: Vocabulary) -> float:
+def _losses(loss: float, tokens: int, recipe: Recipe) -> dict[str, Any]:
+    if not tokens:
+        raise ConfigError(f"{recipe.out} holds out too little: give a longer data.valid")
+    return {
+        "loss": loss / tokens,
+        "perplexity": math.exp(min(loss / tokens, 700)),
+        "tokens": tokens,
+    }
+
+
+def _quality(scored: Scored, vocabulary: Vocabulary, name: Path) -> dict[str, float]:
+    """The lines that are scored go into `name`.hypotheses and `name`.references."""
     import sacrebleu
 
-    found, wanted = ([vocabulary.decode(pair[side]) for pair in translations] for side in (0, 1))
-    return float(sacrebleu.corpus_bleu(found, [wanted]).score)
+    found, wanted = (
+        [" ".join(vocabulary.decode(pair[side]).splitlines()) for pair in scored.translations]
+        for side in (0, 1)
+    )
+    with contextlib.suppress(OSError):  # the run may be someone else's
+        name.parent.mkdir(exist_ok=True)
+        for kind, lines in (("hypotheses", found), ("references", wanted)):
+            Path(f"{name}.{kind}").write_text("".join(f"{line}\n" for line in lines), "utf-8")
+    return {
+        "bleu": float(sacrebleu.corpus_bleu(found, [wanted]).score),
+        "chrf": float(sacrebleu.corpus_chrf(found, [wanted]).score),
+    }
 
 
-def evaluate(recipe: Recipe, as_json: bool, precision: str = "fp32") -> int:
-    """Print the run's held-out loss and perplexity, and BLEU if it translates. Return 0.
+def _of_translation(host: Host, recipe: Recipe, checkpoint: Path) -> dict[str, Any]:
+    translator = host.open_translator(checkpoint, recipe.prepared)
+    scored = translator.score(folder := recipe.folder / "translations")
+    vocabulary = Vocabulary(recipe.prepared, translator.symbols)
+    losses = _losses(scored.loss, scored.tokens, recipe)
+    return losses | _quality(scored, vocabulary, folder / "valid")
 
-    The result is also stored in `OUT/eval.json`, which is what `as_json` prints.
+
+def _of_languages(host: Host, recipe: Recipe, checkpoint: Path) -> dict[str, Any]:
+    """The loss is a mean over all tokens. In BLEU and chrF, each pair counts alike."""
+    translators = host.open_translators(checkpoint, recipe.prepared)
+    directions, folder = recipe.data.languages.directions, recipe.folder / "translations"
+    vocabulary, pairs = Vocabulary(recipe.prepared, translators[directions[0]].symbols), {}
+    for pair in directions:
+        scored = translators[pair].score(folder)
+        pairs[pair] = _losses(scored.loss, scored.tokens, recipe)
+        pairs[pair] |= _quality(scored, vocabulary, folder / pair)
+    loss = sum(one["loss"] * one["tokens"] for one in pairs.values())
+    means = {key: statistics.mean(one[key] for one in pairs.values()) for key in ("bleu", "chrf")}
+    tokens = sum(one["tokens"] for one in pairs.values())
+    return _losses(loss, tokens, recipe) | means | {"pairs": pairs}
+
+
+def evaluate(recipe: Recipe, as_json: bool, precision: str = "fp32", best: bool = False) -> int:
+    """Print the run's held-out loss and perplexity, and BLEU and chrF if it translates. Return 0.
+
+    The result is also stored in `OUT/eval.json`, which is what `as_json` prints. It is that of the
+    latest checkpoint, or of the `best`.
     """
     host = find_host(recipe.host)
-    check_run(host, recipe, precision)
-    checkpoint = host.latest_checkpoint(recipe)
+    checkpoint = checked_checkpoint(host, recipe, precision, best)
     require_same_data(host, recipe)
-    step, more = host.saved_step(recipe), {}
+    result: dict[str, Any] = {
+        "step": host.best_checkpoint(recipe)[1] if best else host.saved_step(recipe)
+    }
     with quiet():
-        if recipe.translates:
-            translator = host.open_translator(checkpoint, recipe.prepared)
-            scored = translator.score(recipe.folder / "translations")
-            more = {
-                "bleu": _bleu(scored.translations, Vocabulary(recipe.prepared, translator.symbols))
-            }
+        if recipe.data.languages.pairs:
+            result |= _of_languages(host, recipe, checkpoint)
+        elif recipe.translates:
+            result |= _of_translation(host, recipe, checkpoint)
         else:
-            model = open_latest(host, recipe, precision)
+            model = open_latest(host, recipe, precision, checkpoint)
             scored = _score(model, host.held_out(recipe.prepared), recipe)
-    if not scored.tokens:
-        raise ConfigError(f"{recipe.out} holds out too little: give a longer data.valid")
-    loss = scored.loss / scored.tokens
-    result = {"step": step, "loss": loss, "perplexity": math.exp(min(loss, 700))}
-    result |= {"tokens": scored.tokens} | more
+            result |= _losses(scored.loss, scored.tokens, recipe)
     if describe(recipe.prepared).repeated:
         print(
             "warning: the text was so short that it was repeated, so the model has seen what is "
@@ -100,14 +142,22 @@ def evaluate(recipe: Recipe, as_json: bool, precision: str = "fp32") -> int:
     return 0
 
 
-def _sentence(result: dict[str, float], recipe: Recipe) -> str:
-    text = (
+def _sentence(result: dict[str, Any], recipe: Recipe) -> str:
+    lines = [
         f"step {result['step']}: held-out loss {result['loss']:.4f}, "
         f"perplexity {result['perplexity']:.3f}, over {result['tokens']} tokens"
-    )
+    ]
+    if pairs := result.get("pairs"):
+        width = max(map(len, [*pairs, "pair"]))
+        lines.append(f"{'pair':<{width}}    loss    BLEU    chrF")
+        lines += [
+            f"{pair:<{width}}{one['loss']:8.4f}{one['bleu']:8.2f}{one['chrf']:8.2f}"
+            for pair, one in pairs.items()
+        ]
     if "bleu" in result:
-        text += (
-            f"\nBLEU {result['bleu']:.2f} (sacreBLEU, of the decoded text); the host's "
-            f"own output is in {recipe.folder / 'translations'}"
+        lines.append(
+            f"BLEU {result['bleu']:.2f}, chrF {result['chrf']:.2f} (sacreBLEU, of the decoded text"
+            f"{'; the mean of the pairs' * bool(pairs)}); the translations are in "
+            f"{recipe.folder / 'translations'}"
         )
-    return text
+    return "\n".join(lines)

@@ -9,7 +9,7 @@ import torch
 from moe_layers.options import ConfigError
 from moe_recipes.data.vocabulary import Vocabulary
 from moe_recipes.hosts import Host, LanguageModel, find_host
-from moe_recipes.infer.loading import DEVICE, check_run, open_latest
+from moe_recipes.infer.loading import DEVICE, checked_checkpoint, open_latest
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run.preparing import require_same_data
@@ -55,21 +55,35 @@ def _explaining_moved_data(host: Host, recipe: Recipe) -> Iterator[None]:
         raise
 
 
-def generate(recipe: Recipe, prompt: str, sampling: Sampling, precision: str = "fp32") -> int:
-    """Print `prompt` with its continuation, or its translation. Return 0."""
+def generate(
+    recipe: Recipe,
+    prompt: str,
+    sampling: Sampling,
+    precision: str = "fp32",
+    best: bool = False,
+    pair: str | None = None,
+) -> int:
+    """Print `prompt` with its continuation, or its translation. Return 0.
+
+    `best` chooses that checkpoint. A run of `data.languages` needs a `pair`, such as "en-de".
+    """
     host = find_host(recipe.host)
-    check_run(host, recipe, precision)
+    checkpoint = checked_checkpoint(host, recipe, precision, best)
     with quiet():
         if recipe.translates:
             with _explaining_moved_data(host, recipe):
-                translator = host.open_translator(host.latest_checkpoint(recipe), recipe.prepared)
+                translator = (
+                    host.open_translators(checkpoint, recipe.prepared)[pair]
+                    if pair
+                    else host.open_translator(checkpoint, recipe.prepared)
+                )
             source = Vocabulary(recipe.prepared, translator.source_symbols).encode(prompt.strip())
             text = Vocabulary(recipe.prepared, translator.symbols).decode(
                 translator.translate(source)
             )
         else:
             with _explaining_moved_data(host, recipe):
-                model = open_latest(host, recipe, precision)
+                model = open_latest(host, recipe, precision, checkpoint)
             model = model._replace(max_length=min(model.max_length, recipe.data.sequence_length))
             vocabulary = Vocabulary(recipe.prepared, model.symbols, model.vocab_size)
             tokens = _continue(model, vocabulary.encode(prompt), vocabulary, sampling)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from moe_layers.options import ConfigError
-from moe_recipes.data.corpus import Corpus
+from moe_recipes.data.languages import open_corpus
 from moe_recipes.hosts import Host, Weight
 from moe_recipes.hosts.costs import Estimate, in_units
 from moe_recipes.quiet import quiet
@@ -70,7 +70,7 @@ def make_plan(recipe: Recipe, devices: int) -> dict[str, Any]:
     """Return the counts and each layout's estimates, sorted by memory, as `--json` does."""
     host = checked_host(recipe)
     require_room_for_layouts(recipe)
-    vocab_size = host.vocab_size(recipe, Corpus(recipe, is_read=False))
+    vocab_size = host.vocab_size(recipe, open_corpus(recipe, is_read=False))
     with quiet():
         alone = with_values(recipe, {"parallel": None, "train.init_from": None})
         weights = host.weights(alone, vocab_size)

@@ -12,7 +12,8 @@ from moe_layers.options import ConfigError, Option, suggest, unflatten
 from moe_recipes.recipe.conflicts import check_together, check_totals
 from moe_recipes.recipe.schema import (
     KEYS,
-    PATH_LISTS,
+    LISTS,
+    PAIRS,
     SECTIONS,
     SPECIAL_KEYS,
     Model,
@@ -31,8 +32,10 @@ def _check(key: str, value: Any) -> Any:
     declared: Option = KEYS[key]
     if declared.kind is tuple and isinstance(value, list):
         value = ",".join(value)
-    elif key in PATH_LISTS and isinstance(value, list):
+    elif key in LISTS and isinstance(value, list):
         value = "\n".join(value)
+    if key == PAIRS and isinstance(value, str):  # one form, since a resume compares it
+        value = "\n".join(value.replace(",", " ").split())
     if key.startswith("data.") and value == "":
         raise ConfigError(f"{key} is empty: give it a value, or null for the default")
     return declared.parse(value, key) if isinstance(value, str) else declared.check(value, key)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import re
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -10,15 +12,18 @@ from moe_layers.parallel.sizes import check_layout
 from moe_recipes.recipe import schema
 from moe_recipes.recipe.schema import Recipe, default_of, values_of
 
+# A language's code becomes part of file names and of a tag.
+_PAIR = re.compile(r"[A-Za-z]\w*-[A-Za-z]\w*", re.ASCII)
+
 
 def require_values(recipe: Recipe, allowed: dict[str, tuple[Any, ...]]) -> None:
     """For a host's `check`: refuse a key of `allowed` whose value is not among those listed."""
     for key, values in allowed.items():
         if (value := value_at(recipe, key)) not in values:
             use = " or ".join("null" if one is None else as_text(one) for one in values)
+            shown = value.replace("\n", ",") if key == schema.PAIRS else as_text(value)
             raise ConfigError(
-                f"{key}={as_text(value)} is not supported by host={recipe.host}: "
-                f"use {use}, or another host"
+                f"{key}={shown} is not supported by host={recipe.host}: use {use}, or another host"
             )
 
 
@@ -38,8 +43,9 @@ def require_defaults(recipe: Recipe, honoured: Collection[str]) -> None:
 
 
 def require_optional_keys(recipe: Recipe, honoured: Collection[str]) -> None:
-    """Refuse each of `schema.OPTIONAL_KEYS` that is set, unless it is among `honoured`."""
-    lacking = [key for key in schema.OPTIONAL_KEYS if key not in honoured]
+    """Refuse each key that only some hosts have, if it is set and not among `honoured`."""
+    optional = (*schema.OPTIONAL_KEYS, *schema.TRANSLATION_KEYS)
+    lacking = [key for key in optional if key not in honoured]
     require_values(recipe, {key: (default_of(key),) for key in lacking})
 
 
@@ -57,13 +63,14 @@ def require_divisor(name: str, size: int, divided: str, value: int) -> None:
 def check_totals(recipe: Recipe) -> None:
     """Raise a `ConfigError` if the keys together exceed one of `LARGEST_TOTALS`."""
     parallel, train = recipe.parallel, recipe.train
-    tokens = train.micro_batch * train.micro_batches * recipe.data.sequence_length
+    tokens = recipe.microbatch_tokens * train.micro_batches
+    sizes = "train.micro_batch, train.micro_batches and data.sequence_length"
     for what, total, keys, remedy in (
         (schema.RANKS, parallel.ranks, "parallel.*", "use fewer"),
         (schema.RANKS_OF_A_NODE, parallel.ranks // parallel.nodes, "parallel.*", "add nodes"),
         (
             schema.TOKENS_OF_A_STEP, tokens,
-            "train.micro_batch, train.micro_batches and data.sequence_length", "lower one",
+            "train.max_tokens and train.micro_batches" if train.max_tokens else sizes, "lower one",
         ),
     ):  # fmt: skip
         if total > (most := schema.LARGEST_TOTALS[what]):
@@ -76,7 +83,9 @@ def check_together(recipe: Recipe) -> None:
     """Raise a `ConfigError` if two keys of the recipe contradict each other."""
     _check_model(recipe)
     _check_latent_and_mtp(recipe)
+    _check_languages(recipe)
     _check_data(recipe)
+    _check_batches_and_bleu(recipe)
     _check_layout(recipe)
     _check_virtual_pipeline(recipe)
 
@@ -186,11 +195,62 @@ def _check_data(recipe: Recipe) -> None:
     for pair in ({"source", "target"}, {"valid_source", "valid_target"}):
         for name in pair - given if pair & given else ():
             raise ConfigError(f"data.{name} is missing: translation needs both languages")
-    for name in sorted(given & {"source_key", "target_key"}) if "source" not in given else ():
+    has_files = "source" in given or recipe.data.languages.files
+    for name in sorted(given & {"source_key", "target_key"}) if not has_files else ():
         raise ConfigError(f"data.{name} names a column of no file: set data.source and data.target")
+    for name in sorted(given & {"tokenizer", "binarized"}) if "train_tokenizer" in given else ():
+        raise ConfigError(f"data.train_tokenizer and data.{name} are both given: set one to null")
     if "format" in given and "binarized" in given:
         raise ConfigError("data.format does not apply to data.binarized: set it to null")
     if "valid" in given and recipe.data.valid == recipe.data.binarized:
         raise ConfigError("data.valid is data.binarized, so it would be trained on: set it to null")
     for name in sorted(given & {"text", *of_pairs}) if "binarized" in given else ():
         raise ConfigError(f"data.{name} and data.binarized are both given: set one to null")
+
+
+def _check_languages(recipe: Recipe) -> None:
+    languages, pairs = recipe.data.languages, recipe.data.languages.directions
+    if not pairs:
+        for name, value in dataclasses.asdict(languages).items():
+            if value != default_of(key := f"data.languages.{name}"):
+                raise ConfigError(f"{key} would have no effect: set {schema.PAIRS} too")
+        return
+    for pair, count in Counter(pairs).items():
+        if not _PAIR.fullmatch(pair):
+            raise ConfigError(
+                f"{schema.PAIRS}: {pair!r} is no pair: join two codes of letters, digits and _ "
+                "with one hyphen, as in en-de or eng_Latn-zho_Hans"
+            )
+        if len({*pair.split("-")}) == 1:
+            raise ConfigError(f"{schema.PAIRS}: {pair} has one language: give its sides two codes")
+        if count > 1:
+            raise ConfigError(f"{schema.PAIRS}: {pair} is given twice: keep one")
+    if not recipe.translates:
+        raise ConfigError(f"{schema.PAIRS} needs an encoder: set model.encoder_layers above 0")
+    for name in ("text", "valid", "source", "target", "valid_source", "valid_target", "binarized"):
+        if getattr(recipe.data, name):
+            raise ConfigError(
+                f"data.{name} cannot be used with {schema.PAIRS}: set it to null, and name text "
+                "files in data.languages.files and data.languages.valid"
+            )
+    if languages.valid and not languages.files:
+        raise ConfigError("data.languages.valid is held out of no files: set data.languages.files")
+    source, targets = Counter(pair.split("-")[0] for pair in pairs).most_common(1)[0]
+    if targets > 1 and not languages.decoder_tag and languages.encoder_tag != "target":
+        raise ConfigError(
+            f"data.languages.decoder_tag=false leaves no way to choose among the {targets} targets "
+            f"of {source}: use true, or data.languages.encoder_tag=target"
+        )
+
+
+def _check_batches_and_bleu(recipe: Recipe) -> None:
+    train, length = recipe.train, recipe.data.sequence_length
+    if train.max_tokens and train.micro_batch != default_of("train.micro_batch"):
+        raise ConfigError("train.max_tokens and train.micro_batch are both given: set one to null")
+    if train.max_tokens and train.max_tokens < length:
+        raise ConfigError(
+            f"train.max_tokens={train.max_tokens} has no room for a whole sequence: "
+            f"use at least data.sequence_length ({length})"
+        )
+    if train.eval_bleu and not recipe.translates:
+        raise ConfigError("train.eval_bleu is for translation: set model.encoder_layers, or null")

@@ -178,7 +178,7 @@ class _Values:
         if key == "extends":
             raise ConfigError("extends cannot be an override: write it in a recipe file")
         settings = [(key, None if text in ("null", "~") else text)]
-        is_list = key in schema.PATH_LISTS and text.startswith("[") and text.endswith("]")
+        is_list = key in schema.LISTS and text.startswith("[") and text.endswith("]")
         if is_list or (text.startswith(("{", "[")) and key not in schema.KEYS):
             settings = [entry[:2] for entry in _listed(cast(yaml.Node, _compose(text)), key)]
         for inner, value in settings:

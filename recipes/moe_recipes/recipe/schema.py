@@ -35,6 +35,36 @@ def _size(help: str) -> Any:
 
 
 @dataclass(frozen=True)
+class Languages:
+    """The keys `data.languages.*`: translation among several languages."""
+
+    pairs: str | None = option(None, help="the directions to learn, such as en-de (fairseq)")
+    files: str | None = _files(
+        "each pair's text, such as corpus/train.{pair}.{language} (default: numbers, spelt out)"
+    )
+    valid: str | None = _files("each pair's text to hold out, likewise (default: its last lines)")
+    temperature: float = option(
+        1.5, help="a pair is drawn in proportion to its size to the power of 1 / this", at_least=1
+    )
+    encoder_tag: str = option(
+        "source",
+        help="the language whose tag begins the source sentence",
+        choices=("source", "target", "none"),
+    )
+    decoder_tag: bool = option(True, help="the target language's tag begins the translation")
+
+    @property
+    def directions(self) -> list[str]:
+        """`pairs`, as a list."""
+        return (self.pairs or "").replace(",", " ").split()
+
+    @property
+    def names(self) -> list[str]:
+        """The languages, in the order of their tags in the dictionary."""
+        return sorted({name for pair in self.directions for name in pair.split("-")})
+
+
+@dataclass(frozen=True)
 class Data:
     """The keys `data.*`."""
 
@@ -62,6 +92,12 @@ class Data:
     )
     source_key: str | None = _files("translation: the source's field or column (default: text_key)")
     target_key: str | None = _files("translation: the target's field or column (default: text_key)")
+    train_tokenizer: int | None = option(
+        None,
+        help="train a SentencePiece model of this many pieces on the corpus, and use it",
+        at_least=300,
+    )
+    languages: Languages = Languages()
 
 
 @dataclass(frozen=True)
@@ -231,6 +267,13 @@ class Train:
     mtp_loss_weight: float | None = option(
         None, help="of the mean loss of model.mtp_layers (default: 0.1)", above=0
     )
+    max_tokens: int | None = _size(
+        "in place of micro_batch: a microbatch's tokens, with padding (fairseq)"
+    )
+    eval_bleu: bool | None = option(
+        None,
+        help="validate by BLEU, and keep the best checkpoint by it (default: with data.languages)",
+    )
 
     @property
     def last_step(self) -> int:
@@ -282,6 +325,17 @@ class Recipe(Settings):
     def translates(self) -> bool:
         """Whether the model has an encoder."""
         return self.model.encoder_layers > 0
+
+    @property
+    def validates_by_bleu(self) -> bool:
+        """`train.eval_bleu`, or its default."""
+        stated = self.train.eval_bleu
+        return bool(self.data.languages.pairs) if stated is None else stated
+
+    @property
+    def microbatch_tokens(self) -> int:
+        """The most tokens in a microbatch; in translation, on each side."""
+        return self.train.max_tokens or self.train.micro_batch * self.data.sequence_length
 
     @property
     def moe_layers(self) -> list[MoEConfig]:
@@ -344,6 +398,8 @@ OPTIONAL_KEYS = (
     "model.kv_lora_rank", "model.q_lora_rank", "model.qk_rope_head_dim", "model.v_head_dim",
     "model.mtp_layers", "train.mtp_loss_weight", "parallel.virtual_pipeline",
 )  # fmt: skip
+# Likewise. The other keys of `data.languages` need its `pairs`.
+TRANSLATION_KEYS = ("data.languages.pairs", "train.max_tokens", "train.eval_bleu")
 # The largest value of each key that is a whole number. They lie well above any real model, and
 # keep a slip of the finger from costing minutes or gigabytes.
 _LARGEST = {
@@ -363,7 +419,7 @@ _LARGEST = {
     2**17: "model.dim model.kv_lora_rank model.q_lora_rank moe.routing.cosine_dim",
     2**18: "parallel.data train.micro_batches",
     2**20: "model.ffn_dim moe.hidden_dim moe.shared.hidden_dim moe.latent.dim",
-    2**22: "model.vocab_size",
+    2**22: "model.vocab_size data.train_tokenizer",
     10**12: "train.steps train.stop_after train.warmup_steps train.save_every model.rope_base",
 }
 _LARGEST_OF_THE_REST = 2**25  # they count a sequence's tokens or blocks
@@ -387,6 +443,9 @@ KEYS["moe.preset"] = presets.PRESET  # it leaves only its values in a `Recipe`
 PATH_LISTS = tuple(
     f"data.{name}" for name in ("text", "valid", "source", "target", "valid_source", "valid_target")
 )
+PATTERN_LISTS = ("data.languages.files", "data.languages.valid")  # paths with placeholders
+PAIRS = "data.languages.pairs"
+LISTS = (*PATH_LISTS, *PATTERN_LISTS, PAIRS)
 _OPTIONAL_SECTIONS = {"moe": options_of(MoEConfig), "attention": ATTENTION_OPTIONS}
 SECTIONS = {path[:at] for path in KEYS for at, letter in enumerate(path) if letter == "."}
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import shutil
@@ -13,6 +14,7 @@ from typing import Any
 from moe_layers.kernels.cache import cache_folder
 from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Corpus
+from moe_recipes.data.languages import MultilingualCorpus
 from moe_recipes.data.prepared import MARKER, Prepared, damage_in, describe, with_checksums
 from moe_recipes.hosts import Host
 from moe_recipes.recipe.paths import expand_home
@@ -54,14 +56,20 @@ def _digest(*facts: Any) -> str:
 
 def _key(host: Host, corpus: Corpus, recipe: Recipe) -> str:
     data, files = recipe.data, corpus.files
+    checksums = functools.cache(lambda *paths: _checksums([*paths], False))  # pairs share files
     contents = {
-        key: ([corpus.format_of(key, path) for path in paths], _checksums(paths, False))
+        key: ([corpus.format_of(key, path) for path in paths], checksums(*paths))
         for key, paths in files.items()
     }
-    fields = (data.text_key, data.source_key, data.target_key)
-    tokenizer = [hashlib.sha256(content).digest() for content in corpus.tokenizer.files.values()]
+    fields: tuple[Any, ...] = (data.text_key, data.source_key, data.target_key)
+    if isinstance(corpus, MultilingualCorpus):
+        fields += (corpus.columns(),)
+    tokenizer = data.train_tokenizer or [
+        hashlib.sha256(content).digest() for content in corpus.tokenizer.files.values()
+    ]
     sizes = (data.sequence_length, corpus.batch_tokens, host.vocab_size(recipe, corpus))
-    sample = None if {"data.text", "data.source"} & files.keys() else sys.version
+    is_own = data.languages.files or {"data.text", "data.source"} & files.keys()
+    sample = None if is_own else sys.version
     return _digest(
         corpus.version, recipe.host, recipe.translates, contents, sample, fields, tokenizer, sizes
     )
@@ -108,11 +116,14 @@ def _write(host: Host, corpus: Corpus, recipe: Recipe, key: str, draft: Path) ->
     write = host.write_pairs if recipe.translates else host.write_text
     vocab_size = host.vocab_size(recipe, corpus)
     files = [file for paths in corpus.files.values() for file in paths]
+    _save_tokenizer(corpus, draft)  # first, since training one reads the corpus too
     with _reading("preparing the corpus", files) as bar:
         corpus.progress = bar.update
-        write(corpus.train(host.keeps_documents), draft / "train", vocab_size)
-        write(corpus.valid(), draft / "valid", vocab_size)
-    _save_tokenizer(corpus, draft)
+        if isinstance(corpus, MultilingualCorpus):
+            host.write_languages(corpus.parts(), draft, recipe.data.languages.names, vocab_size)
+        else:
+            write(corpus.train(host.keeps_documents), draft / "train", vocab_size)
+            write(corpus.valid(), draft / "valid", vocab_size)
     notes = tuple(f"{count} {what}" for what, count in corpus.notes.items())
     repeated = corpus.repeated and not recipe.data.valid
     made = Prepared(key, corpus.fingerprint, repeated, left_out=notes, version=corpus.version)

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from moe_layers.monitoring.metrics import keep_steps_up_to, read_ends
+from moe_layers.monitoring.metrics import each_record, keep_steps_up_to, read_ends, validation_file
 from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Corpus
+from moe_recipes.data.languages import open_corpus
 from moe_recipes.data.prepared import VERSION, describe
 from moe_recipes.hosts import Host, find_host, word_for
 from moe_recipes.quiet import quiet
@@ -38,7 +39,7 @@ def checked_host(recipe: Recipe) -> Host:
 
 def _checked(recipe: Recipe) -> tuple[Host, Corpus]:
     """Make every check that needs neither torch nor the whole corpus."""
-    host, corpus = checked_host(recipe), Corpus(recipe, version=resume.data_version(recipe))
+    host, corpus = checked_host(recipe), open_corpus(recipe, version=resume.data_version(recipe))
     if recipe.data.binarized:
         host.binarized_files(recipe)
     start = recipe.train.init_from
@@ -83,13 +84,25 @@ def prepare_only(recipe: Recipe) -> int:
     return 0
 
 
+def _rehearse(host: Host, recipe: Recipe, command: list[str], vocab_size: int) -> None:
+    try:
+        with quiet():
+            host.rehearse(recipe, command, vocab_size)
+    except ConfigError as error:
+        raise ConfigError(f"{recipe.host} would refuse this run: {error}") from None
+
+
 def dry_run(recipe: Recipe, node: Node, arguments: Sequence[str]) -> int:
     """Print the host's command, alone on stdout, and return 0. It needs no corpus and no GPU.
 
-    `arguments` are the user's own words, for the hint on how to prepare the data.
+    A command that the host would refuse is refused. `arguments` are the user's own words, for the
+    hint on how to prepare the data.
     """
     host, device = checked_host(recipe), choose_device(recipe, must_fit=False)
-    command = host.command(recipe, device, host.vocab_size(recipe, Corpus(recipe, is_read=False)))
+    resume.refuse_changes(recipe)
+    vocab_size = host.vocab_size(recipe, open_corpus(recipe, is_read=False))
+    command = host.command(recipe, device, vocab_size)
+    _rehearse(host, recipe, command, vocab_size)
     hidden = ["env", "CUDA_VISIBLE_DEVICES="] if device == "cpu" and count_gpus() else []
     print(shlex.join([*hidden, *on_every_rank(command, recipe, node)]))
     if not describe(recipe.prepared).fingerprint:
@@ -190,5 +203,9 @@ def _summary(recipe: Recipe) -> str:
         lines.append(f"  {last['dropped']:.1%} of the choices found their expert full")
     for number, load in enumerate(last.get("tokens_per_expert", ()), start=1):
         lines.append(f"  tokens per expert in MoE layer {number}: {' '.join(map(str, load))}")
+    scored = [one for one in each_record(validation_file(recipe.metrics)) if "bleu" in one]
+    if scored:
+        best = max(reversed(scored), key=lambda one: one["bleu"])
+        lines.append(f"  best held-out BLEU: {best['bleu']:.2f} at step {best['step']}")
     lines.append(f"  metrics, log and checkpoints: {recipe.out}")
     return "\n".join([*lines, f"  next: moe-layers eval|generate|report {shlex.quote(recipe.out)}"])

@@ -1,0 +1,1 @@
+"""Translating: BLEU for each language pair in validation, and beam search with split experts."""

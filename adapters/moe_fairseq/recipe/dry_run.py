@@ -1,0 +1,74 @@
+"""`--dry-run`: takes a recipe's command through the start of fairseq-train, without any data."""
+
+import argparse
+import contextlib
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from fairseq import optim
+from fairseq.data import encoders
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.optim import lr_scheduler
+
+from moe_fairseq.compat import hooks
+from moe_fairseq.config import flags
+from moe_fairseq.generation import token_numbers
+from moe_fairseq.generation.multilingual import json_flag
+from moe_fairseq.recipe import rehearsal
+from moe_layers.options import ConfigError, suggest
+from moe_layers.parallel.sizes import check_layout
+
+
+def rehearse(words: list[str], ranks: int) -> None:
+    """Raise a `ConfigError` if fairseq-train would refuse these `words` on so many `ranks`."""
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--user-dir", nargs="?", const="")
+    folder = finder.parse_known_args(words)[0].user_dir
+    if Path(folder).name != "moe_fairseq":
+        print(f"--user-dir {folder} is not imported, so fairseq was not asked", file=sys.stderr)
+        return
+    with _as_refusal("its parser"):
+        args, rest, known = rehearsal.parse(words)
+    if rest:
+        flag = rest[0].partition("=")[0]
+        remedy = suggest(flag, known)
+        raise ConfigError(
+            f"it does not know {flag}: {remedy if remedy.endswith('?') else 'check host_args'}"
+        )
+    with _as_refusal("building the model"):
+        if messages := [*rehearsal.refusals_of(args)]:
+            raise ConfigError("\n".join(dict.fromkeys(messages)))
+    check_layout(*(flags.read(args, name) for name in flags.PARALLEL_SIZES), ranks)  # type: ignore[call-arg]
+    _check_validation(args)
+    with _as_refusal(f"--optimizer {args.optimizer} with --lr-scheduler {args.lr_scheduler}"):
+        cfg = convert_namespace_to_omegaconf(args)
+        optimizer = optim.build_optimizer(cfg.optimizer, [torch.nn.Parameter(torch.zeros(2, 2))])
+        lr_scheduler.build_lr_scheduler(cfg.lr_scheduler, optimizer).step_update(0)
+
+
+@contextlib.contextmanager
+def _as_refusal(stage: str) -> Iterator[None]:
+    """fairseq refuses by assertions, and by errors of any class."""
+    try:
+        with hooks.literals_only():
+            yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{stage} fails ({error!r}): check host_args") from None
+
+
+def _check_validation(args: Namespace) -> None:
+    """A run would find most of these only at its first validation."""
+    if not getattr(args, "eval_bleu", False):
+        if args.best_checkpoint_metric.startswith("bleu"):
+            raise ConfigError("--best-checkpoint-metric bleu needs BLEU: set train.eval_bleu=true")
+        return
+    json_flag(args, "eval_bleu_args")
+    settings = json_flag(args, "eval_bleu_detok_args")
+    if args.eval_bleu_detok != token_numbers.NAME:  # which needs the prepared data
+        with _as_refusal(f"--eval-bleu-detok {args.eval_bleu_detok}"):
+            encoders.build_tokenizer(Namespace(tokenizer=args.eval_bleu_detok, **settings))
