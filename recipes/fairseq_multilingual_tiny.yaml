@@ -26,10 +26,10 @@ moe:
   hidden_dim: 64
 
 train:
-  steps: 400
+  steps: 200
   max_tokens: 256
   micro_batches: 2
   lr: 5e-3
   warmup_steps: 40
   label_smoothing: 0.1
-  save_every: 200
+  save_every: 100

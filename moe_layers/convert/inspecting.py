@@ -1,14 +1,18 @@
 """What a checkpoint holds, and whether it is whole."""
 
+import math
 import os
 import re
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 from moe_layers import stamp
+from moe_layers.checkpoint.lazy import LazyTensor
 from moe_layers.config import MoEConfig
 from moe_layers.convert.converting import read_verified
 from moe_layers.convert.finding import find
@@ -16,6 +20,7 @@ from moe_layers.convert.host_flags import host_flags
 from moe_layers.options import as_text, flatten, options_of
 
 _EXPERTS = r"(^|\.)experts\.(experts\.|w_in|w_out|in_proj|out_proj)"
+_NORMS_IN_A_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Inspection:
         optimizer_bytes: the size of the optimizer's state.
         flags: the words with which its host builds the model.
         checksums: whether it has any. Without them only the files' sizes were checked.
+        expert_norms: by layer, the L2 norm of each routed expert's weights and biases together.
+            Empty unless they were asked for.
     """
 
     path: Path
@@ -47,6 +54,7 @@ class Inspection:
     optimizer_bytes: int
     flags: Sequence[str]
     checksums: bool
+    expert_norms: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
     def __str__(self) -> str:
         alike = defaultdict(list)
@@ -66,6 +74,11 @@ class Inspection:
         for config, names in alike.items():
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             rows += [("MoE layers", names[0] + more), ("  config", _stated(config))]
+        for name, norms in self.expert_norms.items():
+            rows.append(("norms", f"of the experts of {name or 'the model'}, from 0"))
+            for at in range(0, len(norms), _NORMS_IN_A_ROW):
+                shown = (f"{norm:<#10.4g}" for norm in norms[at : at + _NORMS_IN_A_ROW])
+                rows.append((f"  {at}", " ".join(shown).rstrip()))
         rows += [("flags", shlex.join(self.flags))] if self.flags else []
         checked = "every checksum matches" if self.checksums else "by size; it has no checksums"
         return "\n".join(
@@ -87,11 +100,25 @@ def _stated(config: MoEConfig) -> str:
     )
 
 
-def inspect_checkpoint(path: str | os.PathLike[str]) -> Inspection:
+def _expert_norms(tensors: Mapping[str, LazyTensor]) -> dict[str, list[float]]:
+    """One expert's matrix is in memory at a time."""
+    parts = defaultdict(list)
+    for key, tensor in tensors.items():
+        if found := re.search(_EXPERTS, key):
+            experts = (tensor.at(expert).read().double() for expert in range(tensor.shape[0]))
+            parts[key[: found.start()]].append([float(torch.linalg.norm(one)) for one in experts])
+    return {
+        name: [math.hypot(*norms) for norms in zip(*of_tensors, strict=True)]
+        for name, of_tensors in parts.items()
+    }
+
+
+def inspect_checkpoint(path: str | os.PathLike[str], *, norms: bool = False) -> Inspection:
     """Describe a checkpoint, and compare all of its checksums.
 
     Args:
         path: a checkpoint of any registered format, or a folder of several (for its latest).
+        norms: whether to work out each expert's norm.
 
     Returns:
         What it holds.
@@ -102,6 +129,8 @@ def inspect_checkpoint(path: str | os.PathLike[str]) -> Inspection:
     weights = read_verified(found := find(path))
     floats = {key: t for key, t in weights.tensors.items() if t.dtype.is_floating_point}
     floats = {key: t for key, t in floats.items() if not key.endswith(stamp.KEY)}
+    if norms and not any(re.search(_EXPERTS, key) for key in floats):
+        raise ConfigError(f"{found.path} holds no experts, so they have no norms: ask for none")
     return Inspection(
         found.path,
         weights.format,
@@ -114,4 +143,5 @@ def inspect_checkpoint(path: str | os.PathLike[str]) -> Inspection:
         weights.optimizer_bytes,
         host_flags(weights),
         weights.verify is not None,
+        _expert_norms(floats) if norms else {},
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from unittest import mock
 
 from moe_recipes.cli import main
 
@@ -24,5 +25,6 @@ def refusal(*words):
 def prepared_command(*words):
     """The host's command for a recipe on a CPU, with its data ready."""
     command("prepare", *words, "train.device=cpu")
-    printed = command("train", *words, "train.device=cpu", "--dry-run")
+    with mock.patch("moe_recipes.run.train._rehearse"):  # the caller runs the host itself
+        printed = command("train", *words, "train.device=cpu", "--dry-run")
     return printed.removeprefix("env CUDA_VISIBLE_DEVICES= ").strip()

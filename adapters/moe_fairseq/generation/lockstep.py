@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from moe_layers import MoE
+from moe_layers.experts.module import Experts
+from moe_layers.experts.wrappers import inside
 
 
 def split_layers(model: nn.Module) -> list[MoE]:
@@ -41,10 +43,14 @@ def in_lockstep(model: nn.Module) -> Iterator[None]:
 def _serve_until(layers: list[MoE], wanted: int, *_: Any) -> None:
     """The lowest index goes first, so a rank that is behind catches up with the others."""
     while True:
-        lowest = torch.tensor(wanted, device=layers[0].experts.w_in.device)
+        lowest = torch.tensor(wanted, device=_no_tokens(layers[0]).device)
         dist.all_reduce(lowest, dist.ReduceOp.MIN, layers[0].groups.world)
         if (index := int(lowest)) == wanted:
             return
-        layer = layers[index]
         # `forward` passes the hooks by: this call is in no log, and waits for no turn.
-        layer.forward(layer.experts.w_in.new_empty(0, layer.config.model_dim))
+        layers[index].forward(_no_tokens(layers[index]))
+
+
+def _no_tokens(layer: MoE) -> Tensor:
+    empty: Tensor = inside(layer.experts, Experts).w_in.new_empty(0, layer.config.model_dim)
+    return empty

@@ -127,12 +127,12 @@ class _SharedSearch:
     def _search(self, generator: Any, models: list[Any], sample: Any) -> dict[tuple[int, ...], Any]:
         language_model = getattr(generator, "lm_model", None)
         every = nn.ModuleList([*models, *([language_model] if language_model else [])])
-        if not (layers := split_layers(every)):
+        if not split_layers(every):
             raise ConfigError(f"{_FLAGS} found no experts to split in --path: leave them out")
         with in_lockstep(every):
             if not sample:  # the batches have run out
                 return {}
-            device = layers[0].experts.w_in.device
+            device = next(every.parameters()).device
             sample = utils.apply_to_sample(lambda tensor: tensor.to(device), sample)
             prefix = self._settings.prefix_size
             found = self._stock_step(

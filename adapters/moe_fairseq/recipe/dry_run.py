@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -18,8 +19,9 @@ from moe_fairseq.config import flags
 from moe_fairseq.generation import token_numbers
 from moe_fairseq.generation.multilingual import json_flag
 from moe_fairseq.recipe import rehearsal
-from moe_layers.options import ConfigError, suggest
+from moe_layers.options import ConfigError
 from moe_layers.parallel.sizes import check_layout
+from moe_recipes.hosts import Verdict
 
 
 def rehearse(words: list[str], ranks: int) -> None:
@@ -33,11 +35,9 @@ def rehearse(words: list[str], ranks: int) -> None:
     with _as_refusal("its parser"):
         args, rest, known = rehearsal.parse(words)
     if rest:
-        flag = rest[0].partition("=")[0]
-        remedy = suggest(flag, known)
-        raise ConfigError(
-            f"it does not know {flag}: {remedy if remedy.endswith('?') else 'check host_args'}"
-        )
+        (verdict := Verdict()).add_unparsed(rest, known, "it")
+        unknown = f"it does not know {shlex.join(rest)}: check host_args"
+        raise ConfigError("\n".join(verdict.errors) or unknown)
     with _as_refusal("building the model"):
         if messages := [*rehearsal.refusals_of(args)]:
             raise ConfigError("\n".join(dict.fromkeys(messages)))

@@ -83,7 +83,8 @@ def _translate(task: Any, model: Any, tokens: list[int]) -> list[int]:
 
 
 def _held_out(task: Any, model: Any) -> Iterator[Any]:
-    task.load_dataset("valid")
+    if "valid" not in task.datasets:
+        task.load_dataset("valid")
     batches = task.get_batch_iterator(
         task.dataset("valid"), max_sentences=_BATCH,
         max_positions=model.max_positions(), ignore_invalid_inputs=True,

@@ -12,7 +12,10 @@ from moe_layers.options import ConfigError
 
 def add_commands(commands: Any) -> None:
     inspect = commands.add_parser("inspect", help="describe a checkpoint; check that it is whole")
-    inspect.add_argument("path", help="a checkpoint of any known format, or a folder of them")
+    inspect.add_argument(
+        "path", help="a checkpoint of any known format, a folder of them, or a metrics file there"
+    )
+    inspect.add_argument("--norms", action="store_true", help="also show each expert's L2 norm")
     inspect.set_defaults(run=_inspect)
     convert = commands.add_parser(
         "convert",
@@ -84,7 +87,22 @@ def _export(args: argparse.Namespace) -> int:
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    print(moe_layers.inspect_checkpoint(args.path))
+    from moe_layers.monitoring.metrics import read_ends
+    from moe_recipes.recipe.paths import expand_home
+    from moe_recipes.report.finding import is_metrics_file, metrics_in
+
+    path = expand_home(args.path)
+    given = [path] if is_metrics_file(path) else []
+    print(moe_layers.inspect_checkpoint(path.parent if given else args.path, norms=args.norms))
+    for metrics in given or (metrics_in(path) if path.is_dir() else ()):
+        try:
+            first, last = read_ends(metrics) or ({}, {})
+            course = " -> ".join(
+                f"{one['loss']:.3f} at step {one['step']}" for one in (first, last)
+            )
+            print(f"{'metrics':<12}{metrics}: loss {course}")
+        except ConfigError as error:  # the checkpoint is whole all the same
+            print(f"{'metrics':<12}{error}")
     return 0
 
 

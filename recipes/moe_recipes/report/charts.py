@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
+from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from moe_recipes.report.history import History
@@ -68,6 +70,14 @@ def load(counts: Any, steps: int) -> str:
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     figure.colorbar(image, label="x an even share", ticks=[0, 1, _BUSIEST], extend="max")
     return _address(figure, "png")
+
+
+def strip(counts: Sequence[int]) -> str:
+    """Return a picture with a pixel for each expert's `counts`, in the colours of `load`."""
+    shares = np.array([counts]) * len(counts) / max(sum(counts), 1)
+    colours = colormaps["RdBu_r"](TwoSlopeNorm(1, 0, _BUSIEST)(np.minimum(shares, _BUSIEST)))
+    imsave(file := io.BytesIO(), colours, format="png", metadata={"Software": None})
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def layout(blocks: Any) -> str:

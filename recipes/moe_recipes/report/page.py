@@ -13,11 +13,13 @@ from moe_layers.options import ConfigError
 from moe_recipes.recipe.dumping import as_yaml
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.report import charts
-from moe_recipes.report.history import History, read_history
+from moe_recipes.report.history import History, layer_names, read_history
 
 _MARK = '<meta name="generator" content="moe-layers">'
+_BUSIEST = 2  # experts that are named for each language
 _CURVES = {
     "loss": ("Loss", "nats per token", "Of each step's batch. A diamond is the held-out loss."),
+    "bleu": ("BLEU", "mean of the pairs", "Of the held-out pairs, at each validation."),
     "tokens_per_second": ("Throughput", "tokens per second", "Without saving and validation."),
     "balance_loss": ("Balance loss", "mean of the layers", "1 is an even load."),
     "dropped": ("Dropped tokens", "share of choices", "Choices that found their expert full."),
@@ -42,11 +44,31 @@ def _layouts(recipe: Recipe) -> list[dict[str, Any]]:
     return list(found.values())
 
 
+def _languages(loads: dict[str, list[int]]) -> list[dict[str, Any]]:
+    """A row for each language. Its name stays text in the page, and so out of the picture."""
+    rows = []
+    for name, load in loads.items():
+        busiest = sorted(range(len(load)), key=lambda expert: -load[expert])[:_BUSIEST]
+        shares = [(expert, load[expert] / sum(load)) for expert in busiest]
+        rows.append({"name": name, "image": charts.strip(load), "busiest": shares})
+    return rows
+
+
+def _experts(history: History) -> str:
+    if history.recipe:
+        moe = history.recipe.moe
+        return f"{moe.top_k} of {moe.num_experts}" if moe else "dense"
+    return ", ".join(map(str, sorted({load.shape[1] for load in history.loads}))) or "not logged"
+
+
 def _run(number: int, history: History) -> dict[str, Any]:
     steps, layers = history.last["step"], []
-    for counts in history.loads:
+    by_language = history.validated.get("tokens_per_expert", ())
+    for at, (name, counts) in enumerate(zip(layer_names(history), history.loads, strict=True)):
         lately = counts[-max(WINDOW * len(counts) // steps, 1) :].sum(0).tolist()
         layers.append({
+            "name": name,
+            "languages": _languages(by_language[at]) if at < len(by_language) else [],
             "image": charts.load(counts, steps),
             "busiest": busiest_share(lately),
             "starved": starved_experts(lately),
@@ -57,15 +79,16 @@ def _run(number: int, history: History) -> dict[str, Any]:
         "colour": charts.colour_of(number),
         "speed": speeds and statistics.median(speeds[1]),
         "layers": layers,
-        "layouts": _layouts(history.recipe),
-        "settings": as_yaml(history.recipe),
+        "experts": _experts(history),
+        "layouts": history.recipe and _layouts(history.recipe),
+        "settings": history.recipe and as_yaml(history.recipe),
     }
 
 
 def report(outs: Sequence[str], target: Path | None) -> int:
     """Write the page for these runs to `target`, by default in the first run's folder. Return 0."""
     histories = [read_history(out) for out in outs]
-    target = target or histories[0].recipe.folder / "report.html"
+    target = target or histories[0].folder / "report.html"
     if target.is_file() and _MARK.encode() not in target.read_bytes():
         raise ConfigError(f"{target} exists and is no report: name another --output")
     if target.is_dir() or not target.parent.is_dir():

@@ -62,7 +62,8 @@ def saved_step(out):
 
 @pytest.mark.parametrize("recipe", ["fairseq_lm_tiny", "megatron_gpt_tiny"])
 def test_a_printed_command_keeps_users_text_as_text(tmp_path, capsys, recipe):
-    out, words = tmp_path / HOSTILE, f"host_args={shlex.quote(HOSTILE)}"
+    flag = "--log-file" if recipe.startswith("fairseq") else "--tensorboard-dir"
+    out, words = tmp_path / HOSTILE, f"host_args={flag} {shlex.quote(HOSTILE)}"
     printed = command("train", recipe, f"out={out}", words, "--dry-run")
     read_by_bash = run("bash", "-c", f"printf '%s\\0' {printed}", cwd=tmp_path).stdout.split("\0")
     assert {HOSTILE, str(out / "checkpoints")} <= {*read_by_bash}
