@@ -70,7 +70,7 @@ def _compose(text: str) -> yaml.Node | None:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         if "nesting depth" in str(error.problem):  # a newer parser has a limit of its own
             raise ConfigError(line + _TOO_DEEP) from None
-        hint = "correct that line, and quote any text that holds : or *"
+        hint = "correct that line, and quote any text that holds : or * or {"
         if {"\t", "\xa0"} & {*text}:
             hint = "use plain spaces, not tabs or no-break spaces"
         raise ConfigError(f"{line}not valid YAML ({error.problem}): {hint}") from None

@@ -161,3 +161,10 @@ def test_an_sbatch_script_replaces_no_other_file(tmp_path):
     (mine := tmp_path / "job.sh").write_text("mine")
     assert "would replace" in refusal("train", "fairseq_lm_tiny", "--slurm", mine)
     assert mine.read_text() == "mine"
+
+
+@pytest.mark.megatron
+def test_a_dry_run_refuses_what_megatron_would():
+    for flags, message in (("--nope", "--nope"), ("--moe-router-topk 99", "top_k=99")):
+        said = refusal("train", "megatron_gpt_tiny", f"host_args={flags}", "--dry-run")
+        assert "megatron would refuse this run" in said and message in said

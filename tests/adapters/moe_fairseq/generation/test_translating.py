@@ -122,6 +122,34 @@ def test_the_experts_of_each_language_are_counted_and_reported(out):
     assert busiest in decoder.partition("<td>fr</td>")[2]
 
 
+def test_pairs_are_drawn_by_temperature_and_a_resume_draws_the_same(tmp_path):
+    for pair, count in (("en-de", 64), ("en-fr", 8)):
+        for language in pair.split("-"):
+            (tmp_path / f"{pair}.{language}").write_text("\n".join(sentences(language)[:count]))
+    keys = [
+        "fairseq_multilingual_tiny", "data.languages.pairs=en-de,en-fr", "train.steps=7",
+        f"data.languages.files={tmp_path}/{{pair}}.{{language}}", "data.languages.temperature=3",
+        "train.warmup_steps=1", "train.max_tokens=64", "model.dim=16", "data.train_tokenizer=300",
+    ]  # fmt: skip
+    whole, parts = (prepared_command(*keys, f"out={tmp_path / name}") for name in "ab")
+    cases.train(f"{whole} --disable-validation")
+    (tmp_path / "b/stop").touch()
+    cases.train(parts)
+    assert not validations(tmp_path / "b")  # a stop does not wait for a beam search
+    (tmp_path / "b/stop").unlink()
+    cases.train(f"{parts} --disable-validation")
+    found, expected = (read_metrics(tmp_path / name / "metrics.jsonl")[0] for name in "ba")
+    assert found == expected and len(found) == 7
+
+    path = str(tmp_path / "a/checkpoints/checkpoint_last.pt")
+    task = cases.checkpoint_utils.load_model_ensemble_and_task([path])[2]
+    task.load_dataset("train")
+    drawn = [task.dataset("train")[at][1] for at in range(len(task.dataset("train")))]
+    french = sum(task.target_dictionary[one["target"][0]] == "__fr__" for one in drawn)
+    weights = 60 ** (1 / 3), 7 ** (1 / 3)  # the rest is held out
+    assert french == pytest.approx(len(drawn) * weights[1] / sum(weights), abs=1)
+
+
 @pytest.mark.parametrize("split", ["parallel.expert=2", "parallel.tensor=2"])
 def test_token_batches_and_bleu_are_those_of_one_process(out, two_ranks, tmp_path, split):
     """Each pair's held-out batches are uneven, and one rank's last is a dummy."""

@@ -52,7 +52,9 @@ def test_the_translation_model_has_the_size_of_transformers_nllb():
     assert plan["parameters"] == expected == pytest.approx(54.5e9, rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["fairseq_lm_15b", "fairseq_translation_54b"])
+@pytest.mark.parametrize(
+    "name", ["fairseq_lm_15b", "fairseq_translation_54b", "fairseq_multilingual_54b"]
+)
 def test_a_shrunken_copy_trains(tmp_path, name):
     train(name, "--shrink", "train.steps=2", f"out={tmp_path}", "host_args=--disable-validation")
     records = read_metrics(tmp_path / "metrics.jsonl")[0]
