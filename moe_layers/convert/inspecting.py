@@ -17,7 +17,7 @@ from moe_layers.config import MoEConfig
 from moe_layers.convert.converting import read_verified
 from moe_layers.convert.finding import find
 from moe_layers.convert.host_flags import host_flags
-from moe_layers.options import as_text, flatten, options_of
+from moe_layers.options import ConfigError, as_text, flatten, options_of
 
 _EXPERTS = r"(^|\.)experts\.(experts\.|w_in|w_out|in_proj|out_proj)"
 _NORMS_IN_A_ROW = 8

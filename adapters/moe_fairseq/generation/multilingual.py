@@ -162,7 +162,7 @@ class MoEMultilingualTask(TranslationMultiSimpleEpochTask):
         super().reduce_metrics(logging_outputs, criterion)
         for key in (_LOSSES, _MATCHES, _LOADS):
             if parts := [log[key].cpu() for log in logging_outputs if key in log]:
-                metrics.log_scalar(key, total := sum(parts))
+                metrics.log_scalar(key, total := torch.stack(parts).sum(0))
                 if key == _MATCHES:
                     metrics.log_derived("bleu", _mean_bleu)
                     for pair in total.any(1).nonzero().flatten().tolist():

@@ -76,7 +76,7 @@ def strip(counts: Sequence[int]) -> str:
     """Return a picture with a pixel for each expert's `counts`, in the colours of `load`."""
     shares = np.array([counts]) * len(counts) / max(sum(counts), 1)
     colours = colormaps["RdBu_r"](TwoSlopeNorm(1, 0, _BUSIEST)(np.minimum(shares, _BUSIEST)))
-    imsave(file := io.BytesIO(), colours, format="png", metadata={"Software": None})
+    imsave(file := io.BytesIO(), colours, format="png")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 

@@ -148,6 +148,8 @@ def train(recipe: Recipe, node: Node) -> int:
         else:
             if leads:
                 keep_steps_up_to(recipe.metrics, done)
+                if (validated := validation_file(recipe.metrics)).exists():
+                    keep_steps_up_to(validated, done)
             command = host.command(recipe, device, vocab_size)
             try:
                 if status := run_with_progress(command, recipe, done, node, if_out_of_memory):

@@ -122,7 +122,7 @@ def test_a_trained_tokenizer_repeats_and_loses_nothing():
     assert tokenizer.files == trained().files
     assert tokenizer.decode(tokenizer.encode(text)) == text
     assert len(tokenizer.encode("谢谢")) <= 3 < len(tokenizer.encode("☃☃"))
-    with pytest.raises(ConfigError, match="train_tokenizer and data.tokenizer are both given"):
+    with pytest.raises(ConfigError, match=r"train_tokenizer and data.tokenizer are both given"):
         trained("data.tokenizer=bytes")
 
 

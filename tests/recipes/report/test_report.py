@@ -1,5 +1,6 @@
 """`moe-layers report`."""
 
+import json
 from html.parser import HTMLParser
 
 from moe_layers.monitoring.step_log import StepLog
@@ -49,3 +50,18 @@ def test_the_report_is_one_file_in_which_text_stays_text(tmp_path):
     assert history.loads[1][-1].tolist() == [2 * count for count in COLLAPSED]
     assert "is no report" in refusal("report", outs[0], "-o", outs[1] / "run.json")
     assert "holds no run.json" in refusal("report", tmp_path)
+
+
+def test_a_plain_runs_names_stay_text_and_its_file_must_be_clear(tmp_path):
+    name = "<script>$x_$"
+    step = {"step": 1, "loss": 2, "tokens_per_expert": [[1, 3]], "layers": [name]}
+    validated = {"step": 1, "pairs": {name: {"loss": 1}}, "tokens_per_expert": [{name: [1, 3]}]}
+    for file, record in (("a.jsonl", step), ("a.valid.jsonl", validated), ("b.jsonl", {"text": 1})):
+        (tmp_path / file).write_text(json.dumps(record) + "\n")
+    command("report", tmp_path)
+    page = Page(tmp_path / "report.html")
+    assert page.text.count(name) == 4 and "#1\xa075%, #0\xa025%" in page.text
+    assert "script" not in [tag for tag, _ in page.tags]
+    assert "line 1 is damaged" in refusal("report", tmp_path / "b.jsonl")
+    (tmp_path / "b.jsonl").write_text(json.dumps(step) + "\n")
+    assert "several metrics files" in refusal("report", tmp_path)

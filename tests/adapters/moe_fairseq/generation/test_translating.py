@@ -129,7 +129,8 @@ def test_pairs_are_drawn_by_temperature_and_a_resume_draws_the_same(tmp_path):
     keys = [
         "fairseq_multilingual_tiny", "data.languages.pairs=en-de,en-fr", "train.steps=7",
         f"data.languages.files={tmp_path}/{{pair}}.{{language}}", "data.languages.temperature=3",
-        "train.warmup_steps=1", "train.max_tokens=64", "model.dim=16", "data.train_tokenizer=300",
+        "train.warmup_steps=1", "train.max_tokens=256", "model.dim=16", "data.train_tokenizer=null",
+        "data.sequence_length=32",
     ]  # fmt: skip
     whole, parts = (prepared_command(*keys, f"out={tmp_path / name}") for name in "ab")
     cases.train(f"{whole} --disable-validation")
