@@ -9,7 +9,6 @@ from moe_recipes.hosts import Command, Verdict
 from moe_recipes.hosts.commands import UNKNOWN, flag_groups
 
 _PROGRAM = re.compile(r"fairseq(-|_cli[./])(hydra[-_])?train(\.py)?$")
-_CRITERIA = ("cross_entropy", "label_smoothed_cross_entropy", "adaptive_loss")
 
 
 class ChecksCommands:
@@ -67,6 +66,7 @@ class ChecksCommands:
 
 def _use_our_layer(groups: list[list[str]], verdict: Verdict) -> str | None:
     """Change `groups` as the user will have to. Returns the user's own `--user-dir`, if any."""
+    from fairseq.criterions import CRITERION_REGISTRY
     from fairseq.models import ARCH_MODEL_REGISTRY
 
     def given(*flags: str) -> list[str] | None:
@@ -93,7 +93,7 @@ def _use_our_layer(groups: list[list[str]], verdict: Verdict) -> str | None:
     if f"moe_{arch[1]}" not in ARCH_MODEL_REGISTRY:
         verdict.refused.append(arch[0])
         verdict.refusals.append(
-            f"{arch[0]} {arch[1]} has no MoE version: use one of transformer_lm or transformer, "
+            f"{arch[0]} {arch[1]} has no MoE version: use one that docs/fairseq.md lists, "
             "or put moe_layers.MoE into a model of your own"
         )
         return own_folder
@@ -103,7 +103,7 @@ def _use_our_layer(groups: list[list[str]], verdict: Verdict) -> str | None:
     if criterion is None:
         verdict.changes.append("add --criterion moe_cross_entropy")
         groups.append(["--criterion", "moe_cross_entropy"])
-    elif (name := criterion[1]) in _CRITERIA:
+    elif f"moe_{(name := criterion[1])}" in CRITERION_REGISTRY:
         verdict.changes.append(f"replace --criterion {name} by --criterion moe_{name}")
         criterion[1] = f"moe_{name}"
     if not any(re.match(r"--(\w+-)?moe-|--sparse-attention", one[0]) for one in groups):

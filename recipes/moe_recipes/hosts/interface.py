@@ -262,7 +262,7 @@ class Host(ABC):
         raise self._lacks("cannot translate", "open_translator")
 
     def open_translators(self, checkpoint: Path, data: Path) -> Mapping[str, Translator]:
-        """As `open_translator`, for `data.languages`: one model, by pair, such as "en-de".
+        """As `open_translator(checkpoint, data)`, for `data.languages`: by pair, such as "en-de".
 
         Any two of its languages make a pair. Only those that were trained can be scored.
         """

@@ -37,12 +37,13 @@ IN_TEST_HOOKS = {
     "sharded_load",
     "traceable_decoder",
 }
-IN_TESTS_OF_GENERATION = {"split_generation", "mapped_checkpoints", "shared_batches"}
+# These are in generation/test_translating.py.
+IN_TEST_HOOKS |= {"split_generation", "mapped_checkpoints", "shared_batches"}
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_every_probe_passes_with_the_patches(data):
-    assert SYMPTOMS.keys() | IN_TEST_HOOKS | IN_TESTS_OF_GENERATION == PATCHES.patches.keys()
+    assert SYMPTOMS.keys() | IN_TEST_HOOKS == PATCHES.patches.keys()
     run(sys.executable, PROBES, data, *SYMPTOMS, env=NO_GPU)
 
 
