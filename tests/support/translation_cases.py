@@ -17,7 +17,7 @@ from fairseq_cli import generate as generate_cli
 from moe_fairseq.generation.lockstep import in_lockstep
 from moe_layers import Groups, MoE, MoEConfig
 
-_QUICK_CONFIG = mock.patch.object(config_utils, "compose", fairseq_runs._compose_changes)
+QUICK_CONFIG = mock.patch.object(config_utils, "compose", fairseq_runs._compose_changes)
 
 
 def train(printed):
@@ -25,7 +25,7 @@ def train(printed):
     words = shlex.split(printed.partition("fairseq-train ")[2])
     if dist.is_initialized():
         words += ["--distributed-rank", str(dist.get_rank())]
-    with _QUICK_CONFIG:
+    with QUICK_CONFIG:
         args = options.parse_args_and_arch(options.get_training_parser(), words)
         cfg = config_utils.convert_namespace_to_omegaconf(args)
     vars(checkpoint_utils.save_checkpoint).pop("best", None)
@@ -53,7 +53,7 @@ def generate(words, out, skipping=""):
         return state
 
     with (
-        _QUICK_CONFIG,
+        QUICK_CONFIG,
         mock.patch.dict(os.environ, MOE_LAYERS_SKIP_PATCHES=skipping),
         mock.patch.object(sys, "argv", ["fairseq-generate", *words, "--results-path", str(out)]),
         mock.patch.object(sequence_generator.SequenceGenerator, "generate", searching),

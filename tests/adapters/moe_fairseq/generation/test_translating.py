@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import sacrebleu
@@ -11,6 +10,7 @@ import torch
 from moe_layers import inspect_checkpoint
 from moe_layers.monitoring.metrics import read_metrics
 from moe_recipes.data import samples
+from moe_recipes.report.finding import find_metrics
 from support import fairseq_cases, fairseq_runs
 from support import translation_cases as cases
 from support.commands import command, prepared_command, refusal
@@ -271,10 +271,10 @@ def test_report_and_inspect_take_a_plain_run(data, tmp_path, monkeypatch):
     flags = f"{fairseq_runs.TRANSLATION} --max-update 2 --disable-validation"
     fairseq_runs.train(data, f"{flags} --moe-metrics-file logs/steps.log", "saved", metrics=False)
     monkeypatch.chdir(data)
-    for path in ("logs/steps.log", "saved", "saved/checkpoint_last.pt"):
-        page = Path(command("report", tmp_path / path).removeprefix("wrote ").strip())
-        assert "MoE layer 2: decoder.layers.1" in page.read_text()
-        page.unlink()
+    for path in ("logs/steps.log", "saved/checkpoint_last.pt"):
+        assert find_metrics(tmp_path / path) == tmp_path / "logs/steps.log"
+    command("report", tmp_path / "saved")
+    assert "MoE layer 2: decoder.layers.1" in (tmp_path / "saved/report.html").read_text()
     last = read_metrics(tmp_path / "logs/steps.log")[0][-1]
     said = command("inspect", tmp_path / "saved", "--norms")
     assert f"-> {last['loss']:.3f} at step 2" in said

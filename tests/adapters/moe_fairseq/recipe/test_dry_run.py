@@ -18,6 +18,13 @@ MISTAKES = {
 }
 
 
+@pytest.fixture
+def quick_config():
+    with translation_cases.QUICK_CONFIG:
+        yield
+
+
+@pytest.mark.usefixtures("quick_config")
 @pytest.mark.parametrize("keys", MISTAKES)
 def test_a_dry_run_refuses_and_prints_no_command(tmp_path, capsys, keys):
     words = ["fairseq_lm_tiny", *shlex.split(keys), f"out={tmp_path}/run"]
