@@ -62,7 +62,7 @@ class Estimate:
         self._bytes = 4 if recipe.train.precision == "fp32" else 2
         self._dense_ranks = recipe.parallel.tensor if host.splits_sequences else 1
         sharing = self._dense_ranks * recipe.parallel.context
-        self._tokens = recipe.train.micro_batch * recipe.data.sequence_length / sharing
+        self._tokens = recipe.microbatch_tokens / sharing
         self._microbatches = recipe.train.micro_batches // recipe.parallel.data_size
         configs, model = iter(recipe.moe_layers), recipe.model
         # Each layer's index in its stack, whether it attends to an encoder too, and its experts.

@@ -70,7 +70,7 @@ def _compose(text: str) -> yaml.Node | None:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         if "nesting depth" in str(error.problem):  # a newer parser has a limit of its own
             raise ConfigError(line + _TOO_DEEP) from None
-        hint = "correct that line, and quote any text that holds : or *"
+        hint = "correct that line, and quote any text that holds : or * or {"
         if {"\t", "\xa0"} & {*text}:
             hint = "use plain spaces, not tabs or no-break spaces"
         raise ConfigError(f"{line}not valid YAML ({error.problem}): {hint}") from None
@@ -178,7 +178,7 @@ class _Values:
         if key == "extends":
             raise ConfigError("extends cannot be an override: write it in a recipe file")
         settings = [(key, None if text in ("null", "~") else text)]
-        is_list = key in schema.PATH_LISTS and text.startswith("[") and text.endswith("]")
+        is_list = key in schema.LISTS and text.startswith("[") and text.endswith("]")
         if is_list or (text.startswith(("{", "[")) and key not in schema.KEYS):
             settings = [entry[:2] for entry in _listed(cast(yaml.Node, _compose(text)), key)]
         for inner, value in settings:

@@ -62,7 +62,8 @@ def saved_step(out):
 
 @pytest.mark.parametrize("recipe", ["fairseq_lm_tiny", "megatron_gpt_tiny"])
 def test_a_printed_command_keeps_users_text_as_text(tmp_path, capsys, recipe):
-    out, words = tmp_path / HOSTILE, f"host_args={shlex.quote(HOSTILE)}"
+    flag = "--log-file" if recipe.startswith("fairseq") else "--tensorboard-dir"
+    out, words = tmp_path / HOSTILE, f"host_args={flag} {shlex.quote(HOSTILE)}"
     printed = command("train", recipe, f"out={out}", words, "--dry-run")
     read_by_bash = run("bash", "-c", f"printf '%s\\0' {printed}", cwd=tmp_path).stdout.split("\0")
     assert {HOSTILE, str(out / "checkpoints")} <= {*read_by_bash}
@@ -160,3 +161,10 @@ def test_an_sbatch_script_replaces_no_other_file(tmp_path):
     (mine := tmp_path / "job.sh").write_text("mine")
     assert "would replace" in refusal("train", "fairseq_lm_tiny", "--slurm", mine)
     assert mine.read_text() == "mine"
+
+
+@pytest.mark.megatron
+def test_a_dry_run_refuses_what_megatron_would():
+    for flags, message in (("--nope", "--nope"), ("--moe-router-topk 99", "top_k=99")):
+        said = refusal("train", "megatron_gpt_tiny", f"host_args={flags}", "--dry-run")
+        assert "megatron would refuse this run" in said and message in said

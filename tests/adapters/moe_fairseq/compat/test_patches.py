@@ -52,6 +52,8 @@ IN_TEST_HOOKS = {
     "sharded_load",
     "traceable_decoder",
 }
+# These are in generation/test_translating.py.
+IN_TEST_HOOKS |= {"split_generation", "mapped_checkpoints", "shared_batches"}
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
