@@ -207,7 +207,9 @@ class SparseAttention(nn.Module):
         document_ids: Tensor | None = None,
         index: Index | None = None,
     ) -> Tensor:
-        """What `TopK` chooses for a call's arguments, as `functional.selected_attention` takes it.
+        """What `TopK` chooses, as `functional.selected_attention` takes it.
+
+        `q`, `k`, `key_padding_mask`, `document_ids` and `index` are as in a call.
 
         Returns:
             int32 [batch, key heads, queries, `num_blocks`], counted within a document; -1 is none.

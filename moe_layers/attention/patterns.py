@@ -92,7 +92,7 @@ class Layout:
         raise NotImplementedError
 
     def areas(self, num_heads: int, blocks: int) -> "Tensor | None":
-        """What `build` gives, but for the direction, as a list of areas; None if it has none."""
+        """What `build(num_heads, blocks)` gives, in both directions, as areas; or None."""
         from moe_layers.kernels.plans.areas import stack_areas
 
         if (type(self)._draw, type(self).build) != (Layout._draw, Layout.build):

@@ -181,9 +181,9 @@ class Groups:
         return max(size_of(self.data) // size_of(self.context), 1)
 
     def context_share(self, whole: torch.Tensor, dim: int = 1) -> torch.Tensor:
-        """This rank's tokens of sequences that run along `dim`: an early and a late chunk.
+        """This rank's tokens of `whole` sequences, which run along `dim`.
 
-        So all context ranks have equal work under a causal mask.
+        They are an early and a late chunk, so all ranks have equal work under a causal mask.
         """
         if (size := size_of(self.context)) == 1:
             return whole

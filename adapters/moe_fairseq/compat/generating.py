@@ -25,8 +25,9 @@ def split_generation(parse: Callable[..., Any], run: Callable[..., Any]) -> None
     """
 
     def change(module: Any) -> None:
-        parsing = functools.partial(parse, module.options.parse_args_and_arch)
-        module.options = overlay(module.options, parse_args_and_arch=parsing)
+        stock = module.options  # looked up at the call: the patch `command_line` may come later
+        parsing = functools.partial(parse, lambda *given: stock.parse_args_and_arch(*given))
+        module.options = overlay(stock, parse_args_and_arch=parsing)
         module.main = functools.partial(run, module.main, module._main)
 
     started = sys.modules["__main__"]

@@ -21,7 +21,8 @@ from moe_fairseq.training import refusals
 from moe_layers.options import ConfigError
 from moe_layers.parallel.sizes import check_layout
 
-_FILES = ("encoder_embed_path", "decoder_embed_path")  # building a model would read them
+# Building a model would read these.
+_FILES = ("encoder_embed_path", "decoder_embed_path", "load_pretrained_encoder_from")
 
 
 class _LargeDictionary(Dictionary):
@@ -50,8 +51,10 @@ def _model(args: argparse.Namespace) -> tuple[Any, torch.nn.Module]:
     args = argparse.Namespace(
         **{name: alone.get(name, value) for name, value in vars(args).items()}
     )
+    vars(args).update(input_feat_per_channel=80, input_channels=1)  # a speech task's, from its data
     cfg, symbols = convert_namespace_to_omegaconf(args), _LargeDictionary()
-    task = SimpleNamespace(source_dictionary=symbols, target_dictionary=symbols)
+    task = SimpleNamespace(source_dictionary=symbols, target_dictionary=symbols, cfg=cfg.task)
+    task.dictionaries, task.max_positions = [Dictionary()], lambda: 512
     with torch.device("meta"), hooks.literals_only():
         return cfg, models.build_model(cfg.model, task)
 

@@ -19,8 +19,8 @@ from moe_fairseq.checkpoint.flat_state import unflatten
 from moe_fairseq.checkpoint.waiting import CheckpointRanks
 from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
-from moe_fairseq.model import indexer_losses
 from moe_fairseq.model.architectures import moe_layers_of
+from moe_fairseq.model.attention import indexer_losses
 from moe_fairseq.training import logs, refusals
 from moe_fairseq.training.criteria import WithGateLoss
 from moe_layers import Groups

@@ -22,7 +22,8 @@ from moe_layers.options import ConfigError
 from moe_megatron.checkpoint import resuming
 from moe_megatron.compat import hooks, workarounds
 from moe_megatron.config import notices
-from moe_megatron.config.attention import indexed_layers, refuse_for_attention
+from moe_megatron.config.attention.layers import indexed_layers
+from moe_megatron.config.attention.refusals import refuse_for_attention
 from moe_megatron.config.fields import refuse_what_cannot_be_honoured
 from moe_megatron.config.options import FLAGS, PluginOptions
 from moe_megatron.config.refusals import refuse_options_without_a_place

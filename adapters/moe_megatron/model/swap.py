@@ -19,7 +19,7 @@ from megatron.core.transformer.transformer_layer import (
 from torch import nn
 
 from moe_layers.options import ConfigError
-from moe_megatron.config.attention import is_sparse
+from moe_megatron.config.attention.layers import is_sparse
 from moe_megatron.config.options import PluginOptions
 from moe_megatron.config.translate import expert_counts
 from moe_megatron.model.attention import attention_spec

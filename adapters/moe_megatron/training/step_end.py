@@ -12,7 +12,7 @@ from megatron.core.utils import get_model_config
 from moe_layers import update_balance
 from moe_layers.monitoring.step_log import StepLog
 from moe_layers.routing.router import Router
-from moe_megatron.config.attention import indexed_layers
+from moe_megatron.config.attention.layers import indexed_layers
 from moe_megatron.config.translate import expert_counts
 from moe_megatron.training import indexers
 from moe_megatron.training.losses import logged_layers

@@ -103,7 +103,7 @@ class Indexer(nn.Module):
         self.k_weight.copy_(k_weight.float().reshape(by_head).mean((0, 1)))
 
     def set_step(self, step: int) -> None:
-        """Say for how many optimizer steps it has trained, which decides `is_dense`."""
+        """Say that it has trained for `step` optimizer steps, which decides `is_dense`."""
         self.step.fill_(step)
         # On the host too, so that a call reads nothing back.
         self.steps_taken, self.is_dense = step, step < self.dense_steps

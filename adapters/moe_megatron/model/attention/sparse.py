@@ -15,7 +15,7 @@ from moe_layers import Groups, Indexer, SparseAttention
 from moe_layers.options import ConfigError
 from moe_layers.parallel.sizes import zigzag
 from moe_megatron.checkpoint.sharded_state import INDEXER_KEY, LAYOUT_KEY
-from moe_megatron.config import attention as attention_config
+from moe_megatron.config.attention.layers import indexed_layers, layout_of
 from moe_megatron.config.options import PluginOptions
 from moe_megatron.model.attention import indexing, masks
 from moe_megatron.model.attention.latent import LatentSelfAttention
@@ -134,7 +134,7 @@ class SparseCoreAttention(MegatronModule):
         settings = PluginOptions.of(config).attention
         self.layer_number, self.pg_collection = layer_number, pg_collection
         self._resets_mask = bool(_stock_argument("reset_attention_mask"))
-        layout = attention_config.layout_of(config, layer_number - 1)
+        layout = layout_of(config, layer_number - 1)
         context = pg_collection.cp if config.context_parallel_size > 1 else None
         self.sparse = SparseAttention(
             layout,
@@ -150,7 +150,7 @@ class SparseCoreAttention(MegatronModule):
         )
         self._add_sinks()
         self.indexer = None
-        if layer_number - 1 in (indexed := attention_config.indexed_layers(config)):
+        if layer_number - 1 in (indexed := indexed_layers(config)):
             self.indexer = indexing.build_indexer(config, settings)
             self.indexer_losses = IndexerLosses(config, settings.loss_weight / len(indexed))
 

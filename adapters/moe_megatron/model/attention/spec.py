@@ -10,7 +10,7 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moe_layers.options import ConfigError
-from moe_megatron.config.attention import refuse_for_attention
+from moe_megatron.config.attention.refusals import refuse_for_attention
 from moe_megatron.model.attention.dense import (
     DenseCoreAttention,
     needs_all_scores,

@@ -164,7 +164,7 @@ def test_a_dense_run_gains_indexers_whose_stages_survive_a_resume(data, tmp_path
 
 
 def test_an_indexers_loss_has_the_weight_of_the_criterions(data):
-    from moe_fairseq.model import indexer_losses
+    from moe_fairseq.model.attention import indexer_losses
 
     flags = f"{LONG_LM} --sample-break-mode none {INDEXER} --sparse-attention-indexer-loss-weight 3"
     model, criterion, batch = build(data, flags)

@@ -52,6 +52,23 @@ def test_a_stock_command_is_told_what_to_change(verdict):
 
 
 @pytest.mark.parametrize(
+    "flags",
+    [
+        "roberta_base --task masked_lm --criterion masked_lm",
+        "bart_base --task denoising",
+        "s2t_transformer_s --task speech_to_text --criterion label_smoothed_cross_entropy",
+        "wav2vec2 --task audio_pretraining --criterion wav2vec",
+        "hubert --task hubert_pretraining --labels [] --criterion hubert",
+        "wav2vec_ctc --task audio_finetuning --criterion ctc --w2v-path model.pt",
+    ],
+)
+def test_each_twin_is_checked(verdict, flags):
+    accepted, _, text = verdict(f"fairseq-train DATA --optimizer adam --arch {flags}")
+    assert accepted, text
+    assert f"by --arch moe_{flags.split()[0]}" in text
+
+
+@pytest.mark.parametrize(
     ("flags", "expected"),
     [
         ("--amp --moe-losses-global-batch 0.1", ""),
@@ -63,6 +80,7 @@ def test_a_stock_command_is_told_what_to_change(verdict):
         ("--moe-expert-parallel-size 7", "--moe-expert-parallel-size"),
         ("--moe-top-k 65", "--moe-top-k"),
         ("--arch lstm_lm", "--arch"),
+        ("--moe-cmr --moe-fom 0 --num-workers-valid 0", "--moe-cmr"),
     ],
 )
 def test_every_refused_flag_is_named(verdict, flags, expected):
@@ -72,7 +90,7 @@ def test_every_refused_flag_is_named(verdict, flags, expected):
 @pytest.mark.parametrize(
     ("flags", "accepted", "said"),
     [
-        ("--moe-cmr", True, "host: fairseq 0.12 does not know --moe-cmr"),
+        ("--of-a-fork", True, "host: fairseq 0.12 does not know --of-a-fork"),
         ("--max-tokens $TOKENS", True, "not checked: ${TOKENS}"),
         ("--moe-expert-cuont 4", False, "did you mean --moe-expert-count?"),
         ("--max-tokens many", False, "--max-tokens: invalid int value"),

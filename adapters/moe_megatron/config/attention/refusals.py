@@ -1,14 +1,12 @@
-"""Which attention layout each layer has, by our flags and Megatron's, and what is refused."""
+"""The fields of Megatron's config that the sparse attention cannot honour."""
 
 from typing import Any
 
-from megatron.core.transformer.utils import is_layer_window_attention
-
-from moe_layers import layouts
 from moe_layers.options import ConfigError
+from moe_megatron.config.attention.layers import has_window, indexed_layers
 from moe_megatron.config.options import PluginOptions
 
-# Fields that the attention cannot honour, with the one value that each may have besides None.
+# Each with the one value that it may have besides None.
 REFUSED = {
     "cache_mla_latents": False,
     "experimental_attention_variant": None,
@@ -24,45 +22,6 @@ REFUSED = {
     "attention_cp_layout": "zigzag",
 }
 _REFUSED_WITH_AN_INDEXER = {"multi_latent_attention": False, "fused_single_qkv_rope": False}
-
-
-def _has_window(config: Any, index: int) -> bool:
-    """By `--window-size` and `--window-attn-skip-freq`. A size of -1 has no bound."""
-    window = config.window_size
-    return bool(
-        is_layer_window_attention(window, config.window_attn_skip_freq, index + 1)
-        and window[0] >= 0
-    )
-
-
-def is_sparse(config: Any, index: int) -> bool:
-    """Whether layer `index`, from 0, has our attention."""
-    settings = PluginOptions.of(config).attention
-    if not settings or index not in settings.layers_of(config.num_layers):
-        return False
-    return not (settings.mode == "window" and config.window_size) or _has_window(config, index)
-
-
-def layout_of(config: Any, index: int) -> layouts.Layout:
-    """A layer to which Megatron's flags give a window has that, whatever the others have."""
-    settings = PluginOptions.of(config).attention
-    own: layouts.Layout = settings.layout(index, causal=True)
-    if not _has_window(config, index):
-        return own
-    size = config.window_size[0] + 1
-    if not isinstance(own, layouts.Window):
-        return layouts.Window(size=size)
-    return layouts.Window(size=size, first_tokens=own.first_tokens, block=own.block)
-
-
-def indexed_layers(config: Any) -> list[int]:
-    """Those with an indexer, in the whole model."""
-    settings = PluginOptions.of(config).attention
-    if not settings or settings.scorer != "indexer":
-        return []
-    return sorted(
-        {at for at in settings.layers_of(config.num_layers) if not _has_window(config, at)}
-    )
 
 
 def refuse_for_attention(config: Any) -> None:
@@ -88,7 +47,7 @@ def refuse_for_attention(config: Any) -> None:
 
 def _refuse_other_windows(config: Any, settings: Any) -> None:
     given, (before, after) = f"window_size={config.window_size!r}", config.window_size
-    windowed = [_has_window(config, at) for at in settings.layers_of(config.num_layers)]
+    windowed = [has_window(config, at) for at in settings.layers_of(config.num_layers)]
     if after != 0:
         raise ConfigError(f"{given} looks ahead, and --sparse-attention is causal: use {before},0")
     if settings.mode != "window" and all(windowed):

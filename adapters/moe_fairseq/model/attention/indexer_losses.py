@@ -49,7 +49,7 @@ def attach(found: AttentionOutput, weight: float) -> Tensor:
         if _Microbatch.scale is None:
             raise ConfigError(
                 "an indexer learns only under our trainer: train with fairseq-train, "
-                "or call moe_fairseq.model.indexer_losses.watch(criterion, model)"
+                "or call watch(criterion, model) of moe_fairseq.model.attention.indexer_losses"
             )
         return one * _Microbatch.scale * weight
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
-from moe_fairseq.model import indexer_losses
+from moe_fairseq.model.attention import indexer_losses
 from moe_layers import Index, Indexer, SparseAttention
 from moe_layers.kernels.plans.documents import once_per_batch
 from moe_layers.options import ConfigError

@@ -1,0 +1,1 @@
+"""What our flags and Megatron's ask of the sparse attention."""
