@@ -27,6 +27,7 @@ class ChecksCommands:
                 "fairseq-hydra-train composes YAML files, which are not read: "
                 "give the same settings as flags of fairseq-train"
             )
+        from moe_fairseq.config.branch_flags import REFUSED
         from moe_fairseq.recipe import rehearsal
 
         verdict = Verdict()
@@ -54,7 +55,18 @@ class ChecksCommands:
                     return verdict
                 groups = [one for one in groups if one not in at_fault]
         args, rest, known = parsed
-        verdict.add_unparsed(rest, known, "fairseq 0.12")
+        reasons = {one.rstrip("="): why for names, why in REFUSED.items() for one in names.split()}
+        unparsed = []
+        for flag, *values in flag_groups(rest):
+            if flag not in reasons:
+                unparsed += [flag, *values]
+            elif not values or values[0].strip("0."):
+                verdict.refused.append(flag)
+                verdict.refusals.append(f"{flag} cannot be used: {reasons[flag]}")
+        verdict.add_unparsed(unparsed, known, "fairseq 0.12")
+        if getattr(args, "w2v_path", None):
+            verdict.notes.append("the model was not checked: --w2v-path describes it")
+            return verdict
         typed = {group[0] for group in groups}
         for message in rehearsal.refusals_of(args):
             named_flags = re.findall(r"--[\w-]+", message)
@@ -68,6 +80,8 @@ def _use_our_layer(groups: list[list[str]], verdict: Verdict) -> str | None:
     """Change `groups` as the user will have to. Returns the user's own `--user-dir`, if any."""
     from fairseq.criterions import CRITERION_REGISTRY
     from fairseq.models import ARCH_MODEL_REGISTRY
+
+    from moe_fairseq.model.twins import why_unknown
 
     def given(*flags: str) -> list[str] | None:
         return next((one for one in reversed(groups) if one[0] in flags and one[1:]), None)
@@ -90,12 +104,9 @@ def _use_our_layer(groups: list[list[str]], verdict: Verdict) -> str | None:
         raise ConfigError("the command has no --arch: add one, such as moe_transformer_lm")
     if arch[1] not in ARCH_MODEL_REGISTRY or arch[1].startswith("moe_"):
         return own_folder
-    if f"moe_{arch[1]}" not in ARCH_MODEL_REGISTRY:
+    if reason := why_unknown(f"moe_{arch[1]}"):
         verdict.refused.append(arch[0])
-        verdict.refusals.append(
-            f"{arch[0]} {arch[1]} has no MoE version: use one that docs/fairseq.md lists, "
-            "or put moe_layers.MoE into a model of your own"
-        )
+        verdict.refusals.append(f"{arch[0]} {reason}")
         return own_folder
     verdict.changes.append(f"replace {arch[0]} {arch[1]} by {arch[0]} moe_{arch[1]}")
     arch[1] = f"moe_{arch[1]}"
