@@ -1,14 +1,18 @@
 """From any checkpoint to any format that can hold its model. The source is only read."""
 
+import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from moe_layers.checkpoint.files import atomic
 from moe_layers.checkpoint.weights import PLAIN_PYTORCH, Weights
 from moe_layers.convert.finding import Found, explaining_damage, find
+from moe_layers.convert.formats import megatron
 from moe_layers.convert.formats.pytorch.state_dict import StateDictTarget
+from moe_layers.convert.formats.transformers.files import pack
 from moe_layers.convert.host_flags import host_flags
+from moe_layers.convert.hub import local_copy
 from moe_layers.convert.options import Options, parsed
 from moe_layers.convert.protocol import Format
 from moe_layers.convert.registry import writers
@@ -96,6 +100,16 @@ def _write(weights: Weights, target: Path, format: Format) -> list[str]:
     return host_flags(weights) if format.needs_flags(weights) else []
 
 
+def write_for_host(weights: Weights, target: Path) -> None:
+    """Write a model in its host's own format.
+
+    Args:
+        weights: the model.
+        target: the file or folder, which is replaced if it exists.
+    """
+    _write(weights, target, _writer_named(weights.host))
+
+
 def convert_checkpoint(
     source: Name,
     target: Name,
@@ -103,16 +117,20 @@ def convert_checkpoint(
     *,
     options: Options | None = None,
     overwrite: bool = False,
+    serving_files: Mapping[str, bytes] | None = None,
 ) -> list[str]:
     """Write a checkpoint's weights in another format, one tensor at a time.
 
     Args:
-        source: a checkpoint of any registered format, or a folder of several (for its latest).
+        source: a checkpoint of any registered format, a folder of several (for its latest), or the
+            name of a model on the Hugging Face Hub.
         target: the file or folder to write. It appears whole or not at all.
         to: safetensors, fairseq, megatron, transformers, or a format that was added. By default a
             name that ends in .safetensors gets the first, .pt the second, and any other the third.
         options: the layers' options by path, where the source (Tutel's or DeepSpeed's) lacks them.
         overwrite: whether an existing target is replaced.
+        serving_files: by name, the tokenizer's files and generation_config.json, for a Megatron
+            model that carries none.
 
     Returns:
         The flags with which the target's host builds the model, if it needs any.
@@ -120,13 +138,17 @@ def convert_checkpoint(
     Raises:
         ConfigError: the source is damaged, or the target cannot hold its model.
     """
-    found, target = find(source), Path(target).expanduser()
+    found, target = find(local_copy(source)), Path(target).expanduser()
     _check_target([found], target, overwrite)
     format = _writer_named(to) if to else _writer_by_suffix(target)
     if not to and not format.suffix and format is found.format:
         names = [name for name, one in writers().items() if one.host == format.host]
         raise ConfigError(f"say what to make of it: add --to {', or --to '.join(names[::-1])}")
-    return _write(read_verified(found, parsed(options or {})), target, format)
+    weights = read_verified(found, parsed(options or {}))
+    settings = weights.settings
+    if serving_files and weights.host == megatron.HOST and not settings.get(megatron.SOURCE_FILES):
+        settings = settings and settings | {megatron.SOURCE_FILES: pack(serving_files)}
+    return _write(dataclasses.replace(weights, settings=settings), target, format)
 
 
 def upcycle_checkpoint(
@@ -141,7 +163,8 @@ def upcycle_checkpoint(
     """Turn a host's dense checkpoint into an MoE one whose experts start from the dense weights.
 
     Args:
-        source: a dense checkpoint of fairseq or Megatron, or a folder of several.
+        source: a dense checkpoint of fairseq, Megatron or transformers, a folder of several, or the
+            name of a model on the Hugging Face Hub. One of transformers becomes Megatron's.
         target: written in the host's format, or as one file if its name ends in .safetensors.
         options: the MoE layers' options by path; `num_experts` at least.
         every: layer i gets experts when `(i + 1) % every == 0`.
@@ -151,7 +174,7 @@ def upcycle_checkpoint(
     Returns:
         The flags with which the host builds the new model.
     """
-    found, target = find(source), Path(target).expanduser()
+    found, target = find(local_copy(source)), Path(target).expanduser()
     _check_target([found], target, overwrite)
     weights = upcycled(read_verified(found), parsed(options), every, seed)
     format = _writer_by_suffix(target)

@@ -39,6 +39,18 @@ def recipe_keys(weights: Weights) -> list[str]:
     return _ask(weights, "recipe_keys")
 
 
+def model_keys(weights: Weights) -> list[str]:
+    """Call `model_keys(weights)` in the same file, if the adapter has it.
+
+    Args:
+        weights: a model of any host.
+
+    Returns:
+        As `recipe_keys`, and also for a model that has been trained since it was converted.
+    """
+    return _ask(weights, "model_keys")
+
+
 def _ask(weights: Weights, name: str) -> list[str]:
     for folder in _adapter_folders(weights.host):
         if (file := Path(folder, _HOOK)).is_file():

@@ -55,8 +55,8 @@ def each_record(path: Path) -> Iterator[Record]:
 
 
 def read_ends(path: Path) -> tuple[Record, Record] | None:
-    """Return the first and the last record, or None if there is none."""
-    records = each_record(path)
+    """Return the records of the first and the last training step, or None if there is none."""
+    records = (record for record in each_record(path) if record["step"])
     first = next(records, None)
     return (first, [first, *collections.deque(records, 1)][-1]) if first else None
 

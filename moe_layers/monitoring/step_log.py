@@ -1,9 +1,10 @@
 """What a host does with each step's record: files, TensorBoard, and a warning of collapse."""
 
 import collections
+import contextlib
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,20 @@ class StepLog:
     def begin_step(self) -> None:
         """Start the clock for the next step."""
         self._began = time.perf_counter()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop the step's clock within this context, such as for validation."""
+        start = time.perf_counter()
+        yield
+        self._began += time.perf_counter() - start
+
+    def write_start(self, results: dict[str, float]) -> None:
+        """Log the `results` of the model before any training, such as "valid_loss", as step 0."""
+        if self._files:
+            self._files[0].write({"step": 0} | results)
+        if self._tensorboard:
+            self._plot({"step": 0} | results)
 
     def write(self, record: dict[str, Any]) -> None:
         """Log a step.

@@ -164,7 +164,9 @@ class FairseqHost(ChecksCommands, Host):
 
         return trained.open_model(checkpoint, data and _files_in(data))
 
-    def open_model_in_bf16(self, checkpoint: Path, data: Path, recipe: Recipe) -> LanguageModel:
+    def open_model_in_bf16(
+        self, checkpoint: Path, data: Path | None, recipe: Recipe | None
+    ) -> LanguageModel:
         model = self.open_model(checkpoint, data, recipe)
         model.module.bfloat16()
         return model

@@ -1,5 +1,6 @@
 """A trained language model from its checkpoint, as a function from tokens to logits."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,20 @@ class _Logits(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self.decoder(tokens)[0]
         return logits
+
+    def with_cache(self, length: int) -> Callable[[Tensor], Tensor]:
+        """`LanguageModel.decoder`. fairseq's incremental state takes one token at a time."""
+        state: dict[str, Any] = {}
+        seen = 0
+
+        def next_logits(tokens: Tensor) -> Tensor:
+            nonlocal seen
+            while seen < tokens.shape[1]:
+                seen += 1
+                logits: Tensor = self.decoder(tokens[:, :seen], incremental_state=state)[0]
+            return logits[:, -1]
+
+        return next_logits
 
 
 def build_trained(checkpoint: Path, data: Path | None, task_name: str) -> tuple[Any, Any]:
@@ -60,10 +75,12 @@ def open_model(checkpoint: Path, data: Path | None) -> LanguageModel:
     if model.decoder.adaptive_softmax is not None:
         raise ConfigError("--adaptive-softmax-cutoff is not supported: it gives no logits")
     decoder = model.decoder.float().eval()
+    module = _Logits(decoder).eval()
     return LanguageModel(
-        _Logits(decoder).eval(),
+        module,
         len(task.target_dictionary),
         decoder.max_positions(),
         lambda: hooks.traceable_decoder(decoder),
         task.target_dictionary.symbols,
+        module.with_cache,
     )

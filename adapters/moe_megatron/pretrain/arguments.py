@@ -17,7 +17,7 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
-from moe_layers.convert.formats.megatron import ATTENTION_FLAGS, LATENT
+from moe_layers.convert.formats.megatron import ATTENTION_FLAGS, LATENT, YARN
 from moe_layers.options import ConfigError, suggest
 from moe_megatron.config import options
 from moe_megatron.config.options import PluginOptions
@@ -34,8 +34,12 @@ _ONE_OR_MORE = ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
 OF_THE_MODEL = (
     "vocab_size", "seq_length", "max_position_embeddings", "position_embedding_type", "rotary_base",
     "rotary_percent", "untie_embeddings_and_output_weights", "swiglu", "squared_relu",
-    "padded_vocab_size", "quick_geglu",
+    "padded_vocab_size", "quick_geglu", "use_rope_scaling", "rope_scaling_factor",
+    "rotary_seq_len_interpolation_factor", "qk_layernorm_across_heads", *YARN,
 )  # fmt: skip
+_PLAIN_YARN = {
+    "yarn_mscale": 1.0, "yarn_mscale_all_dim": 0.0, "yarn_correction_range_round_to_int": True,
+}  # fmt: skip
 _DEFAULTS = {"transformer_impl": "local", "use_cpu_initialization": True}
 _FIELDS = {
     field.name: field
@@ -58,6 +62,11 @@ def _literal(text: str) -> Any:
     return text
 
 
+def _window(text: str) -> Any:
+    """As the stock script takes it, `127,0`, or as a list."""
+    return _literal(f"[{text.strip('()[]')}]")
+
+
 def _add_config_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "Megatron's TransformerConfig", argument_default=argparse.SUPPRESS
@@ -75,7 +84,10 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> None:
             group.add_argument(flag, *also, dest=name, action=action)
         else:
             nargs = "+" if name in _LISTS + _ONE_OR_MORE else None
-            group.add_argument(flag, *also, dest=name, type=_literal, nargs=nargs, metavar="X")
+            read = _window if name == "window_size" else _literal
+            group.add_argument(flag, *also, dest=name, type=read, nargs=nargs, metavar="X")
+    add = group.add_argument
+    add("--add-bias-linear", action="store_true", help="undoes an earlier --disable-bias-linear")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,6 +96,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--spec", nargs=2, metavar=("MODULE", "NAME"), help="use: moe_megatron layer_spec")
     add("--data-path", required=True, help="prefix of a .bin and an .idx file")
     add("--hold-out", action="store_true", help="leave the last documents for `moe-layers eval`")
+    add("--valid-data-path", help="prefix of the held-out data (default: what --hold-out leaves)")
+    add("--eval-interval", type=int, help="log valid_loss at step 0, every so many, and the last")
     add("--data-cache-path", help="where the samples' indices go (default: beside the data)")
     add("--vocab-size", type=int, required=True)
     add("--padded-vocab-size", type=int, help="logits in the softmax, if more than --vocab-size")
@@ -94,12 +108,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--stop-after", type=int, help="save and stop at this step")
     add(
         "--position-embedding-type",
-        choices=["learned_absolute", "rope"],
+        choices=["learned_absolute", "rope", "yarn"],
         default="learned_absolute",
     )
     add("--max-position-embeddings", type=int, help="default: --seq-length")
     add("--rotary-base", type=_literal, default=10000)
     add("--rotary-percent", type=float, default=1.0)
+    add("--rotary-seq-len-interpolation-factor", type=_literal, help="linear scaling of RoPE")
+    add("--use-rope-scaling", action="store_true", help="Llama 3's")
+    add("--rope-scaling-factor", type=float, default=8.0)
+    for name, default in YARN.items():
+        add("--" + name.replace("_", "-"), type=_literal, default=default)
+    add("--qk-layernorm-across-heads", action="store_true", help="one norm for all heads, as OLMoE")
     add("--untie-embeddings-and-output-weights", action="store_true")
     add("--swiglu", action="store_true")
     add("--squared-relu", action="store_true")
@@ -130,6 +150,30 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _refuse_idle_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    given = vars(args)
+    positions = None if given.get("multi_latent_attention") else args.position_embedding_type
+    rope, yarn = (
+        (positions == kind, f"--position-embedding-type {kind}, and no latent attention")
+        for kind in ("rope", "yarn")
+    )
+    normed = given.get("qk_layernorm") and given.get("normalization") == "RMSNorm" and positions
+    needs = dict.fromkeys(YARN, yarn) | {
+        "use_rope_scaling": rope,
+        "rotary_seq_len_interpolation_factor": rope,
+        "rope_scaling_factor": (args.use_rope_scaling, "--use-rope-scaling"),
+        "qk_layernorm_across_heads": (normed, "--qk-layernorm, RMSNorm, and no latent attention"),
+        "valid_data_path": (args.eval_interval, "--eval-interval"),
+        "eval_interval": (
+            (args.valid_data_path or args.hold_out) and (args.eval_interval or 0) > 0,
+            "a value above 0, and --valid-data-path or --hold-out",
+        ),
+    }
+    for name, (is_met, what) in needs.items():
+        if given[name] != parser.get_default(name) and not is_met:
+            parser.error(f"--{name.replace('_', '-')} needs {what}")
+
+
 def _refuse_combinations(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     given = vars(args)
     latent = given.keys() & _FIELDS.keys() - _OF_ANY_ATTENTION - {*OF_THE_MODEL}
@@ -137,6 +181,7 @@ def _refuse_combinations(parser: argparse.ArgumentParser, args: argparse.Namespa
         parser.error(f"--{min(latent).replace('_', '-')} needs --multi-latent-attention")
     if given.get("mtp_num_layers") and args.position_embedding_type != "rope":
         parser.error("--mtp-num-layers needs --position-embedding-type rope")
+    _refuse_idle_flags(parser, args)
     if args.quick_geglu and (args.swiglu or args.squared_relu):
         parser.error("--quick-geglu cannot stand beside --swiglu or --squared-relu")
     if args.overlap_param_gather and not (
@@ -206,6 +251,7 @@ def of_model(settings: dict[str, Any], flags: dict[str, str]) -> argparse.Namesp
         for path, flag in options.FLAGS.items()
         if flag in flags
     }
+    args.seq_length = args.seq_length or args.max_position_embeddings  # if it was never trained
     args.plugin_options = _plugin_options(variables, args.seq_length)
     return args
 
@@ -234,6 +280,8 @@ def transformer_config(args: argparse.Namespace) -> Any:
     elif getattr(args, "quick_geglu", False):
         values |= {"activation_func": quick_gelu, "gated_linear_unit": True}
     config = (MLATransformerConfig if is_latent else TransformerConfig)(**values)
+    if args.position_embedding_type == "yarn":  # `GPTModel` reads these, which are no fields
+        vars(config).update({name: getattr(args, name) for name in YARN}, **_PLAIN_YARN)
     if config.virtual_pipeline_model_parallel_size == 1:  # a layout gives that for none
         config.virtual_pipeline_model_parallel_size = None
     if config.virtual_pipeline_model_parallel_size:

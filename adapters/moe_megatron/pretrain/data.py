@@ -2,12 +2,14 @@
 
 import argparse
 import functools
+import math
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
@@ -23,6 +25,15 @@ def _own_positions(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     chunks, rank = tensor.chunk(2 * ranks, 1), parallel_state.get_context_parallel_rank()
     return torch.cat([chunks[rank], chunks[-1 - rank]], 1)
+
+
+def _refuse_unknown_token(largest: int, path: str, args: argparse.Namespace) -> None:
+    """Under tensor parallelism Megatron would silently embed it as zeros."""
+    if largest >= args.vocab_size:
+        raise ConfigError(
+            f"{path} holds the token {largest}: "
+            "raise --vocab-size (in a recipe, model.vocab_size) above that"
+        )
 
 
 class Batches:
@@ -70,12 +81,7 @@ class Batches:
     def _sample(self, position: int) -> Any:
         epoch, place = divmod(position, len(self._samples))
         sample = self._samples[int(self._order(epoch)[place])]
-        if (largest := int(sample["labels"].max())) >= self._args.vocab_size:
-            # Under tensor parallelism Megatron would silently embed it as zeros.
-            raise ConfigError(
-                f"{self._args.data_path} holds the token {largest}: "
-                "raise --vocab-size (in a recipe, model.vocab_size) above that"
-            )
+        _refuse_unknown_token(int(sample["labels"].max()), self._args.data_path, self._args)
         return sample
 
     def of_step(self, step: int) -> Iterator[dict[str, torch.Tensor]]:
@@ -85,3 +91,38 @@ class Batches:
             first = (step - 1) * self._args.global_batch_size + number * size
             batch = default_collate([self._sample(first + index) for index in range(size)])
             yield {name: _own_positions(tensor).cuda() for name, tensor in batch.items()}
+
+
+class HeldOut:
+    """The held-out data that `args` name, cut as by `moe-layers eval`.
+
+    Each token but the first is a target once. `per_rank` is a rank's microbatches: the same on all,
+    and a multiple of the pipeline's stages. Padding fills them, and is masked.
+    """
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        path = args.valid_data_path or args.data_path
+        documents = open_dataset(path)
+        first = 0 if args.valid_data_path else len(documents) - count_held_out(documents)
+        self._tokens = np.concatenate([documents[at] for at in range(first, len(documents))])
+        if len(self._tokens) < 2:
+            raise ConfigError(f"{path} holds out too little: give more (in a recipe, data.valid)")
+        _refuse_unknown_token(int(self._tokens.max()), path, args)
+        self._shape = args.micro_batch_size, args.seq_length
+        self._ranks = parallel_state.get_data_parallel_world_size()
+        stages = parallel_state.get_pipeline_model_parallel_world_size()
+        at_once = math.prod(self._shape) * self._ranks * stages
+        self.per_rank = -(-(len(self._tokens) - 1) // at_once) * stages
+
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+        size, rank = math.prod(self._shape), parallel_state.get_data_parallel_rank()
+        for number in range(rank, self.per_rank * self._ranks, self._ranks):
+            own = torch.from_numpy(self._tokens[number * size :][: size + 1].astype(np.int64))
+            padded = F.pad(own, (0, size + 1 - len(own)))
+            batch = {
+                "tokens": padded[:-1],
+                "labels": padded[1:],
+                "loss_mask": (torch.arange(size) < len(own) - 1).float(),
+                "position_ids": torch.arange(size) % self._shape[1],
+            }
+            yield {k: _own_positions(v.view(self._shape)).cuda() for k, v in batch.items()}

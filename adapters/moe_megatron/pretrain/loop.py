@@ -21,7 +21,7 @@ from moe_layers.monitoring.stop_file import stop_requested
 from moe_megatron.checkpoint.integrity import explaining_full_disk
 from moe_megatron.model.layer import FusedMoELayer
 from moe_megatron.pretrain import arguments, saving, setup, vocabulary
-from moe_megatron.pretrain.data import Batches
+from moe_megatron.pretrain.data import Batches, HeldOut
 from moe_megatron.pretrain.gradients import gradient_pieces
 from moe_megatron.training.main_grad import fuse_gradient_accumulation
 from moe_megatron.training.step_end import counts_of, routing_record
@@ -54,6 +54,7 @@ class Run:
         self.args, self.config = args, arguments.transformer_config(args)
         setup.start_ranks(self.config)
         self.batches = Batches(args)
+        self.held_out = HeldOut(args) if args.eval_interval else None
         self.chunks = setup.build_chunks(args, self.config)
         self.model: Any = torch.nn.ModuleList(self.chunks) if self.chunks[1:] else self.chunks[0]
         self.optimizer = setup.build_optimizer(args, self.config, self.chunks)
@@ -81,14 +82,28 @@ class Run:
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
+        batches = [self.batches.of_step(self.step) for _ in self.chunks]
+        return self._pass(batches, self.batches.per_rank, forward_only=False)
+
+    def validate(self) -> dict[str, float]:
+        """The held-out loss, for the metrics file, if there is such data. All ranks must call it."""
+        if not (data := self.held_out):
+            return {}
+        self.model.eval()
+        with torch.no_grad():
+            loss, tokens = self._pass([iter(data) for _ in self.chunks], data.per_rank, True)
+        self.model.train()
+        return {"valid_loss": float(loss / tokens)}
+
+    def _pass(self, batches: list[Any], microbatches: int, forward_only: bool) -> Tensor:
         reports = get_forward_backward_func()(
             forward_step_func=_forward_step,
-            data_iterator=[self.batches.of_step(self.step) for _ in self.chunks],
+            data_iterator=batches,
             model=self.chunks,
-            num_microbatches=self.batches.per_rank,
+            num_microbatches=microbatches,
             seq_length=self.args.seq_length,
             micro_batch_size=self.args.micro_batch_size,
-            forward_only=False,
+            forward_only=forward_only,
         )
         sums = sum((report["sums"] for report in reports), torch.zeros(2).double().cuda())
         dist.all_reduce(sums)
@@ -174,15 +189,24 @@ def _train(args: argparse.Namespace) -> None:
     )
     log = StepLog(args.metrics_file, tensorboard)
     last = min(args.train_iters, args.stop_after or args.train_iters)
+    if run.step == 0 and (validated := run.validate()) and is_rank_0:
+        log.write_start(validated)
+        print(f"step 0/{args.train_iters} | valid_loss {validated['valid_loss']:.4f}", flush=True)
     while run.step < last:
         log.begin_step()
         record = run.train_step()
         if stop_requested(args.stop_file):
             last = run.step
+        progress = f"step {run.step}/{args.train_iters} | loss {record['loss']:.4f}"
+        progress += run.describe_exchange()
+        # Not at an early stop: that must save at once, and log what a whole run would.
+        if run.held_out and (run.step % args.eval_interval == 0 or run.step == args.train_iters):
+            with log.paused():
+                record |= run.validate()
+            progress += f" | valid_loss {record['valid_loss']:.4f}"
         if is_rank_0:
             log.write(record)
-            progress = f"step {run.step}/{args.train_iters} | loss {record['loss']:.4f}"
-            print(progress + run.describe_exchange(), flush=True)
+            print(progress, flush=True)
         due = run.step == last or run.step % args.save_interval == 0
         if due and args.save and not args.gradients_dir:
             run.save()

@@ -20,7 +20,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.spec_utils import import_module
 
 from moe_layers.options import ConfigError
-from moe_megatron.model import spec, swap
+from moe_megatron.model import qk_norm, spec, swap
 from moe_megatron.model.attention import attention_spec
 from moe_megatron.pretrain.vocabulary import embedding_rows
 
@@ -94,6 +94,8 @@ def _specs(args: argparse.Namespace, config: Any, vp_stage: int | None) -> tuple
         both = swap.map_layers([block, prediction], lambda one: _with_dense_attention(one, config))
     else:
         both = [block, prediction]
+    if args.qk_layernorm_across_heads:
+        both = swap.map_layers(both, lambda one: qk_norm.with_norms_across_heads(one, config))
     return both[0], both[1]
 
 
@@ -113,6 +115,9 @@ def build_gpt(args: argparse.Namespace, config: Any, vp_stage: int | None = None
         position_embedding_type=args.position_embedding_type,
         rotary_base=args.rotary_base,
         rotary_percent=args.rotary_percent,
+        rope_scaling=args.use_rope_scaling,
+        rope_scaling_factor=args.rope_scaling_factor,
+        seq_len_interpolation_factor=args.rotary_seq_len_interpolation_factor,
         vp_stage=vp_stage,
     )
     if model.share_embeddings_and_output_weights and model.mtp_process and model.post_process:

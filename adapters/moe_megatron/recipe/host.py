@@ -112,11 +112,13 @@ class MegatronHost(ChecksCommands, Host):
 
         return open_model(checkpoint, attention_flags(recipe) if recipe else {})
 
-    def open_model_in_bf16(self, checkpoint: Path, data: Path, recipe: Recipe) -> LanguageModel:
+    def open_model_in_bf16(
+        self, checkpoint: Path, data: Path | None, recipe: Recipe | None
+    ) -> LanguageModel:
         _install_patches()
         from moe_megatron.recipe.trained import open_model
 
-        return open_model(checkpoint, attention_flags(recipe), bf16=True)
+        return open_model(checkpoint, attention_flags(recipe) if recipe else {}, bf16=True)
 
     def held_out(self, data: Path) -> Iterable[Tokens]:
         from moe_megatron.recipe import datasets
@@ -221,6 +223,8 @@ class MegatronHost(ChecksCommands, Host):
         settings: dict[str, Any] = {
             "--data-path": _prefix(data.binarized) if data.binarized else recipe.prepared / "train",
             "--hold-out": bool(data.binarized and not data.valid),
+            "--valid-data-path": _held_out_prefix(recipe) if train.eval_every else None,
+            "--eval-interval": train.eval_every,
             "--data-cache-path": recipe.folder / "indices" if data.binarized else None,
             "--vocab-size": vocab_size,
             "--seq-length": recipe.data.sequence_length,
@@ -264,7 +268,7 @@ class MegatronHost(ChecksCommands, Host):
             "--bf16": train.precision == "bf16",
             "--fp16": train.precision == "fp16",
             "--save": recipe.checkpoints,
-            "--load": train.init_from and expand_home(train.init_from),
+            "--load": recipe.first_weights,
             "--save-interval": train.save_every,
             "--tensorboard-dir": recipe.tensorboard,
             "--metrics-file": recipe.metrics,
@@ -272,6 +276,12 @@ class MegatronHost(ChecksCommands, Host):
         }
         spec = ["--spec", "moe_megatron", "layer_spec"]
         return [*_SCRIPT, *spec, *words(settings), *recipe.host_args]
+
+
+def _held_out_prefix(recipe: Recipe) -> Path | None:
+    if not recipe.data.binarized:
+        return recipe.prepared / "valid"
+    return _prefix(recipe.data.valid) if recipe.data.valid else None
 
 
 def _check_latent_and_mtp(recipe: Recipe) -> None:

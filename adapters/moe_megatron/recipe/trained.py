@@ -2,16 +2,18 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core import ModelParallelConfig, dist_checkpointing
+from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.transformer.transformer_config import MLATransformerConfig
 from torch import Tensor, nn
 
 from moe_layers import MoE
-from moe_layers.convert.formats.megatron import LAYERS
+from moe_layers.convert.formats.megatron import ATTENTION_FLAGS, LAYERS
 from moe_layers.options import ConfigError
 from moe_megatron.checkpoint import resuming, transformer_engine
 from moe_megatron.checkpoint.sharded_state import LAYOUT_KEY
@@ -39,11 +41,24 @@ class _Logits(nn.Module):
         logits: Tensor = self.model(tokens, positions.expand_as(tokens), future)
         return logits[..., : self._vocab_size]
 
+    def decoder(self, length: int) -> Callable[[Tensor], Tensor]:
+        """`LanguageModel.decoder`, on Megatron's static KV cache."""
+        cache = StaticInferenceContext(1, length)
+
+        def next_logits(tokens: Tensor) -> Tensor:
+            seen = cache.sequence_len_offset
+            positions = torch.arange(seen, tokens.shape[1], device=tokens.device)[None]
+            logits: Tensor = self.model(
+                tokens[:, seen:], positions, None,
+                inference_context=cache, runtime_gather_output=True,
+            )  # fmt: skip
+            cache.sequence_len_offset = tokens.shape[1]
+            return logits[:, -1, : self._vocab_size]
+
+        return next_logits
+
 
 def _for_one_process(saved: dict[str, Any]) -> dict[str, Any]:
-    lacking = ("use_rope_scaling", "rotary_seq_len_interpolation_factor")
-    for name in filter(saved.get, lacking):
-        raise ConfigError(f"--{name.replace('_', '-')} is not supported outside Megatron")
     of_ranks = {field.name for field in dataclasses.fields(ModelParallelConfig)} | fields.NO_EFFECT
     of_config = {field.name for field in dataclasses.fields(MLATransformerConfig)}
     return {
@@ -60,16 +75,17 @@ def open_model(folder: Path, attention: dict[str, str], bf16: bool = False) -> L
 
     Args:
         folder: one checkpoint in the `torch_dist` format.
-        attention: the flags of a sparse attention, which the checkpoint does not hold.
+        attention: the flags of a sparse attention, if not those that the checkpoint records.
         bf16: whether the model is built in bf16, and not in fp32.
     """
     saved = resuming.open_checkpoint(folder)
+    attention = attention or saved.settings.get(ATTENTION_FLAGS, {})
     settings = _for_one_process(saved.required_settings()) | {"bf16": bf16}
     args = arguments.of_model(settings, attention)
     if not attention and any(LAYOUT_KEY in key for key in saved.tensors):
         raise ConfigError(
-            f"{folder} has a sparse attention (--sparse-attention), which is not supported here: "
-            "use a model with Megatron's own attention"
+            f"{folder} has a sparse attention (--sparse-attention), and does not record its flags: "
+            "give its run's `out`, or resume it for a step with `python -m moe_megatron.pretrain`"
         )
     config = arguments.transformer_config(args)
     setup.start_ranks(config)
@@ -88,6 +104,13 @@ def open_model(folder: Path, attention: dict[str, str], bf16: bool = False) -> L
     loaded = dist_checkpointing.load({"model": wanted}, str(folder))
     transformer_engine.load_weights(model, loaded["model"])
     module = _Logits(model.cuda(), args.vocab_size, masked=not attention).eval()
+    longest = model.max_sequence_length
+    if sparse := args.plugin_options.attention:
+        longest = min(longest, sparse.max_seq_length)
     return LanguageModel(
-        module, args.vocab_size, model.max_sequence_length, lambda: hooks.traceable_model(model)
+        module,
+        args.vocab_size,
+        longest,
+        lambda: hooks.traceable_model(model),
+        decoder=module.decoder,
     )

@@ -29,6 +29,8 @@ EMBEDDING = "embedding.word_embeddings.weight"
 SOURCE_CONFIG, SOURCE_FILES = "transformers", "transformers_files"
 # The setting in which our script records the flags of a sparse attention.
 ATTENTION_FLAGS = "sparse_attention_flags"
+# Ends the key of an attention layout, its stamp or an indexer's weight. The groups: layer, and rest.
+LAYOUT = re.compile(r"layout_of_layer_(\d+)(.*)")
 # Our layer's parameters under the keys of Megatron's own. The shared expert has no leading 1 there.
 EXPERT_KEYS = {
     "experts.w_in": "experts.experts.linear_fc1.weight",
@@ -99,12 +101,16 @@ ARCHITECTURE = {
     "moe_router_force_load_balancing": False, "moe_router_force_biased": None,
     "moe_latent_size": None, "moe_use_norm_before_up_proj": False,
     "multi_latent_attention": False, "mtp_num_layers": None,
+    "window_attn_skip_freq": None, "rope_scaling_factor": 8.0, "qk_layernorm_across_heads": False,
 }  # fmt: skip
 # With latent attention these count too. The two scripts' defaults differ, so both record them all.
 LATENT = (
     "q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "rope_type",
     "rotary_scaling_factor", "mscale", "mscale_all_dim",
 )  # fmt: skip
+# And these with YaRN: in latent attention, and in the other.
+_LATENT_YARN = {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
+YARN = {"yarn_rotary_scaling_factor": 1.0} | {f"yarn_{k}": v for k, v in _LATENT_YARN.items()}
 # What else decides its loss in training.
 TRAINING = {
     "hidden_dropout": 0.1, "attention_dropout": 0.1, "moe_router_load_balancing_type": "aux_loss",
@@ -123,8 +129,25 @@ SHOWN_BY_TENSORS = (
 
 
 def architecture_fields(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`ARCHITECTURE`, and `LATENT` if the model with these `settings` has latent attention."""
-    return ARCHITECTURE | dict.fromkeys(LATENT if settings.get("multi_latent_attention") else ())
+    """`ARCHITECTURE`, and the fields of latent attention or YaRN if these `settings` have it."""
+    if settings.get("multi_latent_attention"):
+        return ARCHITECTURE | dict.fromkeys(LATENT) | _LATENT_YARN
+    return ARCHITECTURE | (YARN if settings.get("position_embedding_type") == "yarn" else {})
+
+
+def layout_key(layer: int, rest: str, stacks: bool) -> str:
+    """Name a tensor of a sparse attention.
+
+    Args:
+        layer: an index from 0.
+        rest: what `LAYOUT` finds after it.
+        stacks: whether all layers are alike, so that Megatron stacks their other tensors.
+
+    Returns:
+        Its key.
+    """
+    place = LAYERS if stacks else f"{LAYERS}{layer}."
+    return f"{place}self_attention.core_attention.layout_of_layer_{layer}{rest}"
 
 
 def folder_of(root: Path, step: int) -> Path:
@@ -277,6 +300,9 @@ def _write(weights: Weights, root: Path) -> None:
             tensors[key.replace(name, other)] = tensor  # there a dense layer's norm has both too
     counts = {t.shape[0] for key, t in tensors.items() if key.endswith("router.weight")}
     stacks = settings.get("moe_layer_freq", 1) == 1 and len(counts) <= 1
+    for key in list(tensors):
+        if found := LAYOUT.search(key):
+            tensors[layout_key(int(found[1]), found[2], stacks)] = tensors.pop(key)
     if stacks:
         tensors = _stacked_by_layer(tensors)
     cuts = {

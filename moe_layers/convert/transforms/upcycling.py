@@ -149,7 +149,13 @@ def _transformer_layers(host: Upcycling, weights: Weights) -> list[re.Match[str]
     return layers
 
 
-def upcycled(weights: Weights, options: Options, every: int, seed: int) -> Weights:
+def upcycled(
+    weights: Weights,
+    options: Options,
+    every: int,
+    seed: int,
+    experts: Mapping[int, int] | None = None,
+) -> Weights:
     """Replace dense feed-forwards of a host's model with MoE layers.
 
     Args:
@@ -157,6 +163,7 @@ def upcycled(weights: Weights, options: Options, every: int, seed: int) -> Weigh
         options: the MoE layers' options by path; `num_experts` at least.
         every: layer i gets experts when `(i + 1) % every == 0`.
         seed: draws the routers.
+        experts: if given, only these layers get experts, by their index, and each so many.
 
     Returns:
         The new model. Its experts are computed only when they are read.
@@ -170,7 +177,11 @@ def upcycled(weights: Weights, options: Options, every: int, seed: int) -> Weigh
         raise ConfigError("upcycling needs the number of experts: add num_experts=N")
     first, second = host.linears
     layers = _transformer_layers(host, weights)
-    chosen = [found[1] for found in layers if every > 0 and (int(found[2]) + 1) % every == 0]
+    chosen = {
+        found[1]: {"num_experts": experts[at]} if experts else {}
+        for found in layers
+        if every > 0 and ((at := int(found[2])) + 1) % every == 0 and (not experts or at in experts)
+    }
     if not chosen:
         raise ConfigError(f"every={every} leaves no MoE layer: use 1 to the number of layers")
     pool, tensors = TensorPool(weights.tensors, "the checkpoint"), dict[str, LazyTensor]()
@@ -182,7 +193,7 @@ def upcycled(weights: Weights, options: Options, every: int, seed: int) -> Weigh
             "in_proj.bias": f"{layer}{first}.bias",
             "out_proj.bias": f"{layer}{second}.bias",
         }
-        config = configs[layer] = _config(host, weights, pool, keys, options)
+        config = configs[layer] = _config(host, weights, pool, keys, {**options, **chosen[layer]})
         state = _new_layer(config, _take_dense(pool, keys, config), hash((seed, number)))
         tensors |= host.moe_tensors(layer, state)
         for name in host.obsolete:

@@ -30,6 +30,7 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
         "model.kv_heads": model.kv_heads and parallel.tensor,
         "model.head_dim": model.head_dim and 16,
         "train.init_from": None,
+        "model.from_checkpoint": False,
         "model.moe_every": every,
         "model.heads": 2 * parallel.tensor,
         "model.dim": 16 * tensor,

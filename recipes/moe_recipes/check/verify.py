@@ -16,6 +16,7 @@ from moe_recipes.run.cluster import Node
 from moe_recipes.run.launch import choose_device, run_with_progress
 from moe_recipes.run.memory import require_room
 from moe_recipes.run.preparing import prepare
+from moe_recipes.run.pretrained import start as pretrained
 from moe_recipes.run.train import checked_host
 
 TOLERANCE = 2e-5
@@ -53,6 +54,8 @@ def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
     if recipe.attention and recipe.attention.dense_steps:  # so that both stages are compared
         settings["attention.dense_steps"] = 1
     recipe = with_values(recipe, settings | {"train.warmup_steps": 0, "parallel.nodes": 1})
+    recipe = with_values(recipe, {"train.eval_every": None})
+    pretrained.check_source(recipe)
     (corpus := open_corpus(recipe)).check_beginning()
     device = choose_device(recipe)
     for one in (recipe, with_values(recipe, {"parallel": None})):
@@ -86,6 +89,7 @@ def _dump(recipe: Recipe) -> Path:
 def _run(recipe: Recipe, host: Host, device: str) -> int:
     recipe.folder.mkdir(parents=True, exist_ok=True)
     prepare(host, corpus := open_corpus(recipe), recipe)
+    pretrained.write_start(recipe)
     keep_steps_up_to(recipe.metrics, 0)
     command = host.command(recipe, device, host.vocab_size(recipe, corpus))
     return run_with_progress([*command, *host.gradient_flags(_dump(recipe))], recipe, 0, Node())

@@ -31,7 +31,7 @@ def add_commands(commands: Any) -> None:
     convert.set_defaults(run=_convert)
     upcycle = commands.add_parser(
         "upcycle",
-        help="make a dense checkpoint of either host an MoE one",
+        help="make a dense checkpoint of either host, or of transformers, an MoE one",
         epilog="example: moe-layers upcycle runs/dense moe.pt num_experts=8 top_k=2",
     )
     upcycle.add_argument("--every", type=int, default=1, help="every n-th layer gets experts")
@@ -41,7 +41,9 @@ def add_commands(commands: Any) -> None:
         (convert, "for Tutel and DeepSpeed"),
         (upcycle, "num_experts at least"),
     ):
-        command.add_argument("source", help="a checkpoint, or a folder of them; it is only read")
+        command.add_argument(
+            "source", help="a checkpoint, a folder of them, or a Hugging Face name; it is only read"
+        )
         command.add_argument("target")
         command.add_argument(
             "overrides",
@@ -119,11 +121,22 @@ def _wrote(target: str, flags: list[str]) -> int:
 
 def _convert(args: argparse.Namespace) -> int:
     flags = moe_layers.convert_checkpoint(
-        args.source, args.target, args.to, options=_options(args), overwrite=args.overwrite
-    )
+        args.source, args.target, args.to, options=_options(args), overwrite=args.overwrite,
+        serving_files=_serving_files(args.source),
+    )  # fmt: skip
     if flags:
         _say_recipe_keys(args.target)
     return _wrote(args.target, flags)
+
+
+def _serving_files(source: str) -> dict[str, bytes]:
+    from moe_layers.convert import finding, hub  # these load torch
+    from moe_recipes.run.pretrained.tokenizer import serving_files
+
+    if hub.is_hub_name(source):
+        return {}
+    format, path = finding.find(source)
+    return serving_files(path) if format.host == "megatron" else {}
 
 
 def _say_recipe_keys(target: str) -> None:

@@ -69,6 +69,7 @@ def add_commands(commands: Any) -> None:
 def _loaded(args: argparse.Namespace, shrink: bool = False) -> Iterator[Any]:
     """Yield the recipe. A `ConfigError` from within gets the recipe's name in front."""
     from moe_recipes.recipe.loading import load
+    from moe_recipes.run.pretrained.keys import with_checkpoints_keys
 
     overrides = args.overrides
     if shrink:  # the user's own keys come last, and may alter the small copy
@@ -76,7 +77,7 @@ def _loaded(args: argparse.Namespace, shrink: bool = False) -> Iterator[Any]:
 
         needed = [word for word in overrides if word.startswith(("host=", "out="))]
         overrides = [*trial_overrides(load(args.recipe, needed)), *overrides]
-    recipe = load(args.recipe, overrides)
+    recipe = load(args.recipe, overrides, with_checkpoints_keys)
     try:
         yield recipe
     except ConfigError as error:
@@ -94,7 +95,8 @@ def _recipes(args: argparse.Namespace) -> int:
     elif args.recipe in (None, "list"):
         print(reference.listing())
     elif args.resolved or args.overrides:
-        print(dumping.as_yaml(loading.load(args.recipe, args.overrides)), end="")
+        with _loaded(args) as recipe:
+            print(dumping.as_yaml(recipe), end="")
     else:
         print(loading.text_of(args.recipe), end="")
     return 0

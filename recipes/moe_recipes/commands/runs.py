@@ -7,6 +7,7 @@ from moe_layers.options import ConfigError
 from moe_recipes.commands.values import at_least
 
 _OUT = "the `out` of a run"
+_MODEL = f"{_OUT}, any checkpoint of a host or of transformers, or a Hugging Face name"
 
 
 def add_commands(commands: Any) -> None:
@@ -17,12 +18,16 @@ def add_commands(commands: Any) -> None:
         command.set_defaults(run=run)
         return command
 
-    evaluate = add("eval", _eval, "give a run's held-out perplexity, or also BLEU and chrF")
-    evaluate.add_argument("out", help=_OUT)
+    evaluate = add("eval", _eval, "give a model's perplexity, or also BLEU and chrF")
+    evaluate.add_argument("out", help=_MODEL)
+    flag = evaluate.add_argument_group("language models").add_argument
+    flag("--text", nargs="+", metavar="FILE", help="files, folders or globs (default: held out)")
+    flag("--text-key", metavar="KEY", help="their field or column (default: text)")
+    flag("--sequence-length", type=at_least(2), help="default: as in training, or at most 1024")
     evaluate.add_argument("--json", action="store_true")
 
-    generate = add("generate", _generate, "continue a text with a run's model, or translate it")
-    generate.add_argument("out", help=_OUT)
+    generate = add("generate", _generate, "continue a text with a model, or translate it")
+    generate.add_argument("out", help=_MODEL)
     generate.add_argument("--prompt", required=True)
     flag = generate.add_argument_group("language models").add_argument
     flag("--max-tokens", type=at_least(1), help="default: 200")
@@ -40,6 +45,10 @@ def add_commands(commands: Any) -> None:
             "--precision", choices=("fp32", "bf16"), default="fp32",
             help="of a language model's weights (default: fp32)",
         )  # fmt: skip
+        command.add_argument(
+            "--tokenizer", help="as data.tokenizer, for a checkpoint that has none"
+        )
+        command.add_argument("--data", help="fairseq, outside a run: the folder with its dict.txt")
 
     report = add("report", _report, "draw runs on one HTML page")
     report.add_argument(
@@ -68,27 +77,55 @@ def _trained(out: str) -> Any:
     return recipe
 
 
-def _eval(args: argparse.Namespace) -> int:
-    recipe = _trained(args.out)
-    from moe_recipes.infer.evaluation import evaluate
+def _model(args: argparse.Namespace) -> tuple[Any, Any]:
+    """A run's recipe, and its checkpoint if one was named; or else None and a `Standalone`."""
+    from moe_recipes.recipe.paths import expand_home
+    from moe_recipes.run.resume import SETTINGS_FILE, run_of
 
-    return evaluate(recipe, args.json, args.precision, args.best)
+    path, is_as_trained = expand_home(args.out), not (args.tokenizer or args.data)
+    if is_as_trained and (path / SETTINGS_FILE).is_file():
+        return _trained(args.out), None
+    if args.best:
+        raise ConfigError("--best chooses within a run: give its `out` alone, or leave --best out")
+    if is_as_trained and path.exists() and (run := run_of(path)):
+        return _trained(str(run)), path
+    from moe_recipes.infer.standalone import Standalone
+
+    return None, Standalone(args.out, args.precision, args.tokenizer, args.data)
+
+
+def _eval(args: argparse.Namespace) -> int:
+    if args.text_key and not args.text:
+        raise ConfigError("--text-key would have no effect: add --text FILE")
+    recipe, checkpoint = _model(args)
+    from moe_recipes.infer.evaluation import Text, evaluate, evaluate_standalone
+
+    text = Text(tuple(args.text or ()), args.text_key, args.sequence_length)
+    if recipe is None:
+        return evaluate_standalone(checkpoint, args.json, text)
+    return evaluate(recipe, args.json, args.precision, args.best, checkpoint, text)
 
 
 def _generate(args: argparse.Namespace) -> int:
-    recipe = _trained(args.out)
+    recipe, checkpoint = _model(args)
     if not args.prompt or any("\ud800" <= letter <= "\udfff" for letter in args.prompt):
         raise ConfigError("--prompt is empty or not UTF-8: write a few words")
     from moe_recipes.infer.directions import choose_pair
 
-    pair = choose_pair(recipe, args.source_lang, args.target_lang)
-    from moe_recipes.infer.generation import Sampling, generate
+    if recipe is None and (args.source_lang or args.target_lang):
+        raise ConfigError("--source-lang and --target-lang need a run: give its `out` alone")
+    pair = recipe and choose_pair(recipe, args.source_lang, args.target_lang)
+    from moe_recipes.infer.generation import Sampling, generate, generate_standalone
 
     given = {name: value for name in Sampling._fields if (value := vars(args)[name]) is not None}
+    if recipe is None:
+        return generate_standalone(checkpoint, args.prompt, Sampling(**given))
     if given and recipe.translates:
         flag = min(given).replace("_", "-")
         raise ConfigError(f"--{flag} is for language models, and this one translates: leave it out")
-    return generate(recipe, args.prompt, Sampling(**given), args.precision, args.best, pair)
+    return generate(
+        recipe, args.prompt, Sampling(**given), args.precision, args.best, pair, checkpoint
+    )
 
 
 def _report(args: argparse.Namespace) -> int:

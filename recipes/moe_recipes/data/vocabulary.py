@@ -1,6 +1,6 @@
 """Between text and a trained model's token ids, which need not be the tokenizer's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from moe_layers.options import ConfigError
@@ -34,16 +34,19 @@ class Vocabulary:
     """The run's tokenizer, followed by the host's dictionary.
 
     Args:
-        data: the run's folder of prepared data.
+        data: the run's folder of prepared data, or else the tokenizer itself.
         symbols: the host's dictionary, in which each entry is a tokenizer's id or its piece of
             text. None if the model uses the tokenizer's ids.
         size: the number of ids, if there is no dictionary.
     """
 
-    def __init__(self, data: Path, symbols: Sequence[str] | None, size: int = 0) -> None:
+    def __init__(
+        self, data: Path | Tokenizer, symbols: Sequence[str] | None, size: int = 0
+    ) -> None:
         symbols = symbols or [str(token) for token in range(size)]
-        saved = open_saved(data)
-        self._tokenizer = saved or (_Symbols(symbols) if describe(data).binarized else Bytes())
+        if isinstance(data, Path):
+            data = open_saved(data) or (_Symbols(symbols) if describe(data).binarized else Bytes())
+        self._tokenizer = data
         numbered = 2 * sum(symbol.isdecimal() for symbol in symbols) > len(symbols)
         name = (
             str if numbered and not isinstance(self._tokenizer, _Symbols) else self._tokenizer.piece
@@ -70,6 +73,16 @@ class Vocabulary:
         if not tokens:
             raise ConfigError("--prompt gives no token: write a few words")
         return [self._to_model[token] for token in tokens]
+
+    def numbered(self, tokens: Iterable[int]) -> list[int]:
+        """Return the model's ids for the tokenizer's. One that the model lacks is refused."""
+        try:
+            return [self._to_model[token] for token in tokens]
+        except KeyError as error:
+            piece = self._tokenizer.piece(error.args[0])
+            raise ConfigError(
+                f"the model lacks the token {piece!r}: use its own tokenizer, or another text"
+            ) from None
 
     def decode(self, tokens: list[int]) -> str:
         """Return the text of the model's ids, without the host's special symbols."""

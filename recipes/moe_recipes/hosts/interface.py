@@ -27,6 +27,9 @@ class LanguageModel(NamedTuple):
         max_length: the most tokens that it takes at once.
         traceable: The context in which `torch.export` can trace the module.
         symbols: the host's dictionary, if it numbers tokens its own way.
+        decoder: for `generate`, if the host has a KV cache. Given the most tokens that a sequence
+            will have, it returns a function with an empty cache. That maps the whole sequence so
+            far, [1, length], longer at each call, to the next token's logits [1, vocab_size].
     """
 
     module: Any
@@ -34,6 +37,7 @@ class LanguageModel(NamedTuple):
     max_length: int
     traceable: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     symbols: Sequence[str] | None = None
+    decoder: Callable[[int], Callable[[Any], Any]] | None = None
 
 
 class Scored(NamedTuple):
@@ -120,8 +124,8 @@ class Host(ABC):
         data_caches: folders that it derives inside the prepared data. They have no checksums, so
             each start removes them.
         optional_keys: which of the keys for latent attention, multi-token prediction, virtual
-            pipelines, languages, token batching and BLEU it honours. The others are refused before
-            `check`.
+            pipelines, languages, token batching, validation and pretrained models it honours. The
+            others are refused before `check`.
     """
 
     needs: tuple[str, ...] = ()
@@ -249,7 +253,9 @@ class Host(ABC):
             recipe: the run's settings. None for a checkpoint that lies outside any run.
         """
 
-    def open_model_in_bf16(self, checkpoint: Path, data: Path, recipe: Recipe) -> LanguageModel:
+    def open_model_in_bf16(
+        self, checkpoint: Path, data: Path | None, recipe: Recipe | None
+    ) -> LanguageModel:
         """As `open_model(checkpoint, data, recipe)`, for `--precision bf16`."""
         raise self._lacks("cannot use --precision bf16", "open_model_in_bf16")
 

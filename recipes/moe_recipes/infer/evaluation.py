@@ -1,29 +1,67 @@
-"""`moe-layers eval`: the held-out loss of a run's latest checkpoint, in one process."""
+"""`moe-layers eval`: the loss of a checkpoint on held-out data or any text, in one process."""
 
 import contextlib
 import json
 import math
+import os
 import statistics
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_layers.convert.finding import find
 from moe_layers.monitoring.metrics import replace_text
 from moe_layers.options import ConfigError
-from moe_recipes.data.corpus import Tokens, regroup
+from moe_recipes.data.corpus import Corpus, Tokens, regroup
 from moe_recipes.data.prepared import describe
+from moe_recipes.data.tokenizers import open_saved
 from moe_recipes.data.vocabulary import Vocabulary
 from moe_recipes.hosts import Host, LanguageModel, Scored, find_host
 from moe_recipes.infer.loading import DEVICE, checked_checkpoint, open_latest
+from moe_recipes.infer.standalone import Standalone, open_standalone
 from moe_recipes.quiet import quiet
+from moe_recipes.recipe.building import build
+from moe_recipes.recipe.paths import find_files
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run.preparing import require_same_data
+
+
+class Text(NamedTuple):
+    """What is scored, where it is not as in training.
+
+    Attributes:
+        files: files, folders or globs, in place of the held-out data.
+        key: the field or column, as `data.text_key`.
+        length: tokens per sequence.
+    """
+
+    files: tuple[str, ...] = ()
+    key: str | None = None
+    length: int | None = None
+
+    def tokens(self, tokenizer: str, vocabulary: Vocabulary, out: str) -> Iterator[Tokens]:
+        """Yield the model's ids, read as a recipe with this `tokenizer` and `out` would."""
+        keys = {"data.valid": [*self.files], "data.text_key": self.key, "data.tokenizer": tokenizer}
+        try:
+            for run in Corpus(build({"host": "any", "out": out} | keys, ())).valid():
+                yield np.array(vocabulary.numbered(run.tolist()))
+        except ConfigError as error:
+            said = str(error).replace("data.valid=", "--text ").replace("data.valid", "--text")
+            raise ConfigError(said.replace("data.text_key", "--text-key")) from None
+
+    def length_for(self, model: LanguageModel, default: int) -> int:
+        """Return `length` or else `default`. One that `model` cannot take is refused."""
+        if self.length and self.length > model.max_length:
+            raise ConfigError(
+                f"--sequence-length {self.length} is not allowed: use at most {model.max_length}"
+            )
+        return self.length or default
 
 
 def _microbatches(runs: Iterable[Tokens], length: int, rows: int) -> Iterator[list[Tensor]]:
@@ -43,10 +81,9 @@ def _microbatches(runs: Iterable[Tokens], length: int, rows: int) -> Iterator[li
 
 
 @torch.no_grad()
-def _score(model: LanguageModel, runs: Iterable[Tokens], recipe: Recipe) -> Scored:
+def _score(model: LanguageModel, runs: Iterable[Tokens], length: int, rows: int) -> Scored:
     loss, count = 0.0, 0
-    length = recipe.data.sequence_length
-    for inputs, targets in _microbatches(runs, length, recipe.microbatch_tokens // length):
+    for inputs, targets in _microbatches(runs, length, rows):
         if (largest := int(max(inputs.max(), targets.max()))) >= model.vocab_size:
             raise ConfigError(
                 f"the held-out data holds the token {largest}, and the model knows "
@@ -58,8 +95,29 @@ def _score(model: LanguageModel, runs: Iterable[Tokens], recipe: Recipe) -> Scor
     return Scored(loss, count)
 
 
-def _losses(loss: float, tokens: int, recipe: Recipe) -> dict[str, Any]:
+def _of_language_model(
+    host: Host, recipe: Recipe, model: LanguageModel, text: Text
+) -> dict[str, Any]:
+    length = text.length_for(model, recipe.data.sequence_length)
+    if text.files:
+        has_tokenizer = open_saved(recipe.prepared)
+        if describe(recipe.prepared).binarized and not has_tokenizer:
+            raise ConfigError(
+                f"--text needs a tokenizer, and {recipe.out} has none: add --tokenizer"
+            )
+        vocabulary = Vocabulary(recipe.prepared, model.symbols, model.vocab_size)
+        tokenizer = str(recipe.prepared) if has_tokenizer else "bytes"
+        runs: Iterable[Tokens] = text.tokens(tokenizer, vocabulary, recipe.out)
+    else:
+        runs = host.held_out(recipe.prepared)
+    scored = _score(model, runs, length, max(recipe.microbatch_tokens // length, 1))
+    return _losses(scored.loss, scored.tokens, None if text.files else recipe)
+
+
+def _losses(loss: float, tokens: int, recipe: Recipe | None) -> dict[str, Any]:
     if not tokens:
+        if recipe is None:
+            raise ConfigError("--text has one token, which nothing predicts: give a longer one")
         raise ConfigError(f"{recipe.out} holds out too little: give a longer data.valid")
     return {
         "loss": loss / tokens,
@@ -109,18 +167,33 @@ def _of_languages(host: Host, recipe: Recipe, checkpoint: Path) -> dict[str, Any
     return _losses(loss, tokens, recipe) | means | {"pairs": pairs}
 
 
-def evaluate(recipe: Recipe, as_json: bool, precision: str = "fp32", best: bool = False) -> int:
+def evaluate(
+    recipe: Recipe,
+    as_json: bool,
+    precision: str = "fp32",
+    best: bool = False,
+    chosen: Path | None = None,
+    text: Text | None = None,
+) -> int:
     """Print the run's held-out loss and perplexity, and BLEU and chrF if it translates. Return 0.
 
-    The result is also stored in `OUT/eval.json`, which is what `as_json` prints. It is that of the
-    latest checkpoint, or of the `best`.
+    It is that of the latest checkpoint, or of the `best`, and is also stored in `OUT/eval.json`,
+    which is what `as_json` prints. That of a `chosen` checkpoint or another `text` is not stored.
     """
-    host = find_host(recipe.host)
-    checkpoint = checked_checkpoint(host, recipe, precision, best)
-    require_same_data(host, recipe)
-    result: dict[str, Any] = {
-        "step": host.best_checkpoint(recipe)[1] if best else host.saved_step(recipe)
-    }
+    host, text = find_host(recipe.host), text or Text()
+    if recipe.translates and any(text):
+        raise ConfigError(
+            "--text and --sequence-length are for language models, and this one translates: "
+            "leave them out"
+        )
+    checkpoint = checked_checkpoint(host, recipe, precision, best, chosen)
+    if not text.files:
+        require_same_data(host, recipe)
+    if chosen:
+        format, _ = find(chosen)
+        result: dict[str, Any] = {"step": format.read(chosen, None).step or 0}
+    else:
+        result = {"step": host.best_checkpoint(recipe)[1] if best else host.saved_step(recipe)}
     with quiet():
         if recipe.data.languages.pairs:
             result |= _of_languages(host, recipe, checkpoint)
@@ -128,25 +201,45 @@ def evaluate(recipe: Recipe, as_json: bool, precision: str = "fp32", best: bool 
             result |= _of_translation(host, recipe, checkpoint)
         else:
             model = open_latest(host, recipe, precision, checkpoint)
-            scored = _score(model, host.held_out(recipe.prepared), recipe)
-            result |= _losses(scored.loss, scored.tokens, recipe)
-    if describe(recipe.prepared).repeated:
+            result |= _of_language_model(host, recipe, model, text)
+    if describe(recipe.prepared).repeated and not text.files:
         print(
             "warning: the text was so short that it was repeated, so the model has seen what is "
             "held out: use a longer text, or data.valid",
             file=sys.stderr,
         )
-    with contextlib.suppress(OSError):  # the run may be someone else's
-        replace_text(recipe.folder / "eval.json", json.dumps(result) + "\n")
-    print(json.dumps(result) if as_json else _sentence(result, recipe))
+    if not (chosen or any(text)):
+        with contextlib.suppress(OSError):  # the run may be someone else's
+            replace_text(recipe.folder / "eval.json", json.dumps(result) + "\n")
+    said = _of_losses(result, "loss") if text.files else _sentence(result, recipe)
+    print(json.dumps(result) if as_json else said)
     return 0
 
 
-def _sentence(result: dict[str, Any], recipe: Recipe) -> str:
-    lines = [
-        f"step {result['step']}: held-out loss {result['loss']:.4f}, "
+def evaluate_standalone(source: Standalone, as_json: bool, text: Text) -> int:
+    """As `evaluate`, for a checkpoint that lies in no run, and so has no held-out data."""
+    if not text.files:
+        raise ConfigError(f"{source.name} has no held-out data here: add --text FILE")
+    for name in text.files:  # before the model is loaded
+        find_files("--text", name, Path(os.devnull))
+    with quiet():
+        opened = open_standalone(source)
+        runs = text.tokens(opened.tokenizer, opened.vocabulary, os.devnull)
+        scored = _score(opened.model, runs, text.length_for(opened.model, opened.length), 1)
+    result = {"step": opened.step} | _losses(scored.loss, scored.tokens, None)
+    print(json.dumps(result) if as_json else _of_losses(result, "loss"))
+    return 0
+
+
+def _of_losses(result: dict[str, Any], what: str) -> str:
+    return (
+        f"step {result['step']}: {what} {result['loss']:.4f}, "
         f"perplexity {result['perplexity']:.3f}, over {result['tokens']} tokens"
-    ]
+    )
+
+
+def _sentence(result: dict[str, Any], recipe: Recipe) -> str:
+    lines = [_of_losses(result, "held-out loss")]
     if pairs := result.get("pairs"):
         width = max(map(len, [*pairs, "pair"]))
         lines.append(f"{'pair':<{width}}    loss    BLEU    chrF")

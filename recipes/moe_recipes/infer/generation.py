@@ -1,7 +1,8 @@
-"""`moe-layers generate`: text from a run's latest checkpoint, in one process."""
+"""`moe-layers generate`: text from a checkpoint, in one process."""
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from moe_layers.options import ConfigError
 from moe_recipes.data.vocabulary import Vocabulary
 from moe_recipes.hosts import Host, LanguageModel, find_host
 from moe_recipes.infer.loading import DEVICE, checked_checkpoint, open_latest
+from moe_recipes.infer.standalone import Standalone, open_standalone
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run.preparing import require_same_data
@@ -28,12 +30,15 @@ class Sampling(NamedTuple):
 def _continue(
     model: LanguageModel, prompt: list[int], vocabulary: Vocabulary, sampling: Sampling
 ) -> list[int]:
-    """There is no KV cache, so each token costs a whole forward pass."""
     tokens, source = list(prompt), torch.Generator().manual_seed(sampling.seed)
     allowed = torch.tensor(vocabulary.known)
+    room = min(len(prompt) + sampling.max_tokens, model.max_length)
+    cached = model.decoder(room) if model.decoder else None
     for _ in range(sampling.max_tokens):
         window = torch.tensor([tokens[-model.max_length :]], device=DEVICE)
-        logits = model.module(window)[0, -1].double().cpu()[allowed]
+        # Once the window slides, every token has a new position, so the cache is of no use.
+        last = cached(window) if cached and len(tokens) <= room else model.module(window)[:, -1]
+        logits = last[0].double().cpu()[allowed]
         best, places = logits.topk(min(sampling.top_k or len(logits), len(logits)))
         choice = 0
         if sampling.temperature:
@@ -62,13 +67,15 @@ def generate(
     precision: str = "fp32",
     best: bool = False,
     pair: str | None = None,
+    checkpoint: Path | None = None,
 ) -> int:
     """Print `prompt` with its continuation, or its translation. Return 0.
 
-    `best` chooses that checkpoint. A run of `data.languages` needs a `pair`, such as "en-de".
+    `best`, or `checkpoint`, chooses another of the run's than its latest. A run of
+    `data.languages` needs a `pair`, such as "en-de".
     """
     host = find_host(recipe.host)
-    checkpoint = checked_checkpoint(host, recipe, precision, best)
+    checkpoint = checked_checkpoint(host, recipe, precision, best, checkpoint)
     with quiet():
         if recipe.translates:
             with _explaining_moved_data(host, recipe):
@@ -88,5 +95,17 @@ def generate(
             vocabulary = Vocabulary(recipe.prepared, model.symbols, model.vocab_size)
             tokens = _continue(model, vocabulary.encode(prompt), vocabulary, sampling)
             text = vocabulary.decode(tokens)
+    print(text)
+    return 0
+
+
+def generate_standalone(source: Standalone, prompt: str, sampling: Sampling) -> int:
+    """As `generate`, for a checkpoint that lies in no run."""
+    with quiet():
+        opened = open_standalone(source)
+        vocabulary = opened.vocabulary
+        text = vocabulary.decode(
+            _continue(opened.model, vocabulary.encode(prompt), vocabulary, sampling)
+        )
     print(text)
     return 0

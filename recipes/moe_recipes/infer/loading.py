@@ -29,9 +29,11 @@ def check_run(
         verify_checkpoint(checkpoint or recipe.folder)
 
 
-def checked_checkpoint(host: Host, recipe: Recipe, precision: str, best: bool) -> Path:
-    """Return the run's latest checkpoint, or its `best`, once it has passed `check_run`."""
-    chosen = host.best_checkpoint(recipe)[0] if best else None
+def checked_checkpoint(
+    host: Host, recipe: Recipe, precision: str, best: bool, chosen: Path | None = None
+) -> Path:
+    """Return the run's latest checkpoint, its `best` or the `chosen`, once it passes `check_run`."""
+    chosen = host.best_checkpoint(recipe)[0] if best else chosen
     check_run(host, recipe, precision, chosen)
     return chosen or host.latest_checkpoint(recipe)
 

@@ -23,7 +23,8 @@ from moe_recipes.recipe.schema import (
 )
 
 
-def _check(key: str, value: Any) -> Any:
+def checked_value(key: str, value: Any) -> Any:
+    """Return the typed `value` of a dotted `key`, which may be text, or raise a `ConfigError`."""
     if key in SECTIONS:
         inner = ", ".join(path for path in KEYS if path.startswith(key + "."))
         raise ConfigError(f"{key}={value!r} is not allowed: it is a section, with the keys {inner}")
@@ -49,13 +50,15 @@ def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:
         host_args: more words for the host's command.
     """
     checked = {
-        key: _check(key, value)
+        key: checked_value(key, value)
         for key, value in values.items()
         if value is not None or key not in {*KEYS, *SECTIONS}
     }
     required = [key for key, declared in KEYS.items() if declared.default is MISSING]
     if any(key.startswith("moe.") for key in checked):
         required += ["moe.num_experts", "moe.hidden_dim"]
+        if checked.get("model.from_checkpoint"):  # each expert is a copy of the dense layer
+            checked.setdefault("moe.hidden_dim", checked.get("model.ffn_dim", Model.ffn_dim))
         checked["moe.model_dim"] = checked.get("model.dim", Model.dim)
     if any(key.startswith("attention.") for key in checked):
         required.append("attention.mode")

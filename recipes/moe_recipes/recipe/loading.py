@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -200,12 +200,18 @@ def _split(host_args: str | list[str] | None) -> tuple[str, ...]:
         raise ConfigError(f"host_args={host_args!r} cannot be split into words: {error}") from None
 
 
-def load(name: str, overrides: Sequence[str] = ()) -> schema.Recipe:
+def load(
+    name: str,
+    overrides: Sequence[str] = (),
+    complete: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> schema.Recipe:
     """Read and check a recipe.
 
     Args:
         name: a path, or the name of a bundled recipe.
         overrides: `key=value` words, which replace the file's values.
+        complete: gets the values by dotted key, and `host_args` as words, before they are checked.
+            It returns them with those that it adds.
 
     Raises:
         ConfigError: with the file and the line of what is wrong.
@@ -216,6 +222,8 @@ def load(name: str, overrides: Sequence[str] = ()) -> schema.Recipe:
         for assignment in overrides:
             values.override(assignment)
         host_args = _split(values.by_key.pop("host_args", None))
-        return build(values.by_key, host_args)
+        completed = complete(values.by_key | {"host_args": host_args})
+        host_args = completed.pop("host_args")
+        return build(completed, host_args)
     except ConfigError as error:
         raise ConfigError(f"{name}: {values.locate(str(error))}") from None

@@ -145,6 +145,10 @@ class Model:
     mtp_layers: int = option(
         0, help="layers of multi-token prediction, which only training uses (Megatron)", at_least=0
     )
+    from_checkpoint: bool = option(
+        False,
+        help="take the sizes and the tokenizer from train.init_from, and upcycle it (Megatron)",
+    )
 
     @property
     def head_width(self) -> int:
@@ -254,7 +258,9 @@ class Train:
     )
     tensorboard: bool = option(False, help="also log to OUT/tensorboard", affects="speed")
     init_from: str | None = option(
-        None, help="a checkpoint of the same host and model whose weights start the run"
+        None,
+        help="a checkpoint of the same host and model whose weights start the run; with "
+        "model.from_checkpoint, also one of transformers, or a Hugging Face name",
     )
     save_every: int = option(1000, help="steps between checkpoints", at_least=1, affects="speed")
     grace_seconds: int = option(
@@ -275,6 +281,12 @@ class Train:
     eval_bleu: bool | None = option(
         None,
         help="validate by BLEU, and keep the best checkpoint by it (default: with data.languages)",
+    )
+    eval_every: int | None = option(
+        None,
+        help="log the held-out loss at step 0, after every so many, and at the last (Megatron)",
+        at_least=1,
+        affects="speed",
     )
 
     @property
@@ -375,6 +387,13 @@ class Recipe(Settings):
         return self.folder / "checkpoints"
 
     @property
+    def first_weights(self) -> Path | None:
+        """The checkpoint that the host starts from: `train.init_from`, or what was made of it."""
+        if self.model.from_checkpoint:
+            return self.folder / "start"
+        return expand_home(self.train.init_from) if self.train.init_from else None
+
+    @property
     def metrics(self) -> Path:
         """The file of the host's `StepLog`."""
         return self.folder / "metrics.jsonl"
@@ -399,6 +418,7 @@ SPECIAL_KEYS = {
 OPTIONAL_KEYS = (
     "model.kv_lora_rank", "model.q_lora_rank", "model.qk_rope_head_dim", "model.v_head_dim",
     "model.mtp_layers", "train.mtp_loss_weight", "parallel.virtual_pipeline", "parallel.context",
+    "model.from_checkpoint", "train.eval_every",
 )  # fmt: skip
 # Likewise. The other keys of `data.languages` need its `pairs`.
 TRANSLATION_KEYS = ("data.languages.pairs", "train.max_tokens", "train.eval_bleu")
@@ -424,7 +444,7 @@ _LARGEST = {
     2**22: "model.vocab_size data.train_tokenizer",
     10**12: """
         train.steps train.stop_after train.warmup_steps train.save_every model.rope_base
-        attention.dense_steps
+        attention.dense_steps train.eval_every
         """,
 }
 _LARGEST_OF_THE_REST = 2**25  # they count a sequence's tokens or blocks

@@ -17,7 +17,7 @@ def is_metrics_file(path: Path) -> bool:
         if file.read(64).lstrip(b"\xef\xbb\xbf \r\n")[:1] != b"{":  # it may be a huge checkpoint
             return False
     with contextlib.suppress(ConfigError):
-        return "loss" in next(each_record(path), {})
+        return bool({"loss", "valid_loss"} & next(each_record(path), {}).keys())
     return False
 
 

@@ -151,7 +151,10 @@ def run_with_progress(
             if node.rank:
                 continue
             records, metrics_read = read_metrics(recipe.metrics, metrics_read)
-            if records:
+            for record in (record for record in records if "valid_loss" in record):
+                said = f"step {record['step']}: held-out loss {record['valid_loss']:.4f}"
+                bar.write(said, file=sys.stderr)
+            if records and records[-1]["step"]:
                 bar.set_postfix_str(f"loss {records[-1]['loss']:.3f}", refresh=False)
                 bar.update(records[-1]["step"] - bar.n)
     if status:

@@ -73,6 +73,13 @@ def recipe_of_run(out: str) -> Recipe:
     return from_json_values(values | {"out": out})
 
 
+def run_of(checkpoint: Path) -> Path | None:
+    """Return the `out` of the run that `checkpoint` lies in, or None."""
+    folder = checkpoint.resolve().parent
+    is_inside = folder.name == "checkpoints" and (folder.parent / SETTINGS_FILE).is_file()
+    return folder.parent if is_inside else None
+
+
 def refuse_changes(recipe: Recipe, fingerprint: str | None = None) -> None:
     """Refuse to resume with other settings, or with other data if its `fingerprint` is given."""
     path = recipe.folder / SETTINGS_FILE

@@ -25,6 +25,7 @@ from moe_recipes.run import memory, resume
 from moe_recipes.run.cluster import Node, on_every_rank, sbatch_script
 from moe_recipes.run.launch import choose_device, count_gpus, run_with_progress
 from moe_recipes.run.preparing import prepare
+from moe_recipes.run.pretrained import start as pretrained
 
 
 def checked_host(recipe: Recipe) -> Host:
@@ -42,9 +43,7 @@ def _checked(recipe: Recipe) -> tuple[Host, Corpus]:
     host, corpus = checked_host(recipe), open_corpus(recipe, version=resume.data_version(recipe))
     if recipe.data.binarized:
         host.binarized_files(recipe)
-    start = recipe.train.init_from
-    if start and not expand_home(start).exists() and not any(recipe.checkpoints.glob("*")):
-        raise ConfigError(f"train.init_from={start} does not exist: give a checkpoint")
+    pretrained.check_source(recipe)
     resume.refuse_changes(recipe)
     corpus.check_beginning()
     host.vocab_size(recipe, corpus)
@@ -59,6 +58,7 @@ def _prepare(host: Host, corpus: Corpus, recipe: Recipe) -> None:
             made = prepare(host, corpus, recipe, functools.partial(resume.refuse_changes, recipe))
     finally:
         signal.signal(signal.SIGTERM, before)
+    pretrained.write_start(recipe)
     resume.save_settings(recipe, made.fingerprint, corpus.version)
     if corpus.version < VERSION and corpus.files:
         print("data: this run began in moe-layers 0.1, and reads as that did", file=sys.stderr)
@@ -71,7 +71,7 @@ def _verify_start(host: Host, recipe: Recipe) -> None:
 
         if latest_in(recipe.checkpoints):
             resume.verify_checkpoint(recipe.checkpoints)
-        elif recipe.train.init_from:
+        elif recipe.train.init_from and not recipe.model.from_checkpoint:
             resume.verify_checkpoint(expand_home(recipe.train.init_from))
 
 
@@ -99,6 +99,7 @@ def dry_run(recipe: Recipe, node: Node, arguments: Sequence[str]) -> int:
     hint on how to prepare the data.
     """
     host, device = checked_host(recipe), choose_device(recipe, must_fit=False)
+    pretrained.require_source(recipe)
     resume.refuse_changes(recipe)
     vocab_size = host.vocab_size(recipe, open_corpus(recipe, is_read=False))
     command = host.command(recipe, device, vocab_size)
@@ -147,7 +148,7 @@ def train(recipe: Recipe, node: Node) -> int:
             )
         else:
             if leads:
-                keep_steps_up_to(recipe.metrics, done)
+                keep_steps_up_to(recipe.metrics, done or -1)  # step 0 is logged again
                 if (validated := validation_file(recipe.metrics)).exists():
                     keep_steps_up_to(validated, done)
             command = host.command(recipe, device, vocab_size)
@@ -158,6 +159,7 @@ def train(recipe: Recipe, node: Node) -> int:
                 if leads:
                     recipe.stop_file.unlink(missing_ok=True)
     if leads:
+        pretrained.remove_start(recipe)
         print(_summary(recipe))
     return 0
 
@@ -197,6 +199,10 @@ def _summary(recipe: Recipe) -> str:
         f"{recipe.host}: loss {first['loss']:.3f} at step {first['step']} -> "
         f"{last['loss']:.3f} at step {last['step']}"
     ]
+    if validated := [one for one in each_record(recipe.metrics) if "valid_loss" in one]:
+        shown = {one["step"]: one["valid_loss"] for one in (validated[0], validated[-1])}
+        course = " -> ".join(f"{loss:.4f} at step {step}" for step, loss in shown.items())
+        lines.append(f"  held-out loss {course}")
     if "backend" in last:
         lines.append(
             f"  back end: {last['backend']}; balance loss {last['balance_loss']:.3f} (1 is even)"

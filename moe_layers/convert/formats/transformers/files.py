@@ -12,12 +12,13 @@ from moe_layers.checkpoint.files.damage import DamagedError, require_size
 from moe_layers.options import ConfigError
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+GENERATION = "generation_config.json"
 _INDEX = ".index.json"
 # In the order in which transformers looks for them.
 _WEIGHT_FILES = (WEIGHTS, WEIGHTS + _INDEX, "pytorch_model.bin", "pytorch_model.bin" + _INDEX)
 # What serving a model needs beside its config and its weights.
 FOR_SERVING = (
-    "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
+    GENERATION, "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
     "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt",
     "tekken.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates",
 )  # fmt: skip
@@ -118,9 +119,21 @@ def packed(folder: Path) -> dict[str, str]:
     """
     entries = [folder / name for name in FOR_SERVING]
     files = [file for entry in entries for file in (entry, *sorted(entry.glob("*")))]
-    contents = {file.relative_to(folder): file.read_bytes() for file in files if file.is_file()}
+    names = {file.relative_to(folder).as_posix(): file for file in files if file.is_file()}
+    return pack({name: file.read_bytes() for name, file in names.items()})
+
+
+def pack(contents: Mapping[str, bytes]) -> dict[str, str]:
+    """Pack files that lie in no folder.
+
+    Args:
+        contents: by their names in a model's folder.
+
+    Returns:
+        What `packed` would.
+    """
     return {
-        name.as_posix(): base64.b64encode(zlib.compress(content)).decode()
+        name: base64.b64encode(zlib.compress(content)).decode()
         for name, content in contents.items()
     }
 

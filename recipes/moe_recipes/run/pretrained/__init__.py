@@ -1,0 +1,1 @@
+"""`model.from_checkpoint`: a run that takes its model from `train.init_from`."""
