@@ -25,6 +25,7 @@ ACTIVATIONS = {
     "gelu_tanh": ("gelu_tanh", False),
     "relu": ("relu", False),
     "squared_relu": ("squared_relu", False),
+    "geglu_tanh": ("gelu_tanh", True),
 }
 BACKENDS = ("auto", "triton", "cpp", "torch")
 ATTENTION_BLOCKS = (16, 32, 64, 128)

@@ -60,7 +60,7 @@ def experts(
         w_out: [E, D, H].
         b_in: [E, P], or None.
         b_out: [E, D], or None.
-        activation: `swiglu`, `geglu`, `gelu`, `gelu_tanh`, `relu` or `squared_relu`.
+        activation: `swiglu`, `geglu`, `geglu_tanh`, `gelu`, `gelu_tanh`, `relu` or `squared_relu`.
         backend: `auto`, `triton`, `cpp` or `torch`.
         glu: The clamp, offset and sigmoid slope of an activation with a gate.
         dtype: The matmuls' dtype. By default it is autocast's, or that of `x` and the weights.

@@ -16,6 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TORCH = re.findall(r"^torch==\S+", (ROOT / "requirements.txt").read_text(), re.M)[0]
+TRANSFORMERS_PAGE = ROOT / "docs/transformers.md"
 CORE = """
 import os, sys, pathlib
 import moe_layers
@@ -89,6 +90,9 @@ def check(place: Installation, source: str) -> None:
     for line in re.findall(r"^pip install (.*)", readme, re.M):
         words = line.replace('".[', '"moe-layers[').replace(']"', f'] @ {source}"')
         place.run(f"{place.install} {words}")
+    place.run(f'{place.install} "moe-layers[transformers] @ {source}"')
+    for example in re.findall(r"```python\n(.*?)```", TRANSFORMERS_PAGE.read_text(), re.S):
+        place.run(f"python -c {shlex.quote(example)}")
     place.run("moe-layers doctor")
     for host, recipe in (("fairseq", "fairseq_lm_tiny"), ("megatron", "megatron_gpt_tiny")):
         assert "back end: cpp" in place.run(f"moe-layers train {recipe} out=runs/demo/{host}")
@@ -109,8 +113,8 @@ def main() -> None:
         subprocess.run([*pip, "wheel", "--no-deps", "-w", folder, sources["git"]], check=True)
         (wheel,) = folder.glob("*.whl")
         names = zipfile.ZipFile(wheel).namelist()
-        for package in ("moe_layers", "moe_fairseq", "moe_megatron", "moe_recipes"):
-            assert f"{package}/py.typed" in names
+        for package in ("layers", "fairseq", "megatron", "transformers", "recipes"):
+            assert f"moe_{package}/py.typed" in names
         sources["wheel"] = wheel.as_uri()
         for way in chosen:
             print(f"{way}:")

@@ -1,0 +1,50 @@
+"""Lets our attention layouts in where transformers has no extension point."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from transformers import PreTrainedModel
+from transformers.trainer_callback import CallbackHandler
+
+from moe_transformers.compat import PATCHES
+
+
+@PATCHES.permanent(essential=True)
+def layouts_from_config(build: Callable[[Any], None]) -> None:
+    """`from_pretrained` loads only into modules that the model's constructor has made."""
+    stock = PreTrainedModel.post_init
+
+    @functools.wraps(stock)
+    def post_init(model: Any) -> None:
+        stock(model)
+        build(model)
+
+    PreTrainedModel.post_init = post_init
+
+
+@PATCHES.permanent(essential=True)
+def layouts_from_checkpoint(around: Callable[[Any, Any], AbstractContextManager[None]]) -> None:
+    """`from_pretrained` never calls `load_state_dict`, and cannot initialise our modules."""
+    stock = PreTrainedModel._finalize_model_loading
+
+    @functools.wraps(stock)
+    def finalize(model: Any, load_config: Any, loading_info: Any) -> Any:
+        with around(model, loading_info):
+            return stock(model, load_config, loading_info)
+
+    PreTrainedModel._finalize_model_loading = staticmethod(finalize)
+
+
+@PATCHES.permanent(essential=True)
+def indexers_in_trainer(callbacks_for: Callable[[Any], list[Any]]) -> None:
+    """A `Trainer` that was not given our callback would never end the dense stage."""
+    stock = CallbackHandler.__init__
+
+    @functools.wraps(stock)
+    def __init__(handler: Any, callbacks: Any, model: Any, *rest: Any, **options: Any) -> None:
+        # Ours come first, so that those which report see what they add to the log.
+        stock(handler, [*callbacks_for(model), *callbacks], model, *rest, **options)
+
+    CallbackHandler.__init__ = __init__

@@ -1,0 +1,1 @@
+"""The experts and the attention of a transformers model, on our kernels."""

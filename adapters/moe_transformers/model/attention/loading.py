@@ -1,0 +1,63 @@
+"""Our modules under `from_pretrained`, which assigns each tensor to an attribute."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from moe_layers import SparseAttention
+from moe_layers.attention.stored import check_stamp
+from moe_layers.options import ConfigError
+from moe_transformers.model.attention.indexing import start_indexer
+
+
+class LayerAttention(SparseAttention):
+    """Treats a parameter that is assigned to its layout or stamp as loaded from a checkpoint."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "layout_version":
+            check_stamp(value, self.pattern, self.causal, "the attention layout")
+        elif name == "layout" and isinstance(value, nn.Parameter):
+            self._stored.load(value.detach(), False, "the attention layout")
+        else:
+            super().__setattr__(name, value)
+
+
+def layers_with_layouts(model: nn.Module) -> dict[str, Any]:
+    """The model's attention modules that have one, by name."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module._modules.get("sparse"), LayerAttention)
+    }
+
+
+@contextlib.contextmanager
+def while_finishing(model: nn.Module, loading_info: Any) -> Iterator[None]:
+    """Around the step in which transformers initialises what the checkpoint lacks."""
+    layers, missing = layers_with_layouts(model), {*loading_info.missing_keys}
+    own = {f"{name}.sparse.{key}" for name in layers for key in ("layout", "layout_version")}
+    for key, saved, needed in loading_info.mismatched_keys:
+        if key in own:
+            raise ConfigError(
+                f"{key} has the shape {[*saved]} in the checkpoint, and {[*needed]} here: give "
+                "moe_layers_attention the mode, block and max_seq_length that it was saved with"
+            )
+    loading_info.missing_keys -= own  # a layout follows from the config
+    missing |= {key for key, _, _ in loading_info.mismatched_keys}
+    yield
+    for name, module in layers.items():
+        if not (weight := next(module.parameters())).is_meta:
+            module.sparse.to(weight.device)
+        if "indexer_losses" not in vars(module):
+            continue
+        keys = {f"{name}.indexer.{key}" for key in module.indexer.state_dict()}
+        if keys <= missing:
+            start_indexer(module)
+        elif keys & missing:
+            raise ConfigError(
+                f"the checkpoint has an indexer without {min(keys & missing)}: save it again"
+            )
+        elif not module.indexer.step.is_meta:
+            module.indexer.set_step(int(module.indexer.step))
