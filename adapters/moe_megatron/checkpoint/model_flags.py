@@ -193,7 +193,7 @@ def _size_keys(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _placement(settings: dict[str, Any]) -> tuple[int, int] | None:
-    """The `model.moe_every` and `model.dense_layers` that give the model's MoE layers, if any do."""
+    """The `model.moe_every` and `model.dense_layers` that give these MoE layers, if any do."""
     layers = range(settings["num_layers"])
     routed = [at for at in layers if is_moe(settings, at)]
     for every in range(1, len(layers) + 1):

@@ -86,7 +86,7 @@ class Run:
         return self._pass(batches, self.batches.per_rank, forward_only=False)
 
     def validate(self) -> dict[str, float]:
-        """The held-out loss, for the metrics file, if there is such data. All ranks must call it."""
+        """The held-out loss, for the metrics file, if it is asked for. All ranks must call it."""
         if not (data := self.held_out):
             return {}
         self.model.eval()

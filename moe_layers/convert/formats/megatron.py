@@ -29,7 +29,7 @@ EMBEDDING = "embedding.word_embeddings.weight"
 SOURCE_CONFIG, SOURCE_FILES = "transformers", "transformers_files"
 # The setting in which our script records the flags of a sparse attention.
 ATTENTION_FLAGS = "sparse_attention_flags"
-# Ends the key of an attention layout, its stamp or an indexer's weight. The groups: layer, and rest.
+# Ends the key of an attention layout, its stamp or an indexer's weight. Its groups: layer, rest.
 LAYOUT = re.compile(r"layout_of_layer_(\d+)(.*)")
 # Our layer's parameters under the keys of Megatron's own. The shared expert has no leading 1 there.
 EXPERT_KEYS = {

@@ -32,7 +32,7 @@ def check_run(
 def checked_checkpoint(
     host: Host, recipe: Recipe, precision: str, best: bool, chosen: Path | None = None
 ) -> Path:
-    """Return the run's latest checkpoint, its `best` or the `chosen`, once it passes `check_run`."""
+    """Return the run's latest checkpoint, its `best` or the `chosen`, after `check_run`."""
     chosen = host.best_checkpoint(recipe)[0] if best else chosen
     check_run(host, recipe, precision, chosen)
     return chosen or host.latest_checkpoint(recipe)

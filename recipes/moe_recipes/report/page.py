@@ -23,6 +23,7 @@ _CURVES = {
     "tokens_per_second": ("Throughput", "tokens per second", "Without saving and validation."),
     "balance_loss": ("Balance loss", "mean of the layers", "1 is an even load."),
     "dropped": ("Dropped tokens", "share of choices", "Choices that found their expert full."),
+    "valid_loss": ("Held-out loss", "nats per token", "At the steps that were validated."),
     "grad_norm": ("Gradient norm", "before clipping", "Over all ranks."),
 }
 

@@ -187,7 +187,7 @@ def balance_per_coefficient(top_k: int, moe_layers: int) -> float:
 
 
 def rounded(weight: float) -> float:
-    """Remove the noise of binary fractions from a `weight`, which would show in flags and configs."""
+    """Remove the noise of binary fractions from a `weight`: it would show in flags and configs."""
     return float(f"{weight:.12g}")
 
 

@@ -29,7 +29,7 @@ class Family(NamedTuple):
 
     Attributes:
         architecture: its class.
-        defaults: the keys of a config that it heeds, with what transformers takes if one is omitted.
+        defaults: the keys of a config that it heeds, with transformers' value for an omitted one.
         fixed: the options of `ABSENT` that it always has.
         names: those of its keys that `ABSENT` calls otherwise.
         preset: our name for its routing; None for a dense model.

@@ -19,6 +19,8 @@ from moe_layers.monitoring.metrics import read_metrics
 from moe_recipes.data import samples
 from support import fairseq_cases, fairseq_runs, measuring
 from support.commands import SMALL, command, prepared_command, refusal
+from support.decoding import cached_and_full
+from support.oracle import relative_error
 
 
 def train(*words):
@@ -149,3 +151,25 @@ def test_the_plan_is_near_what_a_step_holds_and_sends(tmp_path, two_ranks, ranks
     printed = prepared_command(*words)
     found = two_ranks.measure(printed) if ranks == 2 else [fairseq_cases.measure(printed)]
     measuring.assert_near_the_plan(found, command("plan", *words, "--json"))
+
+
+@pytest.mark.parametrize("recipe", ["fairseq_lm_tiny", "fairseq_lm_indexer_tiny"])
+def test_the_kv_cache_gives_the_logits_of_the_full_pass(tmp_path, recipe):
+    fewer = ["attention.num_blocks=3", "attention.dense_steps=null"] * ("indexer" in recipe)
+    train(recipe, *SMALL, *fewer, "train.steps=1", "data.sequence_length=64", f"out={tmp_path}")
+    assert relative_error(*cached_and_full(tmp_path, 64)) < 1e-5
+
+
+def test_eval_and_generate_take_a_checkpoint_alone_and_any_text(tmp_path):
+    (text := tmp_path / "text").write_text("the quick brown fox jumps over a lazy dog. " * 9)
+    out, alone = tmp_path / "run", tmp_path / "alone.pt"
+    train("fairseq_lm_tiny", *SMALL, "train.steps=1", f"data.valid={text}", f"out={out}")
+    expected = json.loads(command("eval", out, "--json"))
+    assert json.loads(command("eval", out, "--text", text, "--json")) == expected
+    alone.write_bytes((out / "checkpoints/checkpoint_last.pt").read_bytes())
+    assert "add --tokenizer" in refusal("eval", alone, "--text", text)
+    flags = [alone, "--tokenizer=bytes", "--data", out / "data"]
+    found = json.loads(command("eval", *flags, "--text", text, "--sequence-length=64", "--json"))
+    assert found == pytest.approx(expected, rel=1e-5)
+    prompt = ["--prompt=the", "--max-tokens=5"]
+    assert command("generate", *flags, *prompt) == command("generate", out, *prompt)

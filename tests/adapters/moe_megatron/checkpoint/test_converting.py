@@ -230,7 +230,12 @@ def test_the_mean_of_a_runs_checkpoints_loads(one_rank, tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "more", [SPEC, "--qk-layernorm --moe-layer-freq 2 --moe-router-pre-softmax"]
+    "more",
+    [
+        SPEC,
+        "--qk-layernorm --moe-layer-freq 2 --moe-router-pre-softmax",
+        "--moe-router-score-function sigmoid --moe-shared-expert-intermediate-size 12",
+    ],
 )
 def test_what_megatron_trained_runs_in_transformers(one_rank, tiny, tmp_path, more):
     flags = f"{tiny} {LLAMA_LIKE} {more} --save {tmp_path / 'run'}"
@@ -243,9 +248,9 @@ def test_what_megatron_trained_runs_in_transformers(one_rank, tiny, tmp_path, mo
     ("flags", "message"),
     [
         ("", "normalization='LayerNorm'"),
-        (f"{LLAMA_LIKE} --moe-routing-score sigmoid", "routing.score='sigmoid'"),
-        (f"{LLAMA_LIKE} --moe-layer-freq [0,1]", "moe_layer_freq=.* Mixtral"),
-        (f"{LLAMA_LIKE} --sparse-attention bigbird", "--sparse-attention"),
+        (f"{LLAMA_LIKE} --moe-routing-score cosine", "routing.score='cosine'"),
+        (f"{LLAMA_LIKE} --moe-routing-score sigmoid --moe-layer-freq [1,0]", "moe_layer_freq="),
+        (f"{LLAMA_LIKE} --sparse-attention window --window-size 3,0", "--sparse-attention"),
     ],
 )
 def test_what_transformers_lacks_is_refused_by_name(one_rank, tiny, tmp_path, flags, message):
@@ -258,9 +263,8 @@ def test_what_transformers_lacks_is_refused_by_name(one_rank, tiny, tmp_path, fl
 @pytest.mark.parametrize(
     ("settings", "tensors", "message"),
     [
-        ({"sliding_window": 4}, {}, "sliding_window=4"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, {}, "rope_type='yarn'"),
-        ({"model_type": "llama"}, {}, "model_type='llama'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, {}, "rope_type='yarn' has no factor"),
+        ({"model_type": "gemma"}, {}, "model_type='gemma'"),
         ({"num_local_experts": 5}, {}, r"lacks the tensor .*experts\.4\.w1"),
         ({}, {"model.norm.bias": torch.ones(16)}, "holds model.norm.bias"),
         ({}, {"model.norm.weight": torch.ones(15)}, r"model.norm.weight has shape \[15\]"),

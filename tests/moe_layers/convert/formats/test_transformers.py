@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from moe_layers import convert_checkpoint, inspect_checkpoint
-from moe_layers.convert.formats.transformers.config import FAMILIES
+from moe_layers.convert.formats.transformers.families import FAMILIES
 from support.oracle import assert_same_bits
 
 SIZES = {
@@ -148,10 +148,10 @@ def test_every_way_of_saving_converts(tmp_path, kind, save):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_the_defaults_are_those_of_transformers(kind):
-    config = transformers.AutoConfig.for_model(kind, use_sliding_window=True)
-    theirs = {"rope_theta": config.rope_parameters["rope_theta"], "use_sliding_window": False}
+    config = transformers.AutoConfig.for_model(kind)
+    theirs = config.rope_parameters
     ours = FAMILIES[kind].defaults
-    assert ours == {name: theirs.get(name, getattr(config, name, None)) for name in ours}
+    assert ours == {name: theirs.get(name, getattr(type(config), name, None)) for name in ours}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
