@@ -130,7 +130,7 @@ def convert_checkpoint(
         options: the layers' options by path, where the source (Tutel's or DeepSpeed's) lacks them.
         overwrite: whether an existing target is replaced.
         serving_files: by name, the tokenizer's files and generation_config.json, for a Megatron
-            model that carries none.
+            model that carries no tokenizer.
 
     Returns:
         The flags with which the target's host builds the model, if it needs any.
@@ -145,10 +145,16 @@ def convert_checkpoint(
         names = [name for name, one in writers().items() if one.host == format.host]
         raise ConfigError(f"say what to make of it: add --to {', or --to '.join(names[::-1])}")
     weights = read_verified(found, parsed(options or {}))
-    settings = weights.settings
-    if serving_files and weights.host == megatron.HOST and not settings.get(megatron.SOURCE_FILES):
-        settings = settings and settings | {megatron.SOURCE_FILES: pack(serving_files)}
-    return _write(dataclasses.replace(weights, settings=settings), target, format)
+    return _write(_carrying(weights, serving_files or {}), target, format)
+
+
+def _carrying(weights: Weights, serving_files: Mapping[str, bytes]) -> Weights:
+    carried = weights.settings.get(megatron.SOURCE_FILES, {})
+    has_own = any("tokenizer" in name for name in carried)
+    if has_own or not (serving_files and weights.settings and weights.host == megatron.HOST):
+        return weights
+    files = {megatron.SOURCE_FILES: pack(serving_files) | carried}
+    return dataclasses.replace(weights, settings=weights.settings | files)
 
 
 def upcycle_checkpoint(

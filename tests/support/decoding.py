@@ -1,15 +1,24 @@
-"""`generate`'s KV cache beside the full pass, for a run of any host."""
+"""A run's model as `generate` opens it, in any host: the full pass, and the KV cache."""
 
 import torch
 
 from moe_recipes.infer.checkpoints import locate
 
 
+def _opened(out):
+    saved = locate(out)
+    return saved.host.open_model(saved.checkpoint, saved.data, saved.recipe)
+
+
+@torch.no_grad()
+def logits(out, tokens):
+    return _opened(out).module(tokens)
+
+
 @torch.no_grad()
 def cached_and_full(out, length):
     """The logits after a prompt of 21 tokens and after each later one, both ways."""
-    saved = locate(out)
-    model = saved.host.open_model(saved.checkpoint, saved.data, saved.recipe)
+    model = _opened(out)
     tokens = torch.randint(4, 128, (1, length), generator=torch.Generator().manual_seed(0))
     full = model.module(tokens)[0, 20:]
     widths = []

@@ -83,4 +83,5 @@ def open_model(checkpoint: Path, data: Path | None) -> LanguageModel:
         lambda: hooks.traceable_decoder(decoder),
         task.target_dictionary.symbols,
         module.with_cache,
+        [task.target_dictionary.eos()],
     )

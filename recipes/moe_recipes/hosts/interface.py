@@ -30,6 +30,7 @@ class LanguageModel(NamedTuple):
         decoder: for `generate`, if the host has a KV cache. Given the most tokens that a sequence
             will have, it returns a function with an empty cache. That maps the whole sequence so
             far, [1, length], longer at each call, to the next token's logits [1, vocab_size].
+        before_text: the ids that `Host.held_out` puts first, and so `eval` does before any text.
     """
 
     module: Any
@@ -38,6 +39,7 @@ class LanguageModel(NamedTuple):
     traceable: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     symbols: Sequence[str] | None = None
     decoder: Callable[[int], Callable[[Any], Any]] | None = None
+    before_text: Sequence[int] = ()
 
 
 class Scored(NamedTuple):

@@ -45,12 +45,13 @@ class Text(NamedTuple):
     key: str | None = None
     length: int | None = None
 
-    def tokens(self, tokenizer: str, vocabulary: Vocabulary, out: str) -> Iterator[Tokens]:
+    def tokens(self, model: LanguageModel, tokenizer: str, vocabulary: Vocabulary, out: str) -> Iterator[Tokens]:
         """Yield the model's ids, read as a recipe with this `tokenizer` and `out` would."""
         keys = {"data.valid": [*self.files], "data.text_key": self.key, "data.tokenizer": tokenizer}
+        yield np.array(model.before_text, np.int64)
         try:
             for run in Corpus(build({"host": "any", "out": out} | keys, ())).valid():
-                yield np.array(vocabulary.numbered(run.tolist()))
+                yield np.array(vocabulary.numbered(run.tolist()), np.int64)
         except ConfigError as error:
             said = str(error).replace("data.valid=", "--text ").replace("data.valid", "--text")
             raise ConfigError(said.replace("data.text_key", "--text-key")) from None
@@ -107,7 +108,7 @@ def _of_language_model(
             )
         vocabulary = Vocabulary(recipe.prepared, model.symbols, model.vocab_size)
         tokenizer = str(recipe.prepared) if has_tokenizer else "bytes"
-        runs: Iterable[Tokens] = text.tokens(tokenizer, vocabulary, recipe.out)
+        runs: Iterable[Tokens] = text.tokens(model, tokenizer, vocabulary, recipe.out)
     else:
         runs = host.held_out(recipe.prepared)
     scored = _score(model, runs, length, max(recipe.microbatch_tokens // length, 1))
@@ -224,7 +225,7 @@ def evaluate_standalone(source: Standalone, as_json: bool, text: Text) -> int:
         find_files("--text", name, Path(os.devnull))
     with quiet():
         opened = open_standalone(source)
-        runs = text.tokens(opened.tokenizer, opened.vocabulary, os.devnull)
+        runs = text.tokens(opened.model, opened.tokenizer, opened.vocabulary, os.devnull)
         scored = _score(opened.model, runs, text.length_for(opened.model, opened.length), 1)
     result = {"step": opened.step} | _losses(scored.loss, scored.tokens, None)
     print(json.dumps(result) if as_json else _of_losses(result, "loss"))

@@ -13,6 +13,7 @@ from moe_layers.options import ConfigError
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 GENERATION = "generation_config.json"
+TOKENIZERS = frozenset({"tokenizer.json", "tokenizer.model"})  # either is a whole tokenizer
 _INDEX = ".index.json"
 # In the order in which transformers looks for them.
 _WEIGHT_FILES = (WEIGHTS, WEIGHTS + _INDEX, "pytorch_model.bin", "pytorch_model.bin" + _INDEX)

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from moe_layers.checkpoint.files import safetensors, torch_save
+from moe_layers.checkpoint.lazy import LazyTensor
 from moe_layers.checkpoint.weights import TensorPool, Weights, stamped
 from moe_layers.convert.formats import megatron
 from moe_layers.convert.formats.transformers import config as configs
@@ -72,7 +73,7 @@ def outline(folder: Path) -> Weights:
     """
     config = files.read_json(folder / files.CONFIG)
     settings, moe = configs.to_megatron(config)
-    stamps = {}
+    stamps: dict[str, LazyTensor] = {}
     for layer in range(settings["num_layers"]):
         if moe and configs.is_moe(settings, layer):
             stamps |= stamped(f"{megatron.LAYERS}{layer}.mlp.", moe)

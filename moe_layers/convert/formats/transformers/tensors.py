@@ -64,7 +64,7 @@ class _Link(NamedTuple):
     """One tensor of Megatron's, whose rows are those of one or more of transformers'."""
 
     ours: str
-    theirs: dict[str, tuple[int, ...]]  # with their shapes
+    theirs: Mapping[str, tuple[int, ...]]  # with their shapes
     groups: int = 1  # each is cut into so many parts, and the parts take turns
     only_ours: bool = False  # a bias that Megatron has beside the others; it must be zero
     only_theirs: bool = False  # of a shared expert of width 0

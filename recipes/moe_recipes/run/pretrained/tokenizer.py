@@ -13,8 +13,6 @@ from moe_recipes.data.prepared import describe
 from moe_recipes.data.tokenizers import HuggingFace, SentencePiece, open_saved
 from moe_recipes.run.resume import run_of
 
-_MODELS = {HuggingFace.FILE, "tokenizer.model"}
-
 
 def tokenizer_of(checkpoint: Path, weights: Weights) -> str | None:
     """Return a value of `data.tokenizer`: that of the checkpoint's run, or the one that it carries.
@@ -28,7 +26,7 @@ def tokenizer_of(checkpoint: Path, weights: Weights) -> str | None:
             return str(run / "data")
         if (made := describe(run / "data")).fingerprint and not made.binarized:
             return "bytes"
-    if not _MODELS & (carried := weights.settings.get(SOURCE_FILES, {})).keys():
+    if not files.TOKENIZERS & (carried := weights.settings.get(SOURCE_FILES, {})).keys():
         return None
     if files.holds_model(checkpoint):
         return str(checkpoint)

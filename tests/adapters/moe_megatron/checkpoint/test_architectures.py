@@ -1,7 +1,6 @@
 """Each architecture and option of transformers gives its logits in Megatron, and comes back."""
 
 import json
-import re
 import shlex
 
 import pytest
@@ -115,10 +114,10 @@ def test_a_bundled_recipes_model_is_exported_with_its_tokenizer(
         "moe.num_experts=32",
         f"out={run}",
     ]
-    one_rank.run_printed(printed := prepared_command(recipe, *words))
+    one_rank.run_printed(prepared_command(recipe, *words))
     command("convert", run, export, "--to=transformers")
-    flags = re.sub(r"--mtp-\S+ \S+", "", " ".join(shlex.split(printed)[3:]))
-    assert_logits(one_rank, flags.replace("--save ", "--load "), export)
+    (expected,) = one_rank.of("support.decoding").logits(run, TOKENS)
+    assert relative_error(load_model(export)(TOKENS).logits, expected) < 1e-5
     config = transformers.AutoConfig.from_pretrained(export)
     assert (config.model_type, config.eos_token_id) == (becomes, 0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(export)
