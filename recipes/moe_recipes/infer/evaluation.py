@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layers.convert.finding import find
@@ -91,7 +90,9 @@ def _score(model: LanguageModel, runs: Iterable[Tokens], length: int, rows: int)
                 f"{model.vocab_size}: train with a larger model.vocab_size"
             )
         logits = model.module(inputs).flatten(0, 1).float()
-        loss += float(F.cross_entropy(logits, targets.flatten(), reduction="sum"))
+        # On a CPU, `cross_entropy` rounds away part of a large vocabulary's tail: about 1e-5 nats.
+        losses = logits.logsumexp(1) - logits.gather(1, targets.reshape(-1, 1))[:, 0]
+        loss += float(losses.double().sum())
         count += targets.numel()
     return Scored(loss, count)
 
