@@ -44,7 +44,9 @@ class Text(NamedTuple):
     key: str | None = None
     length: int | None = None
 
-    def tokens(self, model: LanguageModel, tokenizer: str, vocabulary: Vocabulary, out: str) -> Iterator[Tokens]:
+    def tokens(
+        self, model: LanguageModel, tokenizer: str, vocabulary: Vocabulary, out: str
+    ) -> Iterator[Tokens]:
         """Yield the model's ids, read as a recipe with this `tokenizer` and `out` would."""
         keys = {"data.valid": [*self.files], "data.text_key": self.key, "data.tokenizer": tokenizer}
         yield np.array(model.before_text, np.int64)

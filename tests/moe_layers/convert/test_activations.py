@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from moe_layers import GLU, ConfigError, MoEConfig, Routing, convert_checkpoint, upcycle_checkpoint
 from moe_layers.checkpoint.weights import Weights, stamped
 from moe_layers.convert.finding import find
-from moe_layers.convert.formats.transformers.config import complete_settings, to_megatron
+from moe_layers.convert.formats.transformers.config import to_megatron
+from moe_layers.convert.formats.transformers.matching import complete_settings
 
 GPT_OSS = {"quick_geglu": True, "activation_func_clamp_value": 7.0, "glu_linear_offset": 1.0}
 

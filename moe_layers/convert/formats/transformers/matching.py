@@ -23,6 +23,11 @@ _ONLY_IN_MEGATRON = """
     moe_latent_size quick_geglu moe_router_force_load_balancing moe_router_force_biased
     activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear attn_logit_softcapping
     """
+_OF_SOME_FAMILY = (
+    *megatron.MEGATRONS_OWN, "routing.score", "routing.scale", "routing.groups",
+    "routing.top_groups", "routing.group_rank_by", "routing.balancing_bias", "shared.hidden_dim",
+    "shared.gate",
+)  # fmt: skip
 _WINDOW_KEYS = ("sliding_window", "use_sliding_window", "layer_types")
 _OF_ANY_FAMILY = ("initializer_range", "use_cache")
 
@@ -52,7 +57,9 @@ def complete_settings(weights: Weights) -> tuple[dict[str, Any], MoEConfig | Non
     layers = [one for key, one in weights.layers.items() if key.startswith(megatron.LAYERS)]
     if not layers:
         return settings, _megatrons_own_layer(settings) if settings["num_moe_experts"] else None
+    plain = {k: v for k, v in _routing(MoEConfig(1, 1, 1, 1)).items() if k not in _OF_SOME_FAMILY}
     for layer in layers:
+        refuse_features(_routing(layer), plain, "transformers' model")
         refuse_features(_routing(layer), _routing(layers[0]), "transformers' model, in all layers,")
     settings |= megatron.layer_settings(layers[0]) | {"moe_router_load_balancing_type": "aux_loss"}
     return settings, layers[0]

@@ -45,7 +45,7 @@ def config_of(weights: Weights) -> dict[str, Any]:
     Returns:
         The key for its `config.json`; none for dense attention.
     """
-    if not any(map(megatron.LAYOUT.search, weights.tensors)):
+    if not (found := [*filter(None, map(megatron.LAYOUT.search, weights.tensors))]):
         return {}
     if not (flags := weights.settings.get(megatron.ATTENTION_FLAGS)):
         raise ConfigError(
@@ -54,6 +54,8 @@ def config_of(weights: Weights) -> dict[str, Any]:
         )
     refuse_features(weights.settings, {"window_size": None}, "an export with --sparse-attention")
     given = {name: flags[flag] for name, flag in FLAGS.items() if flag in flags}
+    if all(one[2] for one in found):  # no grid is stored, so any length of the model's will do
+        given.pop("max_seq_length", None)
     return {KEY: {name: OPTIONS[name].parse(text, name) for name, text in given.items()}}
 
 

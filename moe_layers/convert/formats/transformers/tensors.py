@@ -228,14 +228,6 @@ def to_megatron(pool: TensorPool, config: dict[str, Any]) -> dict[str, LazyTenso
         The tensors by Megatron's keys.
     """
     model, tensors = _Model(config, block="mlp"), dict[str, LazyTensor]()
-    for link in model.links():
-        if link.only_theirs:
-            for key in link.theirs.keys() & pool.left.keys():
-                pool.take(key, link.theirs[key])
-        elif link.only_ours:
-            tensors[link.ours] = _zeros(link.shape, tensors[megatron.EMBEDDING].dtype)
-        else:
-            tensors[link.ours] = link.join(pool)
     for ours, theirs, moe in model.moe_layers():
         fused = f"{theirs}gate_up_proj" in pool  # as transformers 5 holds them in memory
         names = ("gate_up_proj", "down_proj")
@@ -246,6 +238,14 @@ def to_megatron(pool: TensorPool, config: dict[str, Any]) -> dict[str, LazyTenso
                 else stacked([link.join(pool) for link in links])
             )
         tensors |= stamped(ours, moe)
+    for link in model.links():
+        if link.only_theirs:
+            for key in link.theirs.keys() & pool.left.keys():
+                pool.take(key, link.theirs[key])
+        elif link.only_ours:
+            tensors[link.ours] = _zeros(link.shape, tensors[megatron.EMBEDDING].dtype)
+        else:
+            tensors[link.ours] = link.join(pool)
     if config.get(sparse.KEY):
         tensors |= sparse.take_from_transformers(pool)
     depth, more = model.options["num_hidden_layers"], config.get("num_nextn_predict_layers") or 0

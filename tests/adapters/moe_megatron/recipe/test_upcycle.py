@@ -69,6 +69,7 @@ def test_there_and_back_at_expert_2(two_ranks, in_megatron, words, tmp_path, spa
         import moe_transformers  # noqa: F401
     options = {"attn_implementation": "moe_layers"} if sparse else {}
     assert perplexity(export, HELD_OUT, 64, **options) == pytest.approx(found[6], rel=1e-5)
+    assert perplexity(export, HELD_OUT, 200, **options) < before  # longer than in training
     config = transformers.AutoConfig.from_pretrained(export)
     assert (config.model_type, config.max_position_embeddings) == ("mixtral", 16384)
     assert (config.bos_token_id, config.eos_token_id, config.pad_token_id) == (7, 8, 3)
