@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -43,39 +44,37 @@ class AttachLoss(torch.autograd.Function):
         return grad, ctx.weight(ctx.one), None
 
 
-class DenseStage:
-    """Keeps all weights but the indexers' as they are, under a host's own optimizer.
+def train_indexers_alone(model: nn.Module) -> None:
+    """Keep all other weights as they are in this step, under a host's own optimizer.
 
-    Flat and sharded optimizers cannot leave a weight out. But a weight whose gradient has always
-    been zero stays where it is, once weight decay is off.
+    Call it between the backward passes and the optimizer's step. Flat and sharded optimizers cannot
+    leave a weight out, but one whose gradient has always been zero stays put without weight decay.
     """
+    own = {weight for indexer in indexers_in(model) for weight in indexer.parameters()}
+    for weight in model.parameters():
+        for grad in () if weight in own else (weight.grad, getattr(weight, "main_grad", None)):
+            if grad is not None:
+                grad.zero_()
+    decays: list[tuple[dict[str, Any], float]] = []
 
-    def __init__(self) -> None:
-        self._hooks: list[Any] = []
-        self._decays: list[tuple[dict[str, Any], float]] = []
-
-    def hold(self, model: nn.Module) -> None:
-        """Call it between the backward passes and the optimizer's step; `release` follows."""
-        own = {weight for indexer in indexers_in(model) for weight in indexer.parameters()}
-        for weight in model.parameters():
-            for grad in () if weight in own else (weight.grad, getattr(weight, "main_grad", None)):
-                if grad is not None:
-                    grad.zero_()
-        self._hooks = self._hooks or [
-            register_optimizer_step_pre_hook(self._pause_decay),
-            register_optimizer_step_post_hook(self._restore_decay),
-        ]
-
-    def release(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-
-    def _pause_decay(self, optimizer: Optimizer, *_: Any) -> None:
+    def pause(optimizer: Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:
             if decay := group.get("weight_decay"):
-                self._decays.append((group, decay))
+                decays.append((group, decay))
                 group["weight_decay"] = 0.0
 
-    def _restore_decay(self, *_: Any) -> None:
-        while self._decays:
-            group, group["weight_decay"] = self._decays.pop()
+    def restore(*_: Any) -> None:
+        while decays:
+            group, decay = decays.pop()
+            group["weight_decay"] = decay
+
+    def end(*_: Any) -> None:
+        for hook in hooks:
+            hook.remove()
+
+    # A step may take several optimizers. It is surely over when a module runs again.
+    hooks = [
+        register_optimizer_step_pre_hook(pause),
+        register_optimizer_step_post_hook(restore),
+        register_module_forward_pre_hook(end),
+    ]

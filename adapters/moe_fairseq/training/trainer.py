@@ -33,7 +33,7 @@ from moe_layers.monitoring.stop_file import stop_requested
 from moe_layers.options import ConfigError
 from moe_layers.parallel.shard import shard_of, split_parameters
 from moe_layers.training.balance import not_counting, update_balance
-from moe_layers.training.indexers import DenseStage, advance_indexers, indexers_in
+from moe_layers.training.indexers import advance_indexers, indexers_in, train_indexers_alone
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class MoETrainer(Trainer):
         self._stop_file = _path(flags.read(cfg.model, "moe_stop_file"))
         dump = _path(flags.read(cfg.model, "moe_gradients_dir"))
         self._replay = RouteReplay(model, dump) if dump else None
-        self._indexers, self._dense_stage = indexers_in(model), DenseStage()
+        self._indexers = indexers_in(model)
         indexer_losses.watch(criterion, model)
 
     def _build_ema(self) -> None:
@@ -219,7 +219,6 @@ class MoETrainer(Trainer):
         with contextlib.ExitStack() as stack:
             if self._is_dense_stage():
                 stack.enter_context(not_counting(model))
-                stack.callback(self._dense_stage.release)
             if not all(samples):
                 step = _not_counting_dummies(self.task.train_step, model)
                 stack.enter_context(hooks.dummy_batches(self.task, step))
@@ -239,7 +238,7 @@ class MoETrainer(Trainer):
     def clip_grad_norm(self, clip_norm: float) -> Any:
         """Clip the gradients to `clip_norm` (0: do not), and return their norm before that."""
         if self._is_dense_stage():
-            self._dense_stage.hold(nn.ModuleList([self.get_model(), self.get_criterion()]))
+            train_indexers_alone(nn.ModuleList([self.get_model(), self.get_criterion()]))
         if folder := flags.read(self.cfg.model, "moe_gradients_dir"):
             # The half-precision optimizers put off their scaling.
             scale = getattr(self.optimizer, "_multiply_factor", 1.0)

@@ -7,10 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_layers import AttentionOutput, advance_indexers
-from moe_layers.training.indexers import AttachLoss, DenseStage, indexers_in
-
-# One for the process, because nothing tells us when the optimizer's step is over.
-_DENSE_STAGE = DenseStage()
+from moe_layers.training.indexers import AttachLoss, indexers_in, train_indexers_alone
 
 
 class IndexerLosses:
@@ -42,7 +39,6 @@ class IndexerLosses:
             scale = self._config.grad_scale_func
             return (one if scale is None else scale(one).reshape(())) * weight
 
-        _DENSE_STAGE.release()
         attached: Tensor = AttachLoss.apply(found.output, found.loss, gradient)
         return attached
 
@@ -66,7 +62,8 @@ def end_step(model: nn.Module, config: Any) -> tuple[dict[str, float], bool]:
         losses.microbatches, losses.sums = 0, torch.zeros_like(losses.sums)
     dist.all_reduce(totals)  # a pipeline stage without indexers must hold still too
     loss, recall, calls, dense = totals.tolist()
-    _DENSE_STAGE.hold(model) if dense else _DENSE_STAGE.release()
+    if dense:
+        train_indexers_alone(model)
     if any(weight.requires_grad for one in indexers_in(model) for weight in one.parameters()):
         advance_indexers(model)
     return {

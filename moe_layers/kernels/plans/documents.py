@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 Result = TypeVar("Result")
 _REMEMBERED = 64  # a pipeline has several batches under way
-_results: dict[Hashable, tuple[Any, Tensor | None]] = {}
+_results: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
 
 def once_per_batch(tensor: Tensor, purpose: Hashable, read: Callable[[], Result]) -> Result:
@@ -19,22 +19,26 @@ def once_per_batch(tensor: Tensor, purpose: Hashable, read: Callable[[], Result]
 
     Every layer gets the same masks, forward and backward, and reading one waits for the GPU.
     """
-    if torch.compiler.is_compiling() or (tensor.is_inference() and not tensor.is_cpu):
+    if torch.compiler.is_compiling():
+        return read()
+    # NumPy can write to a CPU tensor without a trace, so those of a batch's size are compared.
+    compares = tensor.is_cpu and tensor.dim() <= 2
+    if tensor.is_inference() and not compares:
         return read()  # nothing would tell a change
     view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
     version = None if tensor.is_inference() else tensor._version
     # The weak reference keeps a later storage from taking this one's identity.
     key = (StorageWeakRef(tensor.untyped_storage()), view, version, purpose)
-    # NumPy can write to a CPU tensor without a trace, so those of a batch's size are compared.
-    compares = tensor.is_cpu and (tensor.dim() <= 2 or version is None)
-    found, values = _results.pop(key, (None, None)) if (known := key in _results) else (None, None)
-    if not known or (values is not None and not torch.equal(values, tensor)):
+    known = _results.pop(key, None)
+    if known is None or (compares and not torch.equal(known[1], tensor)):
         with torch.inference_mode(False):
-            found, values = read(), tensor.clone() if compares else None
-    _results[key] = found, values
-    for old in [*_results][:-_REMEMBERED]:
-        _results.pop(old, None)
-    return found  # type: ignore[return-value]
+            known = read(), tensor.clone() if compares else None
+    _results[key] = known
+    for age, old in enumerate(reversed([*_results])):
+        if age >= _REMEMBERED or old[0].expired():
+            _results.pop(old, None)
+    found: Result = known[0]
+    return found
 
 
 def _read_starts(ids: Tensor) -> tuple[tuple[int, ...], ...]:

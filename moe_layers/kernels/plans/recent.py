@@ -15,10 +15,10 @@ def _is_capturing() -> bool:
 class Recent:
     """Keeps the plans used last. One that a CUDA graph points to is never freed."""
 
-    MOST = 16
     _captured: list[Any] = []  # noqa: RUF012
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = 16) -> None:
+        self._most = most
         self._plans: dict[Hashable, Any] = {}
 
     def get(self, key: Hashable, make: Callable[[], Plan]) -> Plan:
@@ -26,7 +26,7 @@ class Recent:
             with torch.device("cpu"), torch.inference_mode(False):
                 plan = make()
         self._plans[key] = plan
-        for old in [*self._plans][: -self.MOST]:
+        for old in [*self._plans][: -self._most]:
             self._plans.pop(old, None)
         if _is_capturing() and not any(plan is kept for kept in self._captured):
             self._captured.append(plan)

@@ -59,7 +59,9 @@ _derived = WeakIdKeyDictionary()  # what a layout has given, for as long as that
 
 def schedule(layout: Tensor, shape: Shape, device: torch.device, owns_keys: bool) -> Schedule:
     """`layout` is on the host, and never changes."""
-    indices, schedules = _derived.setdefault(layout, (Recent(), Recent()))
+    # Packed documents differ from batch to batch, so few of their schedules are worth keeping.
+    indices, plain, packed = _derived.setdefault(layout, (Recent(), Recent(), Recent(4)))
+    schedules = packed if any(starts[1:] for starts in shape.sequences.starts) else plain
 
     def index(side: int) -> tuple[Tensor, Tensor]:
         entries = live_entries(layout, side, shape.causal, owns_keys)

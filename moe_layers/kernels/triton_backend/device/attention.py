@@ -286,7 +286,7 @@ def attend_backward(
     query_row = (batch * heads + head) * queries - shift  # plus a position: that query's row
     lse += 2 * query_row
     delta += query_row
-    q += batch * q_batch + head * q_head - shift * q_row.to(tl.int64)
+    q += batch * q_batch + head * q_head - shift.to(tl.int64) * q_row
     k += batch * k_batch + head // heads_per_key * k_head
     v += batch * v_batch + head // heads_per_key * v_head
     grad += query_row * WIDTH

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_layers import Index, Indexer, SparseAttention, advance_indexers, layouts
 from moe_layers.kernels.ops.attention import indexer_loss
+from moe_layers.training.indexers import train_indexers_alone
 from support import attention_oracle as oracle
 from support.attention_oracle import expected_results, found_results, projections
 from support.backends import on_every_backend
@@ -308,3 +309,18 @@ def test_equal_to_minimax_in_transformers(backend, device):
 def test_errors_say_what_to_change(call, message):
     with pytest.raises(ValueError, match=message):
         call(torch.ones(2, 4, 5, 8))
+
+
+def test_a_hosts_optimizer_moves_the_indexers_alone_for_one_step():
+    block, x = Block(), torch.randn(1, 40, 24)
+    optimizer, moved = torch.optim.AdamW(block.parameters(), weight_decay=1), []
+    for alone in (True, False):
+        before, (out, loss, _) = copy.deepcopy(block.state_dict()), block(x)
+        optimizer.zero_grad()
+        (out.sum() * alone + loss).backward()  # the second step has weight decay alone
+        if alone:
+            train_indexers_alone(block)
+        optimizer.step()
+        changed = (key for key, now in block.state_dict().items() if not now.equal(before[key]))
+        moved.append({key.partition(".")[0] for key in changed})
+    assert moved == [{"indexer"}, {"indexer", "project"}]
