@@ -19,6 +19,7 @@ from moe_layers.kernels.ops.attention import op as attention_op
 from moe_layers.kernels.ops.derivatives import refuse_transforms
 from moe_layers.kernels.ops.experts import Operands, feed_forward
 from moe_layers.kernels.ops.experts_check import Variant, choose_backend, require_backend
+from moe_layers.kernels.plans.documents import ids_on_host
 from moe_layers.kernels.precision import autocast_dtype, compute_dtype
 from moe_layers.kernels.select import FLOATS, INTEGERS
 from moe_layers.kernels.torch_backend import portable
@@ -170,7 +171,7 @@ def selected_attention(
     operands = attention_op.Operands(
         q.to(dtype), k.to(dtype), v.to(dtype), block, causal,
         q.shape[3] ** -0.5 if scale is None else float(scale),
-        sinks=sink_logits, padding=key_padding_mask, documents=document_ids,
+        sinks=sink_logits, padding=key_padding_mask, documents=ids_on_host(document_ids),
         keys=draw_keys(q[..., 0]) if dropout else None, blocks=rising.masked_fill(repeats, -1),
         dropout=float(dropout), softcap=float(softcap or 0),
     )  # fmt: skip

@@ -21,6 +21,7 @@ from moe_layers.kernels import dropout as dropout_keys
 from moe_layers.kernels.ops.attention import inputs
 from moe_layers.kernels.ops.attention.check import backend_for
 from moe_layers.kernels.ops.attention.op import OPS, Operands
+from moe_layers.kernels.plans.documents import ids_on_host
 from moe_layers.kernels.precision import compute_dtype
 from moe_layers.options import ConfigError, option, validate
 from moe_layers.parallel.context import Split
@@ -177,7 +178,10 @@ class SparseAttention(nn.Module):
         )
         # A compiled graph decides a branch, where it would keep a comparison symbolic.
         if self.training and self.dropout:
-            keys = dropout_keys.draw_keys(q[..., 0])
+            # Context ranks may have equal seeds, and must not drop the same weights.
+            keys = dropout_keys.draw_keys(
+                q[..., 0], rank_in(self.groups.context) * operands.k.shape[2]
+            )
             operands = operands._replace(keys=keys, dropout=float(self.dropout))
         chosen = None
         if isinstance(self.pattern, TopK):
@@ -257,8 +261,8 @@ class SparseAttention(nn.Module):
             (k, v), spans = split.gather(k, v), [bound for span in split.spans() for bound in span]
         operands = Operands(
             q, k, v, self.block, self.causal, dim**-0.5 if self.scale is None else self.scale,
-            bias=bias, sinks=sinks, padding=padding, documents=documents, spans=spans,
-            first_head=q.shape[1] * rank_in(tensor), max_length=self.max_seq_length,
+            bias=bias, sinks=sinks, padding=padding, documents=ids_on_host(documents, self),
+            spans=spans, first_head=q.shape[1] * rank_in(tensor), max_length=self.max_seq_length,
             softcap=float(self.softcap or 0),
         )  # fmt: skip
         own = None if index is None else choosing.own_index(index, tensor, split)
@@ -270,6 +274,8 @@ class SparseAttention(nn.Module):
         if isinstance(pattern, Rule):
             return operands
         layout, side = self._stored.for_kernels(), self._blocks
+        if layout.is_meta and not operands.q.is_meta:
+            raise ValueError("the layout is on the meta device: call to_empty and reset_parameters")
         if self._stored.has_grid and layout.shape not in [
             (1, side, side),
             (self.num_heads, side, side),
@@ -351,7 +357,10 @@ class SparseAttention(nn.Module):
         if stamp is not None:
             stored.check_stamp(stamp, self.pattern, self.causal, key)
         if grid is not None and self._plain_state:
-            self._stored.load(grid, bool(metadata.get("assign_to_params_buffers")), key)
+            if assign := bool(metadata.get("assign_to_params_buffers")):  # ours may be on `meta`
+                self._stored = self._storage(grid)
+                self.reset_parameters()
+            self._stored.load(grid, assign, key)
         elif stamp is None and grid is not None:
             state_dict[key] = grid  # torch reports it as unexpected
         elif self._plain_state and (stamp is None or len(stamp) == 3):

@@ -4,6 +4,7 @@ torch is imported only to build one, so that a recipe can be checked without it.
 """
 
 import random
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -358,6 +359,12 @@ class TopK(Rule):
             "num_blocks",
             f"at least num_local_blocks + num_global_blocks ({forced})",
         )
+        if self.num_blocks == forced and self.scorer == "indexer":
+            warnings.warn(
+                f"moe-layers: the local and global blocks fill all {forced}, so the indexer has "
+                "none to choose: raise num_blocks",
+                stacklevel=1,
+            )
 
     def numbers(self) -> dict[str, int]:
         names = ("block", "num_blocks", "num_local_blocks", "num_global_blocks")

@@ -102,7 +102,6 @@ class StoredLayout:
         if self._grid is None:
             grid = self._drawn()
             grid[:, :side, :side] = saved
-            self._place = saved.new_empty(0) if assign else self._place
             self._adopt(grid)
         elif assign and side == blocks:
             self.grid = saved.bool().contiguous()

@@ -11,6 +11,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.hooks import RemovableHandle
 
 from moe_layers.attention.selection.indexer import Indexer
 
@@ -68,13 +69,27 @@ def train_indexers_alone(model: nn.Module) -> None:
             group, decay = decays.pop()
             group["weight_decay"] = decay
 
+    _for_this_step(
+        register_optimizer_step_pre_hook(pause), register_optimizer_step_post_hook(restore)
+    )
+
+
+def advance_indexers_if_updated(model: nn.Module) -> None:
+    """`advance_indexers`, once an optimizer takes the coming step. After an overflow, none does."""
+
+    def advance(*_: Any) -> None:
+        if pending:
+            advance_indexers(pending.pop())
+
+    pending = [model]
+    _for_this_step(register_optimizer_step_post_hook(advance))
+
+
+def _for_this_step(*hooks: RemovableHandle) -> None:
+    """A step may take several optimizers. It is surely over when a module runs again."""
+
     def end(*_: Any) -> None:
-        for hook in hooks:
+        for hook in (*hooks, own):
             hook.remove()
 
-    # A step may take several optimizers. It is surely over when a module runs again.
-    hooks = [
-        register_optimizer_step_pre_hook(pause),
-        register_optimizer_step_post_hook(restore),
-        register_module_forward_pre_hook(end),
-    ]
+    own = register_module_forward_pre_hook(end)

@@ -96,7 +96,7 @@ def test_the_attention_compiles_once_for_all_lengths(compiler, dropout):
 @pytest.mark.slow
 def test_an_indexer_and_a_window_compile_once_for_all_lengths_and_steps():
     indexer, window = Indexer(8, 2, 8, pool=2), SparseAttention(layouts.Window(size=9), 2, 2**20)
-    top_k = SparseAttention(layouts.TopK(block=16, num_blocks=3, scorer="indexer"), 2, 160)
+    top_k = SparseAttention(layouts.TopK(block=16, num_blocks=4, scorer="indexer"), 2, 160)
 
     def loss_of(x, ids):
         out, loss, _ = top_k(x, x, x, document_ids=ids, index=indexer(x[:, 0]))

@@ -63,8 +63,16 @@ def _attention(tokens: int, small: int) -> Benchmark:
     )
 
 
+def _selecting(layout: str) -> Benchmark:
+    common = f"attention --layout {layout} --block 128 --peers dense"
+    return Benchmark(
+        f"{common} --heads 16 --key-heads 2 --head-dim 128 --tokens 65536 --keys 2048",
+        f"{common} --heads 2 --key-heads 1 --head-dim 16 --tokens 256 --keys 512",
+    )
+
+
 _SHORT, LONG, TOP_K = "attention 8,192", "attention 65,536", "TopK 65,536"
-_SELECTING = "attention --layout topk --block 128 --peers dense"
+_INDEXER = "TopK 65,536 with an indexer"
 _SMALL, _DECODING = "layer, small", "layer, decoding"
 BENCHMARKS = {
     TRAINING: _layer((32768, 2048, 768, 128, 8), (96, 128, 64, 4, 2)),
@@ -73,17 +81,15 @@ BENCHMARKS = {
     _DECODING: _layer((16, 2048, 768, 128, 8), (2, 128, 64, 4, 2), "--forward-only"),
     _SHORT: _attention(8192, 256),
     LONG: _attention(65536, 384),
-    TOP_K: Benchmark(
-        f"{_SELECTING} --heads 16 --key-heads 2 --head-dim 128 --tokens 65536 --keys 2048",
-        f"{_SELECTING} --heads 2 --key-heads 1 --head-dim 16 --tokens 256 --keys 384",
-    ),
+    TOP_K: _selecting("topk"),
+    _INDEXER: _selecting("indexer"),
 }
 # Eagerly, these time Python more than the GPU.
 _IN_A_GRAPH = (_SMALL, _DECODING, _SHORT)
 # Untuned figures come first: a candidate that has never run may crash or hang.
 _TIMED = (
     *(TRAINING, FORWARD, TRAINING + TUNED, FORWARD + TUNED),
-    *(_SHORT, _SMALL, TOP_K, _DECODING, LONG, LONG + TUNED, TOP_K + TUNED),
+    *(_SHORT, _SMALL, TOP_K, _DECODING, LONG, _INDEXER, LONG + TUNED, TOP_K + TUNED),
 )
 
 

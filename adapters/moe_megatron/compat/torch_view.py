@@ -18,7 +18,9 @@ import torch
 
 from moe_layers.compat.imports import overlay, wrap_imports
 
-TORCH = overlay(torch, cuda=overlay(torch.cuda, random=overlay(torch.cuda.random)))
+# Megatron 0.21 looks a checkpoint's dtypes up in `vars(torch)`.
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+TORCH = overlay(torch, cuda=overlay(torch.cuda, random=overlay(torch.cuda.random)), **_DTYPES)
 
 
 def change(view: Any, **members: Any) -> None:

@@ -7,7 +7,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_layers import AttentionOutput, advance_indexers
-from moe_layers.training.indexers import AttachLoss, indexers_in, train_indexers_alone
+from moe_layers.training.indexers import (
+    AttachLoss,
+    advance_indexers_if_updated,
+    indexers_in,
+    train_indexers_alone,
+)
 
 
 class IndexerLosses:
@@ -65,7 +70,7 @@ def end_step(model: nn.Module, config: Any) -> tuple[dict[str, float], bool]:
     if dense:
         train_indexers_alone(model)
     if any(weight.requires_grad for one in indexers_in(model) for weight in one.parameters()):
-        advance_indexers(model)
+        (advance_indexers_if_updated if config.fp16 else advance_indexers)(model)
     return {
         "indexer_loss": loss / calls,
         "indexer_recall": recall / calls,

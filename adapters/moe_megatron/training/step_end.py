@@ -24,6 +24,13 @@ def stock_globals() -> Any:
     return module if getattr(module, "_GLOBAL_ARGS", None) else None
 
 
+def _stock_step(stock: Any) -> int:
+    """The one that is ending, from 1. Since 0.21 it is no longer counted in the arguments."""
+    if state := getattr(stock, "get_train_state", lambda: None)():
+        return int(state.iteration) + 1
+    return int(getattr(stock.get_args(), "curr_iteration", 0)) + 1
+
+
 def counts_of(layers: list[Any]) -> dict[int, int]:
     """The number of experts of these `FusedMoELayer`s, by their rows in logs."""
     return dict(sorted((layer.log_index, layer.moe.config.num_experts) for layer in layers))
@@ -98,7 +105,7 @@ class StepEnd:
         if not stock or dist.get_rank() != dist.get_world_size() - 1:
             return
         args, writer = stock.get_args(), stock.get_tensorboard_writer()
-        step = getattr(args, "curr_iteration", 0) + 1
+        step = _stock_step(stock)
         for name, value in self.of_indexers.items() if writer else ():
             writer.add_scalar(f"moe/{name}", value, step)
         if step % args.log_interval == 0:
@@ -107,11 +114,11 @@ class StepEnd:
 
     def _report(self, layers: list[Any], stock: Any) -> None:
         """Each pipeline stage that has MoE layers reports its own."""
-        args, config, group = stock.get_args(), layers[0].config, layers[0].pg_collection.tp_dp_cp
+        config, group = layers[0].config, layers[0].pg_collection.tp_dp_cp
         counts = counts_of(layers)
         microbatches = get_num_microbatches() * layers[0].pg_collection.dp.size()
         record = routing_record(layers, counts, config, microbatches, group)
         if group.rank() == group.size() - 1:  # Megatron's last rank has the writer
             named = _names_in_log(list(counts), config)
             self._log = self._log or StepLog(None, stock.get_tensorboard_writer(), named)
-            self._log.write(record | {"step": getattr(args, "curr_iteration", 0) + 1})
+            self._log.write(record | {"step": _stock_step(stock)})

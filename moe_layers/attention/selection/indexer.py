@@ -105,8 +105,34 @@ class Indexer(nn.Module):
     def set_step(self, step: int) -> None:
         """Say that it has trained for `step` optimizer steps, which decides `is_dense`."""
         self.step.fill_(step)
-        # On the host too, so that a call reads nothing back.
-        self.steps_taken, self.is_dense = step, step < self.dense_steps
+        self._note(step)
+
+    def _note(self, step: int) -> None:
+        """A copy on the host, so that a call reads nothing back from a GPU."""
+        self._steps, self._is_dense = step, step < self.dense_steps
+        self._noted = self._state_of_step()
+
+    def _state_of_step(self) -> tuple[int, int]:
+        return id(self.step), 0 if self.step.is_inference() else self.step._version
+
+    def _follow_the_buffer(self) -> None:
+        """DDP, an average of weights, or a loader may have written to it."""
+        if torch.compiler.is_compiling() or self.step.is_meta:
+            return
+        if self.step.is_cpu or self._noted != self._state_of_step():
+            self._note(int(self.step))
+
+    @property
+    def steps_taken(self) -> int:
+        """For how many optimizer steps it has trained."""
+        self._follow_the_buffer()
+        return self._steps
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is in the dense stage."""
+        self._follow_the_buffer()
+        return self._is_dense
 
     def forward(self, x: Tensor, rotate: Callable[[Tensor], Tensor] | None = None) -> Index:
         """Index some tokens.
@@ -132,8 +158,7 @@ class Indexer(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        if not self.step.is_meta:
-            self.set_step(int(self.step))
+        self._follow_the_buffer()  # a compiled graph would not
 
     def extra_repr(self) -> str:
         sizes = f"{self.q_weight.shape[1]}, num_heads={self.num_heads}, head_dim={self.head_dim}"

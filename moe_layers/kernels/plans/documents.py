@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,34 +12,66 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 Result = TypeVar("Result")
 _REMEMBERED = 64  # a pipeline has several batches under way
-_results: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
 
-def once_per_batch(tensor: Tensor, purpose: Hashable, read: Callable[[], Result]) -> Result:
+class _Reading(NamedTuple):
+    result: Any
+    values: Any  # a copy of a mask that has a batch's size, or None
+    reader: Callable[[], object] | None
+
+
+_readings: dict[tuple[Any, ...], _Reading] = {}
+
+
+def _is_free_to_compare(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dim() <= 2
+
+
+def _still_holds(known: _Reading, tensor: Tensor, reader: object) -> bool:
+    """A broadcast, or NumPy, writes to a tensor without a trace in its version."""
+    if _is_free_to_compare(tensor):
+        return torch.equal(known.values, tensor)
+    first = known.reader and known.reader()
+    if reader is None or first is None or first is reader:
+        return False
+    if known.values is not None:  # reading this would make the host wait
+        same = (known.values == tensor).all()
+        torch._assert_async(same, "a mask was overwritten between two layers: pass a new tensor")
+    return True
+
+
+def once_per_batch(
+    tensor: Tensor, purpose: Hashable, read: Callable[[], Result], reader: object = None
+) -> Result:
     """`read()`, unless it has run for this purpose on these values.
 
-    Every layer gets the same masks, forward and backward, and reading one waits for the GPU.
+    Every layer gets the same masks, and reading one waits for the GPU. So the first layer to ask,
+    which is a `reader`, reads at each of its calls, and the others take its result.
     """
     if torch.compiler.is_compiling():
         return read()
-    # NumPy can write to a CPU tensor without a trace, so those of a batch's size are compared.
-    compares = tensor.is_cpu and tensor.dim() <= 2
-    if tensor.is_inference() and not compares:
-        return read()  # nothing would tell a change
     view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
     version = None if tensor.is_inference() else tensor._version
     # The weak reference keeps a later storage from taking this one's identity.
     key = (StorageWeakRef(tensor.untyped_storage()), view, version, purpose)
-    known = _results.pop(key, None)
-    if known is None or (compares and not torch.equal(known[1], tensor)):
+    known = _readings.pop(key, None)
+    if known is None or not _still_holds(known, tensor, reader):
         with torch.inference_mode(False):
-            known = read(), tensor.clone() if compares else None
-    _results[key] = known
-    for age, old in enumerate(reversed([*_results])):
+            values = tensor.clone() if tensor.dim() <= 2 else None
+            known = _Reading(read(), values, None if reader is None else weakref.ref(reader))
+    _readings[key] = known
+    for age, old in enumerate(reversed([*_readings])):
         if age >= _REMEMBERED or old[0].expired():
-            _results.pop(old, None)
-    found: Result = known[0]
+            _readings.pop(old, None)
+    found: Result = known.result
     return found
+
+
+def ids_on_host(ids: Tensor | None, reader: object = None) -> Tensor | None:
+    """A copy of `document_ids` that never changes. A compiled graph leaves that to the ops."""
+    if ids is None or torch.compiler.is_compiling():
+        return ids
+    return once_per_batch(ids, "copy", lambda: ids.to("cpu", copy=True), reader)
 
 
 def _read_starts(ids: Tensor) -> tuple[tuple[int, ...], ...]:

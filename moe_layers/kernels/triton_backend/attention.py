@@ -8,7 +8,6 @@ from triton import cdiv, next_power_of_2
 
 from moe_layers.kernels import dropout
 from moe_layers.kernels.ops.attention.work import PlanFor, Upstream, Work, key_gradients
-from moe_layers.kernels.plans.documents import once_per_batch
 from moe_layers.kernels.plans.schedule import Schedule
 from moe_layers.kernels.triton_backend import launch
 from moe_layers.kernels.triton_backend.device import attention as kernels
@@ -101,9 +100,8 @@ def _first_run_of_tokens(padding: Tensor) -> Tensor:
 
 
 def _launch(kernel: Any, work: Work, plan: Schedule, *rest: Tensor | None) -> None:
-    (_, heads, queries, dim), bias, clear = work.q.shape, work.bias, None
-    if (padding := work.padding) is not None:
-        clear = once_per_batch(padding, "tokens", lambda: _first_run_of_tokens(padding))
+    (_, heads, queries, dim), bias, padding = work.q.shape, work.bias, work.padding
+    clear = None if padding is None else _first_run_of_tokens(padding)
 
     def run(tiles: Tiles) -> tuple[Tensor | None, ...]:
         kernel[(len(plan.tasks) * (work.block // tiles.OWNED),)](

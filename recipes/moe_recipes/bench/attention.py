@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_layers import SparseAttention, layouts
+from moe_layers import Index, SparseAttention, layouts
 from moe_layers.attention.patterns import Layout
 from moe_layers.options import ConfigError
+from moe_layers.training.indexers import AttachLoss
 from moe_recipes.bench.race import OURS, Contender, Report, Save, differentiating, race
 
 DENSE, FLEX = "dense", "FlexAttention"
+INDEXER_POOL = 16
 
 
 def big_bird(block: int) -> Layout:
@@ -22,15 +24,16 @@ def big_bird(block: int) -> Layout:
 
 
 def layout_named(mode: str, block: int, keys: int | None = None) -> Layout:
-    """The layout of `--layout`. With `window` and `topk`, each query sees `keys`, or 1,024."""
+    """The layout of `--layout`. With `window`, `topk` and `indexer`, a query sees `keys`."""
     if mode == "window":
         return layouts.Window(size=keys or 1024, block=block)
-    if mode == "topk":
+    if mode in ("topk", "indexer"):
         if (keys := keys or 1024) % block:
             raise ConfigError(f"--keys {keys} is not allowed: use a multiple of --block {block}")
-        return layouts.TopK(block=block, num_blocks=keys // block)
+        scorer = "indexer" if mode == "indexer" else "mean_key"
+        return layouts.TopK(block=block, num_blocks=keys // block, scorer=scorer)
     if keys:
-        raise ConfigError(f"--keys does not apply to --layout {mode}: use window or topk")
+        raise ConfigError(f"--keys does not apply to --layout {mode}: use window, topk or indexer")
     if mode == "bigbird":
         return big_bird(block)
     return layouts.from_deepspeed({"mode": mode, "block": block})
@@ -62,6 +65,19 @@ def _flex(ours: SparseAttention, device: torch.device, grouped: bool) -> Callabl
     tiles: Any = {"fwd_BLOCK_M": block, "fwd_BLOCK_N": block} if small else None
     compiled = torch.compile(flex_attention, dynamic=False, mode=mode)
     return functools.partial(compiled, block_mask=mask, kernel_options=tiles, enable_gqa=grouped)
+
+
+def _with_an_index(ours: SparseAttention) -> Callable[..., Any]:
+    """The sparse stage with its loss. Some of q and k stand in for an indexer's projections."""
+    if getattr(ours.pattern, "scorer", None) != "indexer":
+        return ours
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        index = Index(q[:, : k.shape[1]], k[:, :1], INDEXER_POOL)
+        out, loss, _ = ours.train(torch.is_grad_enabled())(q, k, v, index=index)
+        return out if loss is None else AttachLoss.apply(out, loss, lambda one: one)  # type: ignore[no-any-return]
+
+    return attend
 
 
 def measure(
@@ -119,14 +135,17 @@ def measure(
         return entered(functools.partial(attend, is_causal=True), causal)._replace(comparable=False)
 
     others = {DENSE: dense, FLEX: lambda: entered(_flex(ours, device, grouped))}
-    builders = {OURS: lambda: entered(ours)}
+    builders = {OURS: lambda: entered(_with_an_index(ours))}
     builders |= {name: others[name] for name in peers if name == DENSE or not chooses}
     passes = "forward + backward" if backward else "forward"
     name = type(pattern).__name__
+    name += f" with an indexer that pools {INDEXER_POOL}" * (
+        getattr(pattern, "scorer", "") == "indexer"
+    )
     of_heads = f"{heads} heads of {dim}" + f" over {key_heads}" * grouped
     title = f"causal {name}, block {block}, {tokens} tokens, {of_heads}; {passes}"
     heading = {"title": f"{title}; {str(dtype)[6:]}", "live_blocks": live}
-    expected = entered(plain).step()
+    expected = entered(_with_an_index(plain)).step()
     report = race(
         builders, expected, device, rounds, heading=heading, cuda_graph=cuda_graph, save=save
     )

@@ -26,7 +26,9 @@ def add_parser(commands: Any) -> None:
     kinds = bench.add_subparsers(dest="kind", required=True)
     layer = kinds.add_parser("layer", help="SwiGLU, dropless, routing included")
     attention = kinds.add_parser("attention", help="causal")
-    attention.add_argument("--layout", default="bigbird", help="a mode of docs/attention.md")
+    attention.add_argument(
+        "--layout", default="bigbird", help="a mode of docs/attention.md, or indexer"
+    )
     attention.add_argument(
         "--keys", type=at_least(1), help="that a query sees with window or topk (default: 1024)"
     )

@@ -82,7 +82,8 @@ def read_history(out: str) -> History:
         raise ConfigError(f"{metrics} holds no step yet: train first")
     last = ends[1]
     stride = -(-last["step"] // _POINTS)
-    curves = _averaged(metrics, ("loss", "balance_loss", "dropped", "grad_norm"), stride)
+    names = ("loss", "balance_loss", "dropped", "grad_norm", "indexer_loss", "indexer_recall")
+    curves = _averaged(metrics, names, stride)
     curves |= _averaged(timing_file(metrics), ("tokens_per_second",), stride)
     bleu, validated = _validation(validation_file(metrics), last["step"])
     try:

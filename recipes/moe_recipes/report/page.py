@@ -24,6 +24,12 @@ _CURVES = {
     "balance_loss": ("Balance loss", "mean of the layers", "1 is an even load."),
     "dropped": ("Dropped tokens", "share of choices", "Choices that found their expert full."),
     "grad_norm": ("Gradient norm", "before clipping", "Over all ranks."),
+    "indexer_loss": ("Indexers' loss", "mean of the layers", "KL divergence from the attention."),
+    "indexer_recall": (
+        "Indexers' recall",
+        "share of weight",
+        "Of dense attention's, in the blocks.",
+    ),
 }
 
 _MOST_BLOCKS = 2048  # on a side of a layout's picture

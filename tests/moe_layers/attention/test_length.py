@@ -153,3 +153,32 @@ def test_documents_are_read_once_per_batch_and_windows_share_their_schedule(monk
     ids.numpy()[0, :7] = 5  # which no version counter sees
     step()
     assert calls == ["_read_starts", "_tasks", "_tasks"] * 2
+
+
+def test_on_a_device_the_first_layer_reads_each_batch_even_from_a_reused_buffer(monkeypatch):
+    monkeypatch.setattr(documents, "_is_free_to_compare", lambda tensor: False)
+    layers, reads = [torch.nn.Identity() for _ in range(3)], []
+    ids = torch.zeros(1, 8)
+
+    def read_in(layer):
+        return documents.once_per_batch(ids, "sum", lambda: reads.append(layer) or ids.sum(), layer)
+
+    for batch in (1, 2):
+        ids.numpy()[:] = batch  # as a broadcast would
+        assert [read_in(layer) for layer in layers] == [8 * batch] * 3
+    assert reads == [layers[0]] * 2
+    ids.numpy()[:] = 3
+    with pytest.raises(RuntimeError, match="overwritten between two layers"):
+        read_in(layers[1])
+
+
+def test_a_module_from_the_meta_device_takes_a_shorter_layout_and_runs_with_none():
+    short, (tensors, _) = (
+        SparseAttention(layouts.BigBird(seed=1), 2, 256),
+        projections(1, 2, 256, 4),
+    )
+    long = SparseAttention(layouts.BigBird(), 2, 512, device="meta")
+    with pytest.raises(ValueError, match="meta device"):
+        long(**tensors)
+    long.load_state_dict(short.state_dict(), assign=True)
+    assert torch.equal(long(**tensors), short(**tensors))

@@ -62,7 +62,7 @@ class SparseSelfAttention(MultiheadAttention):
         if incremental_state is not None:
             k, v, padding, index = self._with_cache(incremental_state, k, v, padding, index)
         self.sparse.training = self.training or self.dropout_module.apply_during_inference
-        out = self.sparse(q, k, v, padding, document_ids=_started(padding), index=index)
+        out = self.sparse(q, k, v, padding, document_ids=_started(padding, self), index=index)
         if weight is not None:
             out = indexer_losses.attach(out, weight)
         return self.out_proj(out.permute(2, 0, 1, 3).flatten(2)), None
@@ -102,11 +102,11 @@ class SparseSelfAttention(MultiheadAttention):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-def _started(padding: Tensor | None) -> Tensor | None:
+def _started(padding: Tensor | None, layer: object) -> Tensor | None:
     """Padding on the left is a document of its own: the layout starts at the first real token."""
     if padding is None:
         return None
-    return once_per_batch(padding, "started", lambda: (~padding).cumsum(1) > 0)
+    return once_per_batch(padding, "started", lambda: (~padding).cumsum(1) > 0, layer)
 
 
 def _add_indexer(attention: Any, settings: Any) -> None:

@@ -86,7 +86,7 @@ class DenseCoreAttention(DotProductAttention):
     def _packed_bounds(self, packed: Any, length: int) -> list[int]:
         """Padding ends a document, so causal attention can treat it as a part of that."""
         queries, keys = (
-            masks.bounds_of(plain if padded is None else padded)
+            masks.bounds_of(plain if padded is None else padded, self)
             for plain, padded in (
                 (packed.cu_seqlens_q, packed.cu_seqlens_q_padded),
                 (packed.cu_seqlens_kv, packed.cu_seqlens_kv_padded),
@@ -117,7 +117,7 @@ class DenseCoreAttention(DotProductAttention):
             return {"causal": self._causal, "mask": ~hidden.bool()}
         is_plain = self._causal and hidden.shape[1] == 1 and queries <= hidden.shape[-1]
         if is_plain and not exporting():  # a graph must serve any mask
-            documents: Documents | None = masks.causal_documents(hidden, spans)
+            documents: Documents | None = masks.causal_documents(hidden, spans, self)
             if documents is not None:
                 return {"causal": True, "documents": documents}
         return {"causal": bool(self.scale_mask_softmax.window_size), "mask": ~hidden.bool()}

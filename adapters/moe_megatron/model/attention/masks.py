@@ -1,4 +1,7 @@
-"""Where documents begin, read from Megatron's masks and `PackedSeqParams`."""
+"""Where documents begin, read from Megatron's masks and `PackedSeqParams`.
+
+All layers get the same tensors, so each function takes the `layer` that asks: only the first reads.
+"""
 
 import torch
 from torch import Tensor
@@ -10,12 +13,12 @@ from moe_layers.options import ConfigError
 _ROWS_AT_ONCE = 1024
 
 
-def bounds_of(lengths: Tensor) -> list[int]:
+def bounds_of(lengths: Tensor, layer: object) -> list[int]:
     """The values of a `cu_seqlens`."""
-    return list(once_per_batch(lengths, "bounds", lengths.tolist))
+    return list(once_per_batch(lengths, "bounds", lengths.tolist, layer))
 
 
-def packed_ids(bounds: Tensor, length: int) -> Tensor:
+def packed_ids(bounds: Tensor, length: int, layer: object) -> Tensor:
     """Document ids [1, `length`] for a `cu_seqlens`."""
 
     def make() -> Tensor:
@@ -23,7 +26,7 @@ def packed_ids(bounds: Tensor, length: int) -> Tensor:
             None
         ]
 
-    return once_per_batch(bounds, ("ids", length), make)
+    return once_per_batch(bounds, ("ids", length), make, layer)
 
 
 def _read_documents(hidden: Tensor, spans: Spans) -> Documents | None:
@@ -49,21 +52,24 @@ def _read_documents(hidden: Tensor, spans: Spans) -> Documents | None:
     return documents
 
 
-def causal_documents(hidden: Tensor, spans: Spans) -> Documents | None:
+def causal_documents(hidden: Tensor, spans: Spans, layer: object) -> Documents | None:
     """Where each sequence's documents begin, or None if the mask is not causal per document.
 
     Args:
         hidden: [batch or 1, 1, queries, keys], True where hidden.
         spans: The positions of the queries among the keys.
+        layer: The one that asks.
     """
-    return once_per_batch(hidden, ("documents", *spans), lambda: _read_documents(hidden, spans))
+    return once_per_batch(
+        hidden, ("documents", *spans), lambda: _read_documents(hidden, spans), layer
+    )
 
 
-def document_ids(hidden: Tensor, spans: Spans) -> Tensor | None:
+def document_ids(hidden: Tensor, spans: Spans, layer: object) -> Tensor | None:
     """`causal_documents` as ids [batch or 1, keys], or None for one document in each sequence."""
 
     def make() -> Tensor | None:
-        if (documents := causal_documents(hidden, spans)) is None:
+        if (documents := causal_documents(hidden, spans, layer)) is None:
             raise ConfigError(
                 "sparse attention takes only a causal attention_mask, whole or per document"
             )
@@ -72,16 +78,16 @@ def document_ids(hidden: Tensor, spans: Spans) -> Tensor | None:
             row[[*starts]] = 1
         return begins.cumsum(1).to(hidden.device) if begins[:, 1:].any() else None
 
-    return once_per_batch(hidden, ("ids", *spans), make)
+    return once_per_batch(hidden, ("ids", *spans), make, layer)
 
 
-def refuse_padding_before_tokens(hidden: Tensor) -> None:
+def refuse_padding_before_tokens(hidden: Tensor, layer: object) -> None:
     """Of a mask [batch, 1, 1, length]. Causal attention never sees padding that comes last."""
 
     def has_any() -> bool:
         return bool((hidden[..., :-1].bool() & ~hidden[..., 1:].bool()).any())
 
-    if once_per_batch(hidden, "padding first", has_any):
+    if once_per_batch(hidden, "padding first", has_any, layer):
         raise ConfigError(
             "sparse attention takes padding only at a sequence's end: pad on the right"
         )

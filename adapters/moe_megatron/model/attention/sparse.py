@@ -191,10 +191,10 @@ class SparseCoreAttention(MegatronModule):
                 if context is None
                 else zigzag([0, length], context.rank(), context.size())
             )
-            ids = masks.document_ids(hidden, spans)
+            ids = masks.document_ids(hidden, spans, self)
             return None if ids is None else ids.expand(batch, -1)
         if hidden.shape[-2:] == (1, length):
-            masks.refuse_padding_before_tokens(hidden)
+            masks.refuse_padding_before_tokens(hidden, self)
         elif context is not None:
             raise ConfigError(
                 f"attention_mask has shape {[*hidden.shape]}: it needs a row for each of this "
@@ -234,9 +234,9 @@ class SparseCoreAttention(MegatronModule):
             padded = packed_seq_params.cu_seqlens_kv_padded
             starts = packed_seq_params.cu_seqlens_kv if padded is None else padded
             length = len(key) * self.config.context_parallel_size
-            options["document_ids"] = masks.packed_ids(starts, length)
+            options["document_ids"] = masks.packed_ids(starts, length, self)
             if self.sparse.groups.context is not None:
-                options["context_bounds"] = sorted({*masks.bounds_of(starts), length})
+                options["context_bounds"] = sorted({*masks.bounds_of(starts, self), length})
         if self.indexer is not None:
             inputs, self.indexer_inputs = self.indexer_inputs, None
             if inputs is None:

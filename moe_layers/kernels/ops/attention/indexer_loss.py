@@ -115,7 +115,11 @@ def _loss_and_gradients(
     # A cell that ends after the query is left out, so the loss never rewards a look at the future.
     lasts = blocks.starts[:, :-1, None] + torch.arange(pool - 1, block, pool, device=q.device)
     grad_means = torch.zeros_like(means)
-    width = most_in_reach(blocks) * block if chosen is None else chosen.shape[3] * block
+    width = (
+        most_in_reach(blocks) * block
+        if chosen is None
+        else chosen.shape[3] * max(block, q.shape[3])
+    )
     for tokens in products.chunks(q.shape[2], q.shape[:2].numel() * width, q.device):
         pairs = (
             _Every(blocks, tokens, blocks_in_reach(blocks, tokens, causal))
@@ -129,7 +133,9 @@ def _loss_and_gradients(
                 target = target.unflatten(-1, (-1, pool)).sum(-1).masked_fill_(hidden, 0)
             mass = target.sum(-1, keepdim=True)
             hidden, target = hidden | (mass == 0), target.div_(mass.masked_fill(mass == 0, 1))
-            mine = products.by_token(index_q, heads, tokens) * temperature
+            mine = (products.by_token(index_q, heads, tokens) * temperature).masked_fill_(
+                mass == 0, 0
+            )
             logs = pairs.dots(mine, means).masked_fill_(hidden, -torch.inf).log_softmax(-1)
             grad = logs.exp().sub_(target).masked_fill_(hidden, 0)
             own_logs = target.clamp(min=torch.finfo(target.dtype).tiny).log_()

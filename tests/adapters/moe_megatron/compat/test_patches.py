@@ -72,10 +72,10 @@ def probe(megatron, tiny, folder, *names, skipped="", **options):
     return run(*launcher, HERE / "probes.py", tiny, folder, *names, env=env, **options)
 
 
-def start_up(newest, folder, skipped="", **options):
+def start_up(newest, folder, skipped="", more="", **options):
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
     env = NO_GPU | newest.env | {"MOE_LAYERS_SKIP_PATCHES": skipped, "CXX": "false"}
-    command = (sys.executable, *torchrun, "-m", "moe_megatron", *WITH_TRAINING.split())
+    command = (sys.executable, *torchrun, "-m", "moe_megatron", *f"{WITH_TRAINING} {more}".split())
     return run(*command, env=env, cwd=folder, **options)
 
 
@@ -105,7 +105,13 @@ def test_a_probe_fails_without_its_patch(installed, newest, tiny, tmp_path, name
 @pytest.mark.cold
 @pytest.mark.slow
 def test_megatrons_training_loop_runs_with_the_patches(newest, tmp_path):
-    assert "after training is done" in start_up(newest, tmp_path).stdout
+    more = "--sparse-attention topk --sparse-attention-scorer indexer --log-interval 2 "
+    more += "--save run --load run --save-interval 9 --override-opt_param-scheduler"
+    printed = start_up(newest, tmp_path, more=more).stdout
+    assert "after training is done" in printed
+    assert re.findall(r"step (\d) \| indexer_loss", printed) == ["2"]
+    resumed = start_up(newest, tmp_path, more=f"{more} --train-iters 4").stdout
+    assert re.findall(r"step (\d) \| indexer_loss", resumed) == ["4"]
 
 
 @pytest.mark.parametrize("name", START_UP_SYMPTOMS)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_layers import Index, Indexer, SparseAttention, advance_indexers, layouts
 from moe_layers.kernels.ops.attention import indexer_loss
-from moe_layers.training.indexers import train_indexers_alone
+from moe_layers.training.indexers import advance_indexers_if_updated, train_indexers_alone
 from support import attention_oracle as oracle
 from support.attention_oracle import expected_results, found_results, projections
 from support.backends import on_every_backend
@@ -324,3 +324,35 @@ def test_a_hosts_optimizer_moves_the_indexers_alone_for_one_step():
         changed = (key for key, now in block.state_dict().items() if not now.equal(before[key]))
         moved.append({key.partition(".")[0] for key in changed})
     assert moved == [{"indexer"}, {"indexer", "project"}]
+
+
+def test_the_stage_follows_its_buffer_whoever_writes_to_it():
+    indexer = Indexer(4, 1, 4, dense_steps=3)
+    average = torch.optim.swa_utils.AveragedModel(indexer)
+    indexer.state_dict()["step"].numpy()[:] = 10  # as a load in place, or a broadcast, would
+    advance_indexers(indexer)
+    average.update_parameters(indexer)
+    assert [(one.steps_taken, one.is_dense) for one in (indexer, average.module)] == [
+        (11, False)
+    ] * 2
+
+
+def test_a_step_that_no_optimizer_takes_is_not_counted():
+    block = Block()
+    optimizers = [torch.optim.SGD(part.parameters()) for part in (block.project, block.indexer)]
+    for taken in (optimizers, [], optimizers):
+        block(torch.randn(1, 4, 24))
+        advance_indexers_if_updated(block)
+        for optimizer in taken:
+            optimizer.step()
+    block(torch.randn(1, 4, 24))
+    assert block.indexer.steps_taken == 2
+
+
+def test_padding_may_hold_anything_in_the_loss_too():
+    (q, k, v), index = projections(2, 4, 90, 8, key_heads=2)[0].values(), random_index(2, 90)
+    padding = POSITION[:90].expand(2, -1) > 80
+    for tensor in (q, k, v, *index[:2]):
+        tensor.detach()[:, :, 81:] = torch.nan
+    loss = top_k("indexer")(q, k, v, padding, index=index).loss
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(loss, index[:2]))
