@@ -354,6 +354,27 @@ def denoising_flags(module: Any) -> Iterator[None]:
     module.DenoisingTask.add_args = staticmethod(add_in_place_of_the_models)
 
 
+@PATCHES.on_import("fairseq.tasks.translation_from_pretrained_bart")
+def mbart_translation(module: Any) -> Iterator[None]:
+    """The task reads `self.args`, which nothing sets, and its BLEU counts the language's tag."""
+    yield
+
+    @replacing(module.TranslationFromPretrainedBARTTask, "__init__")
+    def build(stock: Any, task: Any, args: Any, *arguments: Any, **options: Any) -> None:
+        task.args = args
+        stock(task, args, *arguments, **options)
+
+    @replacing(module.TranslationFromPretrainedBARTTask, "_inference_with_bleu")
+    def score_without_tag(stock: Any, task: Any, *arguments: Any, **options: Any) -> Any:
+        symbols = task.tgt_dict
+        tag = symbols.index(f"[{task.cfg.target_lang}]")
+        symbols.string = functools.partial(symbols.string, extra_symbols_to_ignore={tag})
+        try:
+            return stock(task, *arguments, **options)
+        finally:
+            del symbols.string
+
+
 @PATCHES.on_import("fairseq.tasks.sentence_ranking")
 def ranking_criterion(module: Any) -> Iterator[None]:
     """The task insists on the name of the stock criterion."""

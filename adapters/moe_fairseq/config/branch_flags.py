@@ -54,6 +54,11 @@ REFUSED = {
 }
 
 
+def reasons_in(table: dict[str, str]) -> dict[str, str]:
+    """`IGNORED` or `REFUSED`, with an entry for each flag."""
+    return {name.rstrip("="): why for names, why in table.items() for name in names.split()}
+
+
 def _is_off(value: Any) -> bool:
     return isinstance(value, str) and not value.strip("0.")
 

@@ -14,6 +14,7 @@ from torch import nn
 from moe_fairseq.compat import hooks
 from moe_fairseq.config import command_line, flags
 from moe_fairseq.model import layers, reports
+from moe_fairseq.model.positions import extend_positions
 from moe_fairseq.model.replacing import replace_layers
 from moe_fairseq.model.stacks import Stack
 from moe_layers import Groups, MoE, MoEConfig
@@ -80,6 +81,7 @@ class MoEModel(nn.Module):
                     f"{min(differing)} is {kinds[here]} here and {kinds[there]} in the checkpoint: "
                     f"use the --moe-freq that it was trained with{or_upcycle}"
                 )
+        extend_positions(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 

@@ -27,7 +27,7 @@ class ChecksCommands:
                 "fairseq-hydra-train composes YAML files, which are not read: "
                 "give the same settings as flags of fairseq-train"
             )
-        from moe_fairseq.config.branch_flags import REFUSED
+        from moe_fairseq.config.branch_flags import IGNORED, reasons_in
         from moe_fairseq.recipe import rehearsal
 
         verdict = Verdict()
@@ -55,19 +55,16 @@ class ChecksCommands:
                     return verdict
                 groups = [one for one in groups if one not in at_fault]
         args, rest, known = parsed
-        reasons = {one.rstrip("="): why for names, why in REFUSED.items() for one in names.split()}
-        unparsed = []
-        for flag, *values in flag_groups(rest):
-            if flag not in reasons:
-                unparsed += [flag, *values]
-            elif not values or values[0].strip("0."):
-                verdict.refused.append(flag)
-                verdict.refusals.append(f"{flag} cannot be used: {reasons[flag]}")
-        verdict.add_unparsed(unparsed, known, "fairseq 0.12")
+        verdict.add_unparsed(rehearsal.refuse_branch_flags(verdict, rest), known, "fairseq 0.12")
+        typed = {group[0] for group in groups}
+        verdict.notes += [
+            f"{flag} has no effect here: {instead}"
+            for flag, instead in reasons_in(IGNORED).items()
+            if flag in typed and not hasattr(args, flag[2:].replace("-", "_"))  # a task's own
+        ]
         if getattr(args, "w2v_path", None):
             verdict.notes.append("the model was not checked: --w2v-path describes it")
             return verdict
-        typed = {group[0] for group in groups}
         for message in rehearsal.refusals_of(args):
             named_flags = re.findall(r"--[\w-]+", message)
             verdict.refused += ([flag for flag in named_flags if flag in typed] or named_flags)[:1]
@@ -117,7 +114,11 @@ def _use_our_layer(groups: list[list[str]], verdict: Verdict) -> str | None:
     elif f"moe_{(name := criterion[1])}" in CRITERION_REGISTRY:
         verdict.changes.append(f"replace --criterion {name} by --criterion moe_{name}")
         criterion[1] = f"moe_{name}"
-    if not any(re.match(r"--(\w+-)?moe-|--sparse-attention", one[0]) for one in groups):
+    if any(re.fullmatch(r"--(\w+-)?moe-freq", one[0]) for one in groups):  # a branch's command
+        if not given("--moe-preset"):
+            verdict.changes.append("add --moe-preset fairseq, which gives the branch's routing")
+            groups.append(["--moe-preset", "fairseq"])
+    elif not any(re.match(r"--(\w+-)?moe-|--sparse-attention", one[0]) for one in groups):
         example = [["--moe-freq", "1"], ["--moe-expert-count", "8"]]
         verdict.changes.append("add --moe-freq and --moe-expert-count, which were taken as 1 and 8")
         groups += example

@@ -34,10 +34,11 @@ def rehearse(words: list[str], ranks: int) -> None:
         return
     with _as_refusal("its parser"):
         args, rest, known = rehearsal.parse(words)
-    if rest:
-        (verdict := Verdict()).add_unparsed(rest, known, "it")
+    rest = rehearsal.refuse_branch_flags(verdict := Verdict(), rest)
+    if rest or verdict.refusals:
+        verdict.add_unparsed(rest, known, "it")
         unknown = f"it does not know {shlex.join(rest)}: check host_args"
-        raise ConfigError("\n".join(verdict.errors) or unknown)
+        raise ConfigError("\n".join(verdict.refusals + verdict.errors) or unknown)
     with _as_refusal("building the model"):
         if messages := [*rehearsal.refusals_of(args)]:
             raise ConfigError("\n".join(dict.fromkeys(messages)))
@@ -63,10 +64,18 @@ def _as_refusal(stage: str) -> Iterator[None]:
 
 def _check_validation(args: Namespace) -> None:
     """A run would find most of these only at its first validation."""
+    metric = args.best_checkpoint_metric
     if not getattr(args, "eval_bleu", False):
-        if args.best_checkpoint_metric.startswith("bleu"):
+        if metric.startswith("bleu"):
             raise ConfigError("--best-checkpoint-metric bleu needs BLEU: set train.eval_bleu=true")
         return
+    pairs = getattr(args, "lang_pairs", "").split(",")
+    scores = ["bleu", *(f"bleu_{pair}" for pair in pairs if pair)]
+    if metric.lower().startswith(("bleu", "chrf")) and metric not in scores:
+        raise ConfigError(
+            f"--best-checkpoint-metric {metric} is not logged in validation: "
+            f"use one of loss, {', '.join(scores)}"
+        )
     json_flag(args, "eval_bleu_args")
     settings = json_flag(args, "eval_bleu_detok_args")
     if args.eval_bleu_detok != token_numbers.NAME:  # which needs the prepared data

@@ -15,11 +15,13 @@ from fairseq.data import Dictionary
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from moe_fairseq.compat import hooks
-from moe_fairseq.config import flags
+from moe_fairseq.config import branch_flags, flags
 from moe_fairseq.model.architectures import moe_layers_of
 from moe_fairseq.training import refusals
 from moe_layers.options import ConfigError
 from moe_layers.parallel.sizes import check_layout
+from moe_recipes.hosts import Verdict
+from moe_recipes.hosts.commands import flag_groups
 
 # Building a model would read these.
 _FILES = ("encoder_embed_path", "decoder_embed_path", "load_pretrained_encoder_from")
@@ -44,6 +46,19 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str], list[str]]:
     with hooks.literals_only():
         args, rest = options.parse_args_and_arch(parser, words, parse_known=True)
     return args, rest, [flag for action in parser._actions for flag in action.option_strings]
+
+
+def refuse_branch_flags(verdict: Verdict, rest: list[str]) -> list[str]:
+    """Add those of the unparsed words that change the result to `verdict`. Returns the others."""
+    reasons, unparsed = branch_flags.reasons_in(branch_flags.REFUSED), []
+    for first, *values in flag_groups(rest):
+        flag, *values = [*first.split("=", 1), *values]
+        if flag not in reasons:
+            unparsed += [flag, *values]
+        elif not values or values[0].strip("0."):
+            verdict.refused.append(flag)
+            verdict.refusals.append(f"{flag} cannot be used: {reasons[flag]}")
+    return unparsed
 
 
 def _model(args: argparse.Namespace) -> tuple[Any, torch.nn.Module]:
@@ -83,6 +98,7 @@ def refusals_of(args: argparse.Namespace) -> Iterator[str]:
     ranks.distributed_world_size = max(ranks.distributed_world_size, math.prod(sizes))
     criterion = object.__new__(CRITERION_REGISTRY[args.criterion])  # only its class counts
     torch.nn.Module.__init__(criterion)
+    yield from refusals.of_any_twin(cfg, model)
     if layers:
         yield from refusals.of_training(cfg, model, criterion)
     if layers and sizes != [1, 1]:

@@ -1,22 +1,26 @@
 """What fairseq would train wrongly with MoE layers, refused before the first step."""
 
+import difflib
 import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
 from fairseq.criterions import CRITERION_REGISTRY
+from fairseq.models import MODEL_DATACLASS_REGISTRY
 from fairseq.models.wav2vec import wav2vec2
 from fairseq.modules import LayerDropModuleList
+from omegaconf import OmegaConf
 from torch import nn
 
-from moe_fairseq.config import flags
+from moe_fairseq.config import branch_flags, flags
 from moe_fairseq.model.architectures import MoEModel, moe_layers_of
 from moe_fairseq.training.criteria import WithGateLoss
 from moe_layers import Groups
 from moe_layers.options import ConfigError
 from moe_layers.parallel.groups import size_of
 from moe_layers.parallel.shard import split_parameters
+from moe_layers.training.indexers import indexers_in
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +66,34 @@ def of_training(cfg: Any, model: nn.Module, criterion: nn.Module) -> Iterator[st
                 "a layer with losses.global_batch has no groups, so it would count only its own "
                 "rank's tokens: build it as MoE(config, Groups.create())"
             )
+
+
+def of_any_twin(cfg: Any, model: nn.Module) -> Iterator[str]:
+    """What is refused with or without MoE layers. The arguments are `of_training`'s."""
+    for name in ("freeze_finetune_updates", "encoder_freezing_updates"):
+        if flags.read(cfg.model, name) and any(one.is_dense for one in indexers_in(model)):
+            yield (
+                f"{flags.flag(name)} cannot be used with --sparse-attention-dense-steps: the "
+                "frozen encoder's indexers would learn nothing in their dense stage. Drop one"
+            )
+    is_typed = flags.read(cfg.model, "_name") in MODEL_DATACLASS_REGISTRY
+    if isinstance(model, MoEModel) and OmegaConf.is_dict(cfg.model) and not is_typed:
+        yield from _of_keys(cfg.model)
+
+
+def _of_keys(given: Any) -> Iterator[str]:
+    """Hydra takes any key for a model that has no dataclass, such as RoBERTa."""
+    ours, refused = (
+        flags.MoEFlags.__dataclass_fields__,
+        branch_flags.reasons_in(branch_flags.REFUSED),
+    )
+    for key in given:
+        if key in ours or not key.startswith(("moe", "cmr_", "sparse_att")) or not given.get(key):
+            continue
+        if reason := refused.get(flags.flag(key)):
+            yield f"model.{key} cannot be used: {reason}. Leave it out"
+        elif near := difflib.get_close_matches(key, ours, 1, 0.85):  # others may be the model's own
+            yield f"model.{key} is not known: did you mean model.{near[0]}?"
 
 
 def _of_criterion(name: str, model: nn.Module, criterion: nn.Module) -> Iterator[str]:

@@ -16,6 +16,7 @@ from torch import nn
 
 from moe_fairseq.checkpoint.failures import explaining_full_disk, refuse_damaged
 from moe_fairseq.checkpoint.flat_state import unflatten
+from moe_fairseq.checkpoint.shadows import drop_shadows
 from moe_fairseq.checkpoint.waiting import CheckpointRanks
 from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
@@ -88,6 +89,7 @@ class MoETrainer(Trainer):
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
+        refusals.refuse(refusals.of_any_twin(cfg, model))
         if moe_layers_of(model):
             refusals.refuse(refusals.of_training(cfg, model, criterion))
             # The optimizer's state must be per tensor, to be resharded for any parallel layout.
@@ -160,6 +162,8 @@ class MoETrainer(Trainer):
 
     def _read_checkpoint(self, read: Callable[..., Any], path: str, **options: Any) -> Any:
         state = read(path, **options)
+        trained = nn.ModuleList([self.get_model(), self.get_criterion()])
+        drop_shadows(state.get("last_optimizer_state"), trained)
         if self.cfg.common.fp16_no_flatten_grads:
             unflatten(state.get("last_optimizer_state"), self.whole_shapes())
         return state

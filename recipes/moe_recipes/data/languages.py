@@ -61,6 +61,13 @@ def _orders(pattern: str, source: str, target: str) -> list[tuple[str, str]]:
     ][:1]
 
 
+def _by_wildcards(name: str, paths: list[Path]) -> dict[tuple[str, ...], Path]:
+    """Those of `paths` that the glob `name` matches, by what its wildcards stand for."""
+    literals = re.split(r"\*\*/|[*?]+|\[.+?\]", str(expand_home(name)))
+    matches = (re.fullmatch("(.*)".join(map(re.escape, literals)), str(path)) for path in paths)
+    return {match.groups(): Path(match[0]) for match in matches if match}
+
+
 def _with_own_keys(text: str) -> str:
     return _OWN_KEYS.sub(lambda key: f"data.languages.{'valid' if key[1] else 'files'}", text)
 
@@ -81,10 +88,10 @@ class _PairCorpus(Corpus):
     def __init__(self, recipe: Recipe, source: str, target: str, version: int) -> None:
         self.languages, data = (source, target), recipe.data
         names: dict[str, str] = {}
-        orders = set()
+        orders, found_by_key = set(), {}
         for key, sides in _SPLITS.items():
             if patterns := getattr(data.languages, key):
-                found = [
+                found = found_by_key[key] = [
                     (pattern, order)
                     for pattern in patterns.split("\n")
                     for order in _orders(pattern, source, target)
@@ -102,6 +109,23 @@ class _PairCorpus(Corpus):
             names |= self._columns(recipe, orders)
         own = dataclasses.replace(data, **names)  # type: ignore[arg-type]
         super().__init__(dataclasses.replace(recipe, data=own), version=version)
+        for key, sides in _SPLITS.items():
+            for pattern, order in found_by_key.get(key, ()):
+                if "{language}" in pattern:
+                    self._refuse_strangers(pattern, order, [f"data.{side}" for side in sides])
+
+    def _refuse_strangers(self, pattern: str, order: tuple[str, str], keys: list[str]) -> None:
+        """Files are paired in order, and a glob such as `*.{language}` also finds other pairs'."""
+        sources, targets = (
+            _by_wildcards(_filled(pattern, *order, language), self.files[key])
+            for key, language in zip(keys, self.languages, strict=True)
+        )
+        # If no name is on both sides, the names tell nothing.
+        if sources.keys() & targets.keys() and (lone := sources.keys() ^ targets.keys()):
+            raise ConfigError(
+                f"{(sources | targets)[min(lone)]} matches {pattern}, but has no file of the other "
+                "language beside it: put {pair} into the path, or add that file"
+            )
 
     def _columns(self, recipe: Recipe, orders: set[tuple[str, str]]) -> dict[str, str]:
         data = recipe.data

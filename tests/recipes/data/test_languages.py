@@ -94,6 +94,13 @@ def test_a_mistake_is_refused_by_name(keys, message):
         read(*f"data.languages.{keys}".split())
 
 
+def test_a_glob_that_pairs_unrelated_files_is_refused(tmp_path):
+    for name in ("de", "zh"):
+        (tmp_path / f"two/de-zh.{name}").write_text(lines(TEXT[name][::-1]))
+    with pytest.raises(ConfigError, match=r"two/de-zh.de matches .* put \{pair\} into the path"):
+        read("data.languages.files=*/*.{language}", "data.languages.pairs=en-de")
+
+
 def test_a_pair_that_ends_early_is_named(tmp_path):
     (tmp_path / "all.zh").write_text(lines(TEXT["zh"][:2]))
     with pytest.raises(ConfigError, match=r"en-zh: data.languages.files=all.zh: it ends before"):

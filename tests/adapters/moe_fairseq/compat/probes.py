@@ -204,6 +204,20 @@ def denoising_flags():
     assert (args.max_source_positions, args.max_target_positions) == (77, 1024)
 
 
+def mbart_translation():
+    from fairseq import tasks
+
+    words = f"{DATA} --arch mbart_base --task translation_from_pretrained_bart -s src -t tgt"
+    task = tasks.setup_task(_parse("get_training_parser", f"{words} --langs src,tgt"))
+    task.load_dataset("valid")
+    batch = task.dataset("valid").collater([task.dataset("valid")[0]])
+    task.tokenizer, (target,) = None, batch["target"]
+    assert task.tgt_dict[target[-1]] == "[tgt]"
+    search = argparse.Namespace(generate=lambda *_, **__: [[{"tokens": target[-1:]}]])
+    score = task._inference_with_bleu(search, batch, None)
+    assert (score.sys_len, score.ref_len) == (0, len(target) - 2)
+
+
 def ranking_criterion():
     from fairseq.tasks.sentence_ranking import SentenceRankingTask
 

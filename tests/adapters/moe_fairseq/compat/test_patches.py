@@ -37,6 +37,7 @@ SYMPTOMS_TOGETHER = {
     "converted_speech_models": "task_state",
     "bert_init_on_meta": "Cannot copy out of meta tensor",
     "denoising_flags": "conflicting option string",
+    "mbart_translation": "no attribute 'args'",
     "ranking_criterion": "Must set --criterion=sentence_ranking",
     "allowed_tokens": "unexpected keyword argument 'prefix_allowed_tokens_fn'",
     "gathering_on_cpu": "torch.cuda.ByteTensor not available",

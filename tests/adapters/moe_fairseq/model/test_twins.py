@@ -8,8 +8,11 @@ import shutil
 import pytest
 import torch
 from fairseq import metrics, models
+from omegaconf import OmegaConf
 
-from moe_fairseq.model.architectures import MODELS, moe_layers_of
+from moe_fairseq.checkpoint.shadows import drop_shadows
+from moe_fairseq.model.architectures import MODELS, MoEModel, moe_layers_of
+from moe_fairseq.training import refusals
 from moe_layers import SparseAttention, average_checkpoints, upcycle_checkpoint
 from moe_layers.convert.formats import fairseq as fairseq_format
 from moe_layers.monitoring.gradient_dump import largest_differences
@@ -149,6 +152,61 @@ def test_sparse_attention_that_sees_everything_gives_the_stock_loss(root, pretra
     assert [one.causal for one in sparse] == [False] * 2 + [True] * 2 * ("decoder" in family.sizes)
     expected, _ = twins.loss_of(stock, criterion, batch)
     assert twins.loss_of(model, criterion, batch)[0] == pytest.approx(expected, rel=2e-5)
+
+
+def test_a_checkpoints_positions_are_repeated_for_longer_documents(root, caplog):
+    family, key = FAMILIES["roberta"], "encoder.sentence_encoder.embed_positions.weight"
+    stock, criterion, batch = twins.build(root / "text", f"{family.dense} --max-positions 16")
+    model, *_ = twins.build(root / "text", f"{family.twin} --max-positions 40")
+    model.load_state_dict(stock.state_dict())
+    rows = [0, 1, *range(2, 18), *range(2, 18), *range(2, 10)]
+    assert torch.equal(model.get_parameter(key), stock.get_parameter(key)[rows])
+    assert "16 positions are repeated to fill the 40" in caplog.text
+    expected, _ = twins.loss_of(stock, criterion, batch)
+    assert twins.loss_of(model, criterion, batch)[0] == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("is_flat", [False, True], ids=["by_weight", "flat"])
+def test_a_twin_resumes_the_stock_encoders_optimizer(root, tmp_path, is_flat):
+    family = FAMILIES["roberta"]
+    flags = f"{family.dense} --optimizer adam --disable-validation"
+    fairseq_runs.train(root / "text", f"{flags} --max-update 1", tmp_path, metrics=False)
+    state = torch.load(last := tmp_path / "checkpoint_last.pt", weights_only=False)
+    saved, weights = state["last_optimizer_state"], [*twins.load(last).parameters()]
+    expected = [saved["state"][at]["exp_avg"] for at in sorted(saved["state"])]
+    twin = f"{flags} --arch moe_{family.arch}"
+    if is_flat:  # as under --fp16 on a GPU
+        parts = [saved["state"].get(at, {"exp_avg": one}) for at, one in enumerate(weights)]
+        flat = {"exp_avg": torch.cat([part["exp_avg"].flatten() for part in parts])}
+        optimizer = {"state": {0: flat}, "param_groups": [{"params": [0]}]}
+        drop_shadows(optimizer, twins.build(root / "text", twin)[0])
+        assert torch.equal(flat["exp_avg"], torch.cat([one.flatten() for one in expected]))
+        return
+    for words, out in ((flags, tmp_path / "stock"), (twin, tmp_path / "twin")):
+        words += f" --restore-file {last} --max-update 2"
+        fairseq_runs.train(root / "text", words, out, metrics=False)
+    found, expected = (
+        torch.load(tmp_path / f"{name}/checkpoint_last.pt", weights_only=False)["model"]
+        for name in ("twin", "stock")
+    )
+    own = [key for key in expected if key.rpartition(".")[2] not in fairseq_format.SHADOWS]
+    torch.testing.assert_close([found[key] for key in own], [expected[key] for key in own])
+
+
+def test_an_indexers_dense_stage_is_refused_for_a_frozen_encoder(root, tmp_path):
+    flags = f"{FAMILIES['s2t'].twin} --encoder-freezing-updates 5 --sparse-attention topk"
+    flags += " --sparse-attention-scorer indexer --sparse-attention-dense-steps 2"
+    flags += f" --sparse-attention-max-seq-length 64 {STEPS}"
+    with pytest.raises(ValueError, match="--encoder-freezing-updates cannot be used with --sparse"):
+        fairseq_runs.train(root / "speech", flags, tmp_path)
+
+
+def test_hydra_keys_that_would_be_ignored_are_refused():
+    given = {"_name": "moe_roberta", "moe_freq": 2, "moe_top_kk": 1, "moe_cmr": True}
+    cfg = OmegaConf.create({"model": given | {"moe_fom": 0, "moe_of_my_own": 1}})
+    misspelt, of_a_branch = refusals.of_any_twin(cfg, MoEModel())
+    assert misspelt == "model.moe_top_kk is not known: did you mean model.moe_top_k?"
+    assert of_a_branch.startswith("model.moe_cmr cannot be used")
 
 
 @pytest.mark.parametrize("name", ["roberta", "wav2vec2", "hubert"])

@@ -51,6 +51,15 @@ def test_a_stock_command_is_told_what_to_change(verdict):
     ]
 
 
+def test_a_branchs_command_is_told_to_keep_its_routing(verdict):
+    accepted, _, text = verdict(
+        f"{STOCK} --arch transformer_lm --criterion moe_cross_entropy --moe-freq 2 "
+        "--moe-expert-count 8 --moe-batch-prioritized-routing --num-workers-valid 0"
+    )
+    assert accepted and "change: add --moe-preset fairseq" in text
+    assert "note: --num-workers-valid has no effect here" in text
+
+
 @pytest.mark.parametrize(
     "flags",
     [

@@ -9,6 +9,7 @@ from support.commands import command, prepared_command, refusal
 
 MISTAKES = {
     "host_args=--no-sav": "--no-sav",
+    "host_args=--moe-cmr": "--moe-cmr cannot be used: there is no conditional",
     "parallel.expert=2 host_args=--amp": "--amp cannot be used when experts are split",
     "'host_args=--quant-noise-pq 0.1'": "--quant-noise-pq=0.1 cannot be used",
     "'host_args=--decoder-attention-heads 7'": "embed_dim must be divisible by num_heads",
@@ -31,6 +32,13 @@ def test_a_dry_run_refuses_and_prints_no_command(tmp_path, capsys, keys):
     said = refusal("train", *words, "--dry-run")
     assert "fairseq would refuse this run" in said and MISTAKES[keys] in said
     assert not capsys.readouterr().out and not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("quick_config")
+def test_a_score_that_validation_lacks_is_refused(tmp_path):
+    keys = ["host_args=--moe-fom 0 --best-checkpoint-metric chrf", f"out={tmp_path}/run"]
+    said = refusal("train", "fairseq_multilingual_tiny", *keys, "--dry-run")
+    assert "chrf is not logged in validation: use one of loss, bleu, bleu_en-de" in said
 
 
 def test_the_host_does_refuse_it(tmp_path):
