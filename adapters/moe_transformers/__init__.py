@@ -1,4 +1,4 @@
-"""The transformers plugin. Importing it registers `moe_layers` for the experts and the attention."""
+"""The transformers plugin. Importing it registers `moe_layers` for experts and attention."""
 
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ExpertsInterface

@@ -12,21 +12,25 @@ import torch
 from torch import Tensor, nn
 
 from moe_layers.config import ACTIVATIONS, GLU
+from moe_layers.kernels.select import outside_compiled_graphs
 from moe_layers.kernels.torch_backend.experts import activate
 from moe_layers.options import ConfigError
 
 _CLAMPS, _SLOPES = ("limit", "swiglu_limit"), ("alpha", "swiglu_alpha")
-_REMEMBERED = "_moe_layers_activation"
 
 
 def activation_of(module: Any) -> tuple[str, GLU]:
     """The `activation` and `glu` of `functional.experts`. Raises `ConfigError` if none fits."""
-    traits = [getattr(module, name, None) for name in ("act_fn", *_CLAMPS, *_SLOPES)]
-    known_traits, found = getattr(module, _REMEMBERED, (None, None))
-    if found is None or known_traits != traits:
-        found = _recognise(module)
-        setattr(module, _REMEMBERED, (traits, found))
+    traits = (getattr(module, name, None) for name in ("act_fn", *_CLAMPS, *_SLOPES))
+    _remember(module, *traits)
+    found: tuple[str, GLU] = module._moe_layers_activation
     return found
+
+
+@outside_compiled_graphs
+def _remember(module: Any, *traits: Any) -> None:
+    if getattr(module, "_moe_layers_traits", None) != traits:
+        module._moe_layers_activation, module._moe_layers_traits = _recognise(module), traits
 
 
 def _numbers(module: Any, names: tuple[str, ...]) -> list[float]:
@@ -51,7 +55,6 @@ def _probe(gated: bool) -> Tensor:
     return torch.cat([gate, linear], 1) if gated else values.view(-1, 2)
 
 
-@torch.compiler.disable
 @torch.no_grad()
 def _recognise(module: Any) -> tuple[str, GLU]:
     function = getattr(module, "act_fn", None)

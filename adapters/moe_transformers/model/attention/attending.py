@@ -33,7 +33,7 @@ def attend(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """As `AttentionInterface` calls it: [batch, heads, tokens, width] in, tokens before heads out."""
+    """As `AttentionInterface` calls it: heads before tokens in, and tokens before heads out."""
     for name, meaning in _REFUSED.items():
         if options.get(name) is not None and options[name] is not False:
             raise ConfigError(
@@ -42,20 +42,21 @@ def attend(
             )
     mask, bias = _mask_and_bias(module, query, key, attention_mask, options)
     key, value = key[:, :, : mask.keys], value[:, :, : mask.keys]
-    sparse = getattr(module, "sparse", None)
+    sparse, softcap = getattr(module, "sparse", None), options.get("softcap")
     if isinstance(sparse, LayerAttention):
         if not mask.causal or mask.window is not None:
             raise ConfigError(
                 f"layer {module.layer_idx} has {sparse.pattern}, so its mask must be causal, with "
                 "no window or pattern of its own: pass a 2D attention_mask, or position_ids"
             )
+        sparse.dropout, sparse.scale, sparse.softcap = dropout, scaling, softcap
         documents = mask.layout_documents
     else:
-        sparse, documents = _own_window(mask.window, mask.causal, query.shape[1]), mask.documents
+        sparse = _own_window(mask.window, mask.causal, query.shape[1], dropout, scaling, softcap)
+        documents = mask.documents
     padding = None if mask.padding is None else mask.padding.to(query.device)
     if not mask.causal and query.shape[2] > mask.keys:
         key, value, padding, bias = _with_more_keys(query.shape[2], key, value, padding, bias)
-    sparse.dropout, sparse.scale, sparse.softcap = dropout, scaling, options.get("softcap")
     indexed = options.get(INDEX_KEYWORD)
     out = sparse(
         query, key, value, padding, bias=bias, sink_logits=options.get("s_aux"),
@@ -67,12 +68,18 @@ def attend(
     return out.transpose(1, 2).contiguous(), None
 
 
-@functools.cache
-def _own_window(size: int | None, causal: bool, heads: int) -> SparseAttention:
+@torch.compiler.disable
+@functools.lru_cache(256)
+def _own_window(
+    size: int | None, causal: bool, heads: int, dropout: float, scale: float | None,
+    softcap: float | None,
+) -> SparseAttention:  # fmt: skip
     """For a layer without a layout of ours. It has no state, so it is no part of the model."""
     direction = "unidirectional" if causal else "bidirectional"
     layout = layouts.Window(size=min(size or _LONGEST, _LONGEST), attention=direction)
-    return SparseAttention(layout, heads, _LONGEST, device="cpu")
+    return SparseAttention(
+        layout, heads, _LONGEST, dropout=dropout, scale=scale, softcap=softcap, device="cpu"
+    )
 
 
 def _mask_and_bias(

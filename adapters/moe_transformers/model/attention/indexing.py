@@ -37,7 +37,9 @@ def check_indexable(module: Any) -> None:
     width = getattr(module, "head_dim", 0)
     projections = [getattr(module, name, None) for name in ("q_proj", "k_proj")]
     rows = [getattr(projection, "out_features", None) for projection in projections]
-    if None in rows or rows[0] != width * module.config.num_attention_heads:
+    if hasattr(module, "indexer"):
+        lacking = "the attribute `indexer` for itself"
+    elif None in rows or rows[0] != width * module.config.num_attention_heads:
         lacking = "a plain q_proj and k_proj to start from"
     elif (
         "position_embeddings" not in inspect.signature(forward_of(module)).parameters
@@ -49,7 +51,8 @@ def check_indexable(module: Any) -> None:
     else:
         return
     raise ConfigError(
-        f"an indexer needs {lacking}, which {type(module).__name__} lacks: use scorer='mean_key'"
+        f"an indexer needs {lacking}, which {type(module).__name__} cannot give: "
+        "use scorer='mean_key'"
     )
 
 

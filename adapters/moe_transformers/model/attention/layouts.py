@@ -85,6 +85,9 @@ def _chosen_modules(decoder: Any, settings: Any) -> list[Any]:
             f"{name} cannot have an attention layout: use a decoder-only model whose attention "
             "goes through AttentionInterface"
         )
+    for size in ("tp_size", "pp_size"):
+        if (getattr(getattr(config, "distributed_config", None), size, None) or 1) > 1:
+            raise ConfigError(f"an attention layout cannot be used with {size}: use FSDP2 or DDP")
     kinds = getattr(config, "layer_types", None)
     numbers = {module.layer_idx for module in modules}
     if kinds:

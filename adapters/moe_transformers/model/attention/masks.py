@@ -12,6 +12,10 @@ from transformers import masking_utils
 from moe_layers.options import ConfigError
 
 
+class _NoTensorError(ConfigError, AttributeError):
+    """An `AttributeError` too, since wrappers probe their arguments with `hasattr`."""
+
+
 class KeyMask:
     """What each layer is given in place of a tensor.
 
@@ -46,7 +50,7 @@ class KeyMask:
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise ConfigError(
+        raise _NoTensorError(
             "attn_implementation='moe_layers' cannot run a model that computes with its "
             "attention mask itself: use 'sdpa' or 'eager'"
         )
@@ -54,8 +58,7 @@ class KeyMask:
     def __getitem__(self, _: Any) -> NoReturn:
         self.__torch_function__()
 
-    @property
-    def dtype(self) -> NoReturn:
+    def __getattr__(self, _: str) -> NoReturn:
         self.__torch_function__()
 
 
@@ -69,11 +72,11 @@ def describe_mask(
     attention_mask: Any = None,
     **rest: Any,
 ) -> KeyMask | Tensor:
-    """As `AttentionMaskInterface` calls it. A mask of another kind is drawn whole, as for `sdpa`."""
+    """As `AttentionMaskInterface` calls it. Any other kind of mask is drawn whole."""
     if isinstance(attention_mask, KeyMask):
         return attention_mask
     facts: dict[str, Any] = {}
-    if not _read(mask_function, facts) or facts.get("one_sided", False) > ("causal" in facts):
+    if not _read(mask_function, facts) or ("one_sided" in facts and "causal" not in facts):
         rest |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         whole: Tensor = masking_utils.sdpa_mask(
             q_length=q_length, kv_length=kv_length, q_offset=q_offset, kv_offset=kv_offset,

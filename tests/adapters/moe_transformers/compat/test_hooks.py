@@ -1,0 +1,47 @@
+"""Each patch is needed, and has a row in the docs. Patches last, so this takes a new process."""
+
+from moe_transformers.compat import PATCHES
+from support.processes import ROOT, run_python
+from support.transformers_models import INDEXER, with_layout
+
+SCRIPT = """
+import importlib, os, sys, pytest
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.trainer_callback import CallbackHandler
+
+def load():
+    return AutoModelForCausalLM.from_pretrained(sys.argv[1])
+
+def indexer():
+    return getattr(load().model.layers[0].self_attn, "indexer", None)
+
+def callbacks():
+    return CallbackHandler([], load(), None, None, None).callbacks
+
+def import_without(*names):
+    os.environ["MOE_LAYERS_SKIP_PATCHES"] = ",".join(names)
+    importlib.reload(importlib.import_module("moe_transformers"))
+
+with pytest.raises(ValueError, match='attn_implementation="moe_layers"` is not supported'):
+    load()
+import_without("layouts_from_config", "layouts_from_checkpoint", "indexers_in_trainer")
+assert indexer() is None
+import_without("layouts_from_checkpoint", "indexers_in_trainer")
+assert indexer().is_dense
+import_without("indexers_in_trainer")
+assert not indexer().is_dense and not callbacks()
+import_without()
+assert len(callbacks()) == 1
+"""
+
+
+def test_transformers_alone_refuses_a_layout_and_each_patch_is_needed(tmp_path):
+    model = with_layout(INDEXER | {"dense_steps": 3})
+    model.model.layers[0].self_attn.indexer.set_step(3)
+    model.save_pretrained(tmp_path)
+    printed = run_python(SCRIPT, tmp_path, warm=True).stdout
+    page = (ROOT / "docs/transformers.md").read_text()
+    assert len(PATCHES.patches) == 3
+    for name in PATCHES.patches:
+        assert f"the patch {name} is switched off" in printed
+        assert f"| `{name}` |" in page
