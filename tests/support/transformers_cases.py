@@ -1,5 +1,6 @@
 """What each rank does with a model of transformers."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
@@ -7,6 +8,8 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
+from moe_layers import ConfigError
+from moe_transformers import set_attention_layout
 from support.transformers_models import INDEXER, gradients, tokens, with_layout
 
 
@@ -17,6 +20,8 @@ def gradients_under(wrapper):
     if wrapper == "fsdp":
         for part in (*model.model.layers, model):
             fully_shard(part)
+        with pytest.raises(ConfigError, match="sharded already"):
+            set_attention_layout(model, "window")
     else:
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
     ids = tokens().chunk(dist.get_world_size())[dist.get_rank()]

@@ -38,6 +38,19 @@ def layouts_from_checkpoint(around: Callable[[Any, Any], AbstractContextManager[
 
 
 @PATCHES.permanent(essential=True)
+def layouts_from_meta(around: Callable[[Any], AbstractContextManager[None]]) -> None:
+    """After `to_empty`, a model initialises only the kinds of module that it knows."""
+    stock = PreTrainedModel.initialize_weights
+
+    @functools.wraps(stock)
+    def initialize_weights(model: Any) -> None:
+        with around(model):
+            stock(model)
+
+    PreTrainedModel.initialize_weights = initialize_weights
+
+
+@PATCHES.permanent(essential=True)
 def indexers_in_trainer(callbacks_for: Callable[[Any], list[Any]]) -> None:
     """A `Trainer` that was not given our callback would never end the dense stage."""
     stock = CallbackHandler.__init__

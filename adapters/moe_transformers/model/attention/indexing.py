@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers.cache_utils import DynamicLayer
 
 from moe_layers import Index, Indexer
@@ -70,6 +71,11 @@ def build_indexer(module: Any, settings: Any) -> Indexer:
 def start_indexer(module: Any) -> None:
     """From the module's own projections, at step 0."""
     indexer = module.indexer
+    if isinstance(module.q_proj.weight, DTensor):
+        raise ConfigError(
+            "an indexer cannot start from sharded projections: set the layout and initialise the "
+            "model before sharding it, or load a checkpoint that has indexers"
+        )
     indexer.start_from(module.q_proj.weight, module.k_proj.weight)
     for gain in (indexer.q_gain, indexer.k_gain):
         gain.detach().fill_(1)

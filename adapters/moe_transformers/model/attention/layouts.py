@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from moe_layers.attention.settings import OPTIONS, AttentionSettings
@@ -31,6 +32,8 @@ def set_attention_layout(model: Any, mode: str, **options: Any) -> None:
         raise ConfigError(
             f"a {type(model).__name__} is no model of transformers: set the layout before wrapping"
         )
+    if any(isinstance(weight, DTensor) for weight in model.parameters()):
+        raise ConfigError("the model is sharded already: set the layout before sharding it")
     if layers_with_layouts(model):
         raise ConfigError("the model has an attention layout already: load it anew to set another")
     values = {name: one for name, one in {"mode": mode, **options}.items() if one is not None}
@@ -119,6 +122,7 @@ def _build(decoder: Any, settings: Any) -> None:
             longest, causal=True, backend=settings.backend,
             device="cpu" if weight.is_meta else weight.device,
         ).train(module.training)  # fmt: skip
+        module.sparse.is_set = not weight.is_meta
         module.register_forward_pre_hook(_require_our_attention)
         if indexed:
             module.indexer = indexing.build_indexer(module, settings).train(module.training)

@@ -1,4 +1,4 @@
-"""Our modules under `from_pretrained`, which assigns each tensor to an attribute."""
+"""Our modules while transformers loads or initialises a model."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,6 +14,12 @@ from moe_transformers.model.attention.indexing import start_indexer
 
 class LayerAttention(SparseAttention):
     """Treats a parameter that is assigned to its layout or stamp as loaded from a checkpoint."""
+
+    is_set = True  # False from its construction beside meta weights until those get values
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self.is_set = True
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "layout_version":
@@ -34,6 +40,19 @@ def layers_with_layouts(model: nn.Module) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
+def while_initialising(model: nn.Module) -> Iterator[None]:
+    """Around `initialize_weights`, for a model that was built on the meta device."""
+    yield
+    for module in layers_with_layouts(model).values():
+        if module.sparse.is_set or next(module.parameters()).is_meta:
+            continue
+        module.sparse.reset_parameters()
+        module.sparse.is_set = True
+        if "indexer_losses" in vars(module):
+            start_indexer(module)
+
+
+@contextlib.contextmanager
 def while_finishing(model: nn.Module, loading_info: Any) -> Iterator[None]:
     """Around the step in which transformers initialises what the checkpoint lacks."""
     layers, missing = layers_with_layouts(model), {*loading_info.missing_keys}
@@ -46,6 +65,8 @@ def while_finishing(model: nn.Module, loading_info: Any) -> Iterator[None]:
             )
     loading_info.missing_keys -= own  # a layout follows from the config
     missing |= {key for key, _, _ in loading_info.mismatched_keys}
+    for module in layers.values():
+        module.sparse.is_set = True
     yield
     for name, module in layers.items():
         if not (weight := next(module.parameters())).is_meta:

@@ -134,6 +134,19 @@ def test_a_dense_checkpoint_loads_under_a_config_with_a_layout(options, tmp_path
     assert_same(logits(loaded), logits(with_layout(options)), 0)
 
 
+@each_layout
+def test_a_model_from_the_meta_device_is_initialised(options):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(with_layout(options).config)
+    for tensor in model.to_empty(device="cpu").state_dict().values():
+        tensor.fill_(1)
+    model.init_weights()
+    expected = tiny("llama")
+    expected.load_state_dict(model.state_dict(), strict=False)
+    set_attention_layout(expected, **options)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
 def test_a_checkpoint_that_does_not_fit_its_config_is_refused(tmp_path):
     def load_with(saved, **changes):
         with_layout(saved).save_pretrained(tmp_path)
