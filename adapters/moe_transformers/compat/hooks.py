@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, core_model_loading
 from transformers.trainer_callback import CallbackHandler
 
 from moe_transformers.compat import PATCHES
@@ -25,15 +25,24 @@ def layouts_from_config(build: Callable[[Any], None]) -> None:
 
 
 @PATCHES.permanent(essential=True)
-def layouts_from_checkpoint(around: Callable[[Any, Any], AbstractContextManager[None]]) -> None:
+def layouts_from_checkpoint(
+    take: Callable[[Any, str, Any], bool],
+    around: Callable[[Any, Any], AbstractContextManager[None]],
+) -> None:
     """`from_pretrained` never calls `load_state_dict`, and cannot initialise our modules."""
-    stock = PreTrainedModel._finalize_model_loading
+    assign, stock = core_model_loading.set_param_for_module, PreTrainedModel._finalize_model_loading
+
+    @functools.wraps(assign)
+    def set_param_for_module(model: Any, key: str, value: Any, *rest: Any, **options: Any) -> None:
+        if not take(model, key, value):
+            assign(model, key, value, *rest, **options)
 
     @functools.wraps(stock)
     def finalize(model: Any, load_config: Any, loading_info: Any) -> Any:
         with around(model, loading_info):
             return stock(model, load_config, loading_info)
 
+    core_model_loading.set_param_for_module = set_param_for_module
     PreTrainedModel._finalize_model_loading = staticmethod(finalize)
 
 

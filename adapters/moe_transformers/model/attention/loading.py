@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from moe_layers import SparseAttention
 from moe_layers.attention.stored import check_stamp
@@ -13,7 +13,7 @@ from moe_transformers.model.attention.indexing import start_indexer
 
 
 class LayerAttention(SparseAttention):
-    """Treats a parameter that is assigned to its layout or stamp as loaded from a checkpoint."""
+    """The child `sparse` of a model's attention module."""
 
     is_set = True  # False from its construction beside meta weights until those get values
 
@@ -21,13 +21,22 @@ class LayerAttention(SparseAttention):
         super()._load_from_state_dict(*arguments)
         self.is_set = True
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "layout_version":
-            check_stamp(value, self.pattern, self.causal, "the attention layout")
-        elif name == "layout" and isinstance(value, nn.Parameter):
-            self._stored.load(value.detach(), False, "the attention layout")
-        else:
-            super().__setattr__(name, value)
+    def load_grid(self, grid: Tensor, key: str) -> None:
+        """That of a shorter `max_seq_length` becomes the top-left corner."""
+        self._stored.load(grid, False, key)
+
+
+def take_tensor(model: nn.Module, key: str, value: Tensor) -> bool:
+    """Load a layout's grid or check its stamp, which are no parameters. False for other tensors."""
+    path, _, name = key.rpartition(".")
+    sparse = model.get_submodule(path) if name in ("layout", "layout_version") else None
+    if not isinstance(sparse, LayerAttention):
+        return False
+    if name == "layout":
+        sparse.load_grid(value, key)
+    else:
+        check_stamp(value, sparse.pattern, sparse.causal, f"{path}.layout")
+    return True
 
 
 def layers_with_layouts(model: nn.Module) -> dict[str, Any]:
@@ -57,13 +66,7 @@ def while_finishing(model: nn.Module, loading_info: Any) -> Iterator[None]:
     """Around the step in which transformers initialises what the checkpoint lacks."""
     layers, missing = layers_with_layouts(model), {*loading_info.missing_keys}
     own = {f"{name}.sparse.{key}" for name in layers for key in ("layout", "layout_version")}
-    for key, saved, needed in loading_info.mismatched_keys:
-        if key in own:
-            raise ConfigError(
-                f"{key} has the shape {[*saved]} in the checkpoint, and {[*needed]} here: give "
-                "moe_layers_attention the mode, block and max_seq_length that it was saved with"
-            )
-    loading_info.missing_keys -= own  # a layout follows from the config
+    loading_info.missing_keys -= own  # taken above, or they follow from the config
     missing |= {key for key, _, _ in loading_info.mismatched_keys}
     for module in layers.values():
         module.sparse.is_set = True

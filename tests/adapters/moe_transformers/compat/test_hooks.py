@@ -36,7 +36,8 @@ with pytest.raises(ValueError, match='attn_implementation="moe_layers"` is not s
 import_without(0)
 assert indexer() is None
 import_without(1)
-assert indexer().is_dense
+with pytest.raises(KeyError, match="layout_version"):
+    load()
 import_without(2)
 assert not indexer().is_dense and not starts_from_meta()
 import_without(3)

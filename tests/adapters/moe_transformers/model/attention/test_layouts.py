@@ -147,13 +147,21 @@ def test_a_model_from_the_meta_device_is_initialised(options):
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
+def test_a_shorter_grid_becomes_the_corner(tmp_path):
+    model = with_layout(LAYOUTS["bigbird"] | {"max_seq_length": 96})
+    model.save_pretrained(tmp_path)
+    loaded = load(tmp_path, moe_layers_attention=LAYOUTS["bigbird"])
+    assert loaded.model.layers[1].self_attn.sparse.layout.shape == (4, 16, 16)
+    assert_same(logits(loaded), logits(model))
+
+
 def test_a_checkpoint_that_does_not_fit_its_config_is_refused(tmp_path):
     def load_with(saved, **changes):
         with_layout(saved).save_pretrained(tmp_path)
         return load(tmp_path, moe_layers_attention=saved | changes)
 
-    with pytest.raises(ConfigError, match="max_seq_length that it was saved with"):
-        load_with(LAYOUTS["bigbird"], max_seq_length=512)
+    with pytest.raises(ConfigError, match="at least its max_seq_length"):
+        load_with(LAYOUTS["bigbird"], max_seq_length=128)
     with pytest.raises(ConfigError, match="saved with num_blocks=4"):
         load_with(INDEXER, num_blocks=5)
     tensors = load_file(tmp_path / "model.safetensors")
