@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from moe_layers import GLU, Init, MoE
 
 FUNCTIONS = {
+    "geglu_tanh": lambda h: F.gelu(h.chunk(2, -1)[0], approximate="tanh") * h.chunk(2, -1)[1],
     "swiglu": lambda h: F.silu(h.chunk(2, -1)[0]) * h.chunk(2, -1)[1],
     "geglu": lambda h: F.gelu(h.chunk(2, -1)[0]) * h.chunk(2, -1)[1],
     "gelu": F.gelu,
