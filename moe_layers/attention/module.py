@@ -197,10 +197,11 @@ class SparseAttention(nn.Module):
             out = AttendAcrossRanks.apply(ops, split, operands, *own)
         if index is None:
             return out
-        if not self.training or chosen is None:
+        if not self.training or chosen is None or not isinstance(self.pattern, TopK):
             return AttentionOutput(out, None, None)
         groups = self._sharing_heads(q), self.groups.context
-        return AttentionOutput(out, *choosing.loss_and_recall(operands, index, chosen, *groups))
+        figures = choosing.loss_and_recall(self.pattern, operands, index, chosen, *groups)
+        return AttentionOutput(out, *figures)
 
     def choose_blocks(
         self,

@@ -36,6 +36,11 @@ class _Common:
         at_least=0,
         affects="training",
     )
+    indexer_skip_forced: bool | None = option(
+        None,
+        help="the indexers' loss leaves out the blocks that always count (default: false)",
+        affects="training",
+    )
     indexer_loss_weight: float | None = option(
         None, help="of the indexers' mean loss (default: 1)", above=0, affects="training"
     )
@@ -48,7 +53,7 @@ class _Common:
                 "unset it (null in a recipe)"
             )
         layout = self.layout(0, causal=False)
-        for name in ("indexer_pool", "dense_steps", "indexer_loss_weight"):
+        for name in ("indexer_pool", "dense_steps", "indexer_skip_forced", "indexer_loss_weight"):
             if getattr(self, name) is not None and getattr(layout, "scorer", None) != "indexer":
                 raise ConfigError(
                     f"{name} applies only to the attention's mode topk with the scorer indexer: "
@@ -60,9 +65,13 @@ class _Common:
                 f"use a divisor of the attention's block ({layout.block})"
             )
 
-    def indexer_options(self) -> dict[str, int]:
+    def indexer_options(self) -> dict[str, Any]:
         """Those of an `Indexer`."""
-        return {"pool": self.indexer_pool or 1, "dense_steps": self.dense_steps or 0}
+        return {
+            "pool": self.indexer_pool or 1,
+            "dense_steps": self.dense_steps or 0,
+            "skip_forced": bool(self.indexer_skip_forced),
+        }
 
     @property
     def loss_weight(self) -> float:

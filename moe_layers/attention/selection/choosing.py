@@ -46,7 +46,7 @@ def own_index(index: Index, tensor: Group, split: Split | None) -> Index:
         queries = queries.chunk(size_of(tensor), 1)[rank_in(tensor)]
     if split is not None:
         keys = GatherTokens.apply(split, keys)
-    return Index(queries, keys, index.pool, index.dense)
+    return index._replace(queries=queries, keys=keys)
 
 
 def choose(
@@ -62,7 +62,7 @@ def choose(
 
 
 def loss_and_recall(
-    operands: Operands, index: Index, chosen: Tensor, tensor: Group, context: Group
+    pattern: TopK, operands: Operands, index: Index, chosen: Tensor, tensor: Group, context: Group
 ) -> tuple[Tensor, Tensor]:
     """Means over all heads. The context ranks' losses average to that of the whole sequences."""
     q, k, padding = operands.q.detach(), operands.k.detach(), operands.padding
@@ -71,7 +71,8 @@ def loss_and_recall(
         operands.scale, operands.softcap,
     )  # fmt: skip
     covered = None if index.dense else chosen
-    loss = summed_loss(index.queries, index.keys, covered, index.pool, *attention)
+    skipped = (pattern.num_local_blocks, pattern.num_global_blocks) if index.skip_forced else (0, 0)
+    loss = summed_loss(index.queries, index.keys, covered, index.pool, *skipped, *attention)
     if size_of(tensor) > 1:
         loss = SumOutputs.apply(loss, tensor)
     found, whole = summed(summed(summed_recall(chosen, *attention), tensor), context)

@@ -19,6 +19,7 @@ class _Arguments:
     head_dim: int = option(help="of the index queries and keys", at_least=1)
     pool: int = option(help="keys that are scored as one", at_least=1)
     dense_steps: int = option(help="steps of the dense stage", at_least=0)
+    skip_forced: bool = option(help="whether the loss leaves out the forced blocks")
     eps: float = option(help="of the norms", above=0)
 
 
@@ -29,6 +30,7 @@ class Index(NamedTuple):
     keys: Tensor  # [batch, 1, tokens, head_dim]. With a KV cache, put the earlier ones in front.
     pool: int = 1
     dense: bool = False  # whether the attention sees every key while the indexer learns
+    skip_forced: bool = False
 
 
 class Indexer(nn.Module):
@@ -43,6 +45,8 @@ class Indexer(nn.Module):
         head_dim: The width of the index queries and keys.
         pool: How many neighbouring keys are averaged, and scored as one. It must divide the block.
         dense_steps: For so many steps the attention is dense. `advance_indexers` counts them.
+        skip_forced: Whether the loss leaves out the local and global blocks, which always count.
+            The indexer then learns only what it has to decide, and does so sooner.
         eps: Of the norms.
         device: Where the weights lie.
         dtype: The weights' dtype.
@@ -58,14 +62,16 @@ class Indexer(nn.Module):
         *,
         pool: int = 1,
         dense_steps: int = 0,
+        skip_forced: bool = False,
         eps: float = 1e-6,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        validate(_Arguments(model_dim, num_heads, head_dim, pool, dense_steps, eps), "Indexer")
+        arguments = _Arguments(model_dim, num_heads, head_dim, pool, dense_steps, skip_forced, eps)
+        validate(arguments, "Indexer")
         self.num_heads, self.head_dim, self.pool = num_heads, head_dim, pool
-        self.dense_steps, self.eps = dense_steps, eps
+        self.dense_steps, self.skip_forced, self.eps = dense_steps, skip_forced, eps
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.q_weight = nn.Parameter(torch.empty(num_heads * head_dim, model_dim, **factory))
         self.k_weight = nn.Parameter(torch.empty(head_dim, model_dim, **factory))
@@ -154,7 +160,7 @@ class Indexer(nn.Module):
             precise = heads.to(at_least_fp32(heads.dtype))
             normed = (F.rms_norm(precise, (self.head_dim,), eps=self.eps) * gain).to(heads.dtype)
             found.append(normed if rotate is None else rotate(normed))
-        return Index(found[0], found[1], self.pool, self.is_dense)
+        return Index(found[0], found[1], self.pool, self.is_dense, self.skip_forced)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -64,8 +64,8 @@ def test_extreme_sinks_and_queries_that_see_only_theirs(sink):
 
 @on_every_backend
 def test_equal_to_gpt_oss_in_transformers(backend, device):
-    modeling = pytest.importorskip("transformers.models.gpt_oss.modeling_gpt_oss")
     from transformers.masking_utils import sliding_window_causal_mask_function
+    from transformers.models.gpt_oss import modeling_gpt_oss as modeling
 
     tensors, grad = projections(1, 4, 70, 16, key_heads=2, device=device)
     tensors["sink_logits"] = torch.randn(4, device=device)

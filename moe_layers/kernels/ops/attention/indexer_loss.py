@@ -100,9 +100,9 @@ class _Attention:
 
 @torch.library.custom_op("moe_layers::indexer_loss", mutates_args=())
 def _loss_and_gradients(
-    index_q: Tensor, index_k: Tensor, chosen: Tensor | None, pool: int, q: Tensor, k: Tensor,
-    padding: Tensor | None, documents: Tensor | None, spans: list[int] | None, block: int,
-    causal: bool, scale: float, softcap: float,
+    index_q: Tensor, index_k: Tensor, chosen: Tensor | None, pool: int, local: int, leading: int,
+    q: Tensor, k: Tensor, padding: Tensor | None, documents: Tensor | None,
+    spans: list[int] | None, block: int, causal: bool, scale: float, softcap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     total, grad_q, grad_k = (x.zero_() for x in _like_results(index_q, index_k))
     if not q.numel():
@@ -114,6 +114,7 @@ def _loss_and_gradients(
     means = cells.means.expand(-1, heads, -1, -1, -1).contiguous()
     # A cell that ends after the query is left out, so the loss never rewards a look at the future.
     lasts = blocks.starts[:, :-1, None] + torch.arange(pool - 1, block, pool, device=q.device)
+    numbers = torch.arange(blocks.count, device=q.device)[:, None].expand_as(lasts)
     grad_means = torch.zeros_like(means)
     width = (
         most_in_reach(blocks) * block
@@ -132,14 +133,21 @@ def _loss_and_gradients(
             if pool > 1:
                 target = target.unflatten(-1, (-1, pool)).sum(-1).masked_fill_(hidden, 0)
             mass = target.sum(-1, keepdim=True)
-            hidden, target = hidden | (mass == 0), target.div_(mass.masked_fill(mass == 0, 1))
+            target, weight = target.div_(mass.masked_fill(mass == 0, 1)), torch.ones_like(mass)
+            if local or leading:
+                first, own, _ = (column[:, None, tokens, None, None] for column in blocks.places)
+                at = pairs.of(numbers)
+                hidden = hidden | ((own - local < at) & (at <= own)) | (at < first + leading)
+                mass = weight = target.masked_fill_(hidden, 0).sum(-1, keepdim=True)
+                target.div_(mass.masked_fill(mass == 0, 1))
+            hidden = hidden | (mass == 0)
             mine = (products.by_token(index_q, heads, tokens) * temperature).masked_fill_(
                 mass == 0, 0
             )
             logs = pairs.dots(mine, means).masked_fill_(hidden, -torch.inf).log_softmax(-1)
-            grad = logs.exp().sub_(target).masked_fill_(hidden, 0)
+            grad = logs.exp().sub_(target).mul_(weight).masked_fill_(hidden, 0)
             own_logs = target.clamp(min=torch.finfo(target.dtype).tiny).log_()
-            total += own_logs.sub_(logs.masked_fill_(hidden, 0)).mul_(target).sum()
+            total += own_logs.sub_(logs.masked_fill_(hidden, 0)).mul_(target).mul_(weight).sum()
             grad_q[:, :, tokens] = pairs.weighted(grad, means)[:, :, :, 0] * temperature
             pairs.add_transposed(grad_means, grad, mine)
     per_key = (grad_means.sum(1) / cells.counts.clamp(min=1)[..., None]).repeat_interleave(pool, 2)
@@ -167,7 +175,10 @@ _loss_and_gradients.register_autograd(_differentiate, setup_context=_remember)
 
 
 def summed_loss(*arguments: Any) -> Tensor:
-    """Over the real queries and the key heads. Without `chosen`, it covers every key."""
+    """Over the real queries and the key heads. Without `chosen`, it covers every key.
+
+    It leaves out a query's `local` and `leading` blocks, and weighs it by its attention elsewhere.
+    """
     total: Tensor = _loss_and_gradients(*arguments)[0]
     return total
 

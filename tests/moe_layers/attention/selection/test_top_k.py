@@ -144,21 +144,32 @@ def plain_loss(attention, tensors, index, masks, blocks):
         is_whole &= ends <= POSITION[:, None]
     target = weights(seen) @ members * is_whole
     target = target / target.sum(-1, keepdim=True).clamp(min=1e-30)
+    weight = 1
+    if index.skip_forced:
+        block = position // 16
+        behind = block[:, None, :, None] - block[:, None, None, :]
+        is_forced = (behind == 0) | (behind == 1) | (block[:, None, None, :] == 0)
+        is_whole &= is_forced.double() @ members == 0
+        weight = (target * is_whole).sum(-1, keepdim=True)
+        target = target * is_whole / weight.clamp(min=1e-30)
     scores = index.queries.double() @ index.keys.double().mT @ (members / sizes.clamp(min=1))
     logs = (scores * 6**-0.5).masked_fill(~is_whole, -1e9).log_softmax(-1)
-    loss = F.kl_div(logs, target, reduction="sum") / (2 * is_real.sum())
+    loss = (F.kl_div(logs, target, reduction="none") * weight).sum() / (2 * is_real.sum())
     return loss, (weights(dense) * chosen).sum() / weights(dense).sum()
 
 
 @with_masks
 @both_ways
-@pytest.mark.parametrize(("pool", "dense"), [(1, True), (1, False), (4, True), (16, False)])
-def test_the_loss_its_gradients_and_the_recall(masks, direction, pool, dense, monkeypatch):
+@pytest.mark.parametrize(
+    ("pool", "dense", "skip"),
+    [(1, True, False), (1, False, False), (4, True, True), (2, False, True), (16, False, False)],
+)
+def test_the_loss_its_gradients_and_the_recall(masks, direction, pool, dense, skip, monkeypatch):
     monkeypatch.setattr(indexer_loss, "RECALL_SAMPLES", 1000)
     attention = top_k("indexer", direction, softcap=3.0 if pool == 4 else None)
     tensors, index = (
         projections(2, 4, LENGTH, 8, key_heads=2)[0],
-        random_index(pool=pool, dense=dense),
+        random_index(pool=pool, dense=dense, skip_forced=skip),
     )
     blocks = attention.choose_blocks(tensors["q"], tensors["k"], **named(masks), index=index)
     loss, recall = plain_loss(attention, tensors, index, masks, blocks)
@@ -254,7 +265,8 @@ def test_nothing_has_the_size_of_length_squared(dense):
 
 @on_every_backend
 def test_equal_to_minimax_in_transformers(backend, device):
-    modeling = pytest.importorskip("transformers.models.minimax_m3_vl.modeling_minimax_m3_vl")
+    from transformers.models.minimax_m3_vl import modeling_minimax_m3_vl as modeling
+
     config = modeling.MiniMaxM3VLTextConfig(
         hidden_size=32, num_attention_heads=4, num_key_value_heads=2, head_dim=8,
         num_hidden_layers=1, layer_types=["indexed_attention"], index_n_heads=2, index_head_dim=8,
@@ -356,3 +368,19 @@ def test_padding_may_hold_anything_in_the_loss_too():
         tensor.detach()[:, :, 81:] = torch.nan
     loss = top_k("indexer")(q, k, v, padding, index=index).loss
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(loss, index[:2]))
+
+
+@pytest.mark.slow
+def test_the_perplexity_benchmark_gives_transformers_own_where_nothing_is_left_out():
+    import transformers
+
+    from benchmarks.sparse_perplexity import experiment
+
+    config = transformers.LlamaConfig(
+        vocab_size=32, hidden_size=16, intermediate_size=16, num_hidden_layers=2,
+        num_attention_heads=4, num_key_value_heads=2, initializer_range=0.5,
+    )  # fmt: skip
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(32, (2, 64))
+    expected = model(tokens, labels=tokens).loss.exp().item()
+    found = dict(experiment(model, tokens, tokens, keys=64, block=16, steps=2))
+    assert [*found.values()] == pytest.approx([expected] * 7, rel=1e-4)
