@@ -1,5 +1,5 @@
 # A pretrained dense model becomes an MoE and trains on. Give train.init_from and data.text.
-# Never trained by us at full size: docs/upcycling.md has a few steps of a small model on CPUs.
+# Never trained by us at full size: docs/upcycling.md has ten steps of a small model on CPUs.
 # yaml-language-server: $schema=recipe.schema.json
 host: megatron
 out: runs/megatron_upcycle

@@ -1,4 +1,4 @@
-"""The transformers plugin. Importing it registers `moe_layers` for the experts and the attention."""
+"""The transformers plugin. Importing it registers `moe_layers` for experts and attention."""
 
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ExpertsInterface
@@ -16,5 +16,6 @@ ExpertsInterface.register(layouts.IMPLEMENTATION, experts.run_experts)
 AttentionInterface.register(layouts.IMPLEMENTATION, attending.attend)
 AttentionMaskInterface.register(layouts.IMPLEMENTATION, masks.describe_mask)
 hooks.layouts_from_config(layouts.build_from_config)
-hooks.layouts_from_checkpoint(loading.while_finishing)
+hooks.layouts_from_checkpoint(loading.take_tensor, loading.while_finishing)
+hooks.layouts_from_meta(loading.while_initialising)
 hooks.indexers_in_trainer(callback.callbacks_for)

@@ -30,18 +30,17 @@ def save_model(folder, kind, **options):
     return folder
 
 
-def load_model(folder, **options):
+def load_model(folder):
     """In fp32. No tensor may be missing or left over."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, dtype=torch.float32, experts_implementation="eager",
-        **options,
-    )  # fmt: skip
+        folder, output_loading_info=True, dtype=torch.float32, experts_implementation="eager"
+    )
     assert not any(report.values()), report
     return model.requires_grad_(False)
 
 
-def perplexity(folder, text, length, **options):
-    model, loss = load_model(folder, **options), 0.0
+def perplexity(folder, text, length):
+    model, loss = load_model(folder), 0.0
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     tokens = torch.tensor(tokenizer(text, add_special_tokens=False).input_ids)
     for inputs, targets in zip(tokens[:-1].split(length), tokens[1:].split(length), strict=True):

@@ -16,6 +16,7 @@ from torch import nn
 
 from moe_fairseq.checkpoint.failures import explaining_full_disk, refuse_damaged
 from moe_fairseq.checkpoint.flat_state import unflatten
+from moe_fairseq.checkpoint.shadows import drop_shadows
 from moe_fairseq.checkpoint.waiting import CheckpointRanks
 from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
@@ -33,7 +34,7 @@ from moe_layers.monitoring.stop_file import stop_requested
 from moe_layers.options import ConfigError
 from moe_layers.parallel.shard import shard_of, split_parameters
 from moe_layers.training.balance import not_counting, update_balance
-from moe_layers.training.indexers import DenseStage, advance_indexers, indexers_in
+from moe_layers.training.indexers import advance_indexers, indexers_in, train_indexers_alone
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +89,7 @@ class MoETrainer(Trainer):
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
+        refusals.refuse(refusals.of_any_twin(cfg, model))
         if moe_layers_of(model):
             refusals.refuse(refusals.of_training(cfg, model, criterion))
             # The optimizer's state must be per tensor, to be resharded for any parallel layout.
@@ -103,7 +105,7 @@ class MoETrainer(Trainer):
         self._stop_file = _path(flags.read(cfg.model, "moe_stop_file"))
         dump = _path(flags.read(cfg.model, "moe_gradients_dir"))
         self._replay = RouteReplay(model, dump) if dump else None
-        self._indexers, self._dense_stage = indexers_in(model), DenseStage()
+        self._indexers = indexers_in(model)
         indexer_losses.watch(criterion, model)
 
     def _build_ema(self) -> None:
@@ -160,6 +162,8 @@ class MoETrainer(Trainer):
 
     def _read_checkpoint(self, read: Callable[..., Any], path: str, **options: Any) -> Any:
         state = read(path, **options)
+        trained = nn.ModuleList([self.get_model(), self.get_criterion()])
+        drop_shadows(state.get("last_optimizer_state"), trained)
         if self.cfg.common.fp16_no_flatten_grads:
             unflatten(state.get("last_optimizer_state"), self.whole_shapes())
         return state
@@ -219,7 +223,6 @@ class MoETrainer(Trainer):
         with contextlib.ExitStack() as stack:
             if self._is_dense_stage():
                 stack.enter_context(not_counting(model))
-                stack.callback(self._dense_stage.release)
             if not all(samples):
                 step = _not_counting_dummies(self.task.train_step, model)
                 stack.enter_context(hooks.dummy_batches(self.task, step))
@@ -239,7 +242,7 @@ class MoETrainer(Trainer):
     def clip_grad_norm(self, clip_norm: float) -> Any:
         """Clip the gradients to `clip_norm` (0: do not), and return their norm before that."""
         if self._is_dense_stage():
-            self._dense_stage.hold(nn.ModuleList([self.get_model(), self.get_criterion()]))
+            train_indexers_alone(nn.ModuleList([self.get_model(), self.get_criterion()]))
         if folder := flags.read(self.cfg.model, "moe_gradients_dir"):
             # The half-precision optimizers put off their scaling.
             scale = getattr(self.optimizer, "_multiply_factor", 1.0)

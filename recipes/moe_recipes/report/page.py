@@ -25,6 +25,12 @@ _CURVES = {
     "dropped": ("Dropped tokens", "share of choices", "Choices that found their expert full."),
     "valid_loss": ("Held-out loss", "nats per token", "At the steps that were validated."),
     "grad_norm": ("Gradient norm", "before clipping", "Over all ranks."),
+    "indexer_loss": ("Indexers' loss", "mean of the layers", "KL divergence from the attention."),
+    "indexer_recall": (
+        "Indexers' recall",
+        "share of weight",
+        "Of dense attention's, in the blocks.",
+    ),
 }
 
 _MOST_BLOCKS = 2048  # on a side of a layout's picture

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers.cache_utils import DynamicLayer
 
 from moe_layers import Index, Indexer
@@ -37,7 +38,9 @@ def check_indexable(module: Any) -> None:
     width = getattr(module, "head_dim", 0)
     projections = [getattr(module, name, None) for name in ("q_proj", "k_proj")]
     rows = [getattr(projection, "out_features", None) for projection in projections]
-    if None in rows or rows[0] != width * module.config.num_attention_heads:
+    if hasattr(module, "indexer"):
+        lacking = "the attribute `indexer` for itself"
+    elif None in rows or rows[0] != width * module.config.num_attention_heads:
         lacking = "a plain q_proj and k_proj to start from"
     elif (
         "position_embeddings" not in inspect.signature(forward_of(module)).parameters
@@ -49,7 +52,8 @@ def check_indexable(module: Any) -> None:
     else:
         return
     raise ConfigError(
-        f"an indexer needs {lacking}, which {type(module).__name__} lacks: use scorer='mean_key'"
+        f"an indexer needs {lacking}, which {type(module).__name__} cannot give: "
+        "use scorer='mean_key'"
     )
 
 
@@ -67,6 +71,11 @@ def build_indexer(module: Any, settings: Any) -> Indexer:
 def start_indexer(module: Any) -> None:
     """From the module's own projections, at step 0."""
     indexer = module.indexer
+    if isinstance(module.q_proj.weight, DTensor):
+        raise ConfigError(
+            "an indexer cannot start from sharded projections: set the layout and initialise the "
+            "model before sharding it, or load a checkpoint that has indexers"
+        )
     indexer.start_from(module.q_proj.weight, module.k_proj.weight)
     for gain in (indexer.q_gain, indexer.k_gain):
         gain.detach().fill_(1)

@@ -281,7 +281,8 @@ def _updated(source: dict[str, Any], config: dict[str, Any], dtype: str) -> dict
     if "torch_dtype" in source:
         changed["torch_dtype"] = dtype
     # The first two name files that are not written.
-    dropped = ("transformers_weights", "auto_map", sparse.KEY)
+    dropped: tuple[str, ...] = ("transformers_weights", "auto_map", sparse.KEY)
+    dropped += (*sparse.IMPLEMENTATION,) if sparse.KEY in source else ()
     return {key: value for key, value in source.items() if key not in dropped} | changed
 
 

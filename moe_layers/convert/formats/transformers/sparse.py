@@ -11,6 +11,8 @@ from moe_layers.convert.formats import megatron
 from moe_layers.options import ConfigError, as_text, suggest
 
 KEY = "moe_layers_attention"
+# With this, transformers refuses the model without our adapter, and does not run it dense.
+IMPLEMENTATION = {"attn_implementation": "moe_layers"}
 _THEIRS = re.compile(r"model\.layers\.(\d+)\.self_attn\.(?:sparse\.layout(\w*)|(indexer\.\w+))")
 
 
@@ -43,7 +45,7 @@ def config_of(weights: Weights) -> dict[str, Any]:
         weights: the model.
 
     Returns:
-        The key for its `config.json`; none for dense attention.
+        The keys for its `config.json`; none for dense attention.
     """
     if not (found := [*filter(None, map(megatron.LAYOUT.search, weights.tensors))]):
         return {}
@@ -56,7 +58,8 @@ def config_of(weights: Weights) -> dict[str, Any]:
     given = {name: flags[flag] for name, flag in FLAGS.items() if flag in flags}
     if all(one[2] for one in found):  # no grid is stored, so any length of the model's will do
         given.pop("max_seq_length", None)
-    return {KEY: {name: OPTIONS[name].parse(text, name) for name, text in given.items()}}
+    values = {name: OPTIONS[name].parse(text, name) for name, text in given.items()}
+    return {KEY: values} | IMPLEMENTATION
 
 
 def take_from_transformers(pool: TensorPool) -> dict[str, LazyTensor]:
