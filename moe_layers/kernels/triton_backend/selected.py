@@ -38,12 +38,14 @@ def _keys_at_once(work: Work, backward: bool) -> int:
 def _candidates(work: Work, keys: int, backward: bool) -> list[Tiles]:
     """The tests compile each, and check that it fits its GPU. None has been timed on a GPU."""
     row_bytes, is_roomy = attention.row_bytes_of(work), launch.architecture() in (90, 100)
+    if row_bytes > 512 and backward:
+        return [Tiles(16, 16, 1, maxnreg=128)]
     if work.q.element_size() == 4 or row_bytes > 256:
         return [Tiles(16, 8, 1)]
     if not backward:
         first = Tiles(64, 4 if is_roomy and not work.softcap and work.keys is None else 8, 3)
         return [first, Tiles(128, 8, 3), Tiles(128, 8, 5)] if is_roomy else [first]
-    rows = 16 if work.softcap or work.keys is not None else 32
+    rows = 16 if work.softcap or work.keys is not None or not is_roomy else 32
     first = Tiles(rows, 4 if is_roomy and keys <= 64 else 8, 3)
     return [first, first._replace(ROWS=64), first._replace(num_stages=5)] if is_roomy else [first]
 
@@ -91,7 +93,7 @@ class _Run:
 
     def add_key_sums(self, partial: Tensor, sums: Tensor) -> None:
         width, block = sums.shape[3], self.work.block
-        keys = min(block, 4096 // padded(width))
+        keys = min(block, 2048 // padded(width))
         kernels.add_key_sums[(self.own.segments * (block // keys),)](
             partial, self.tasks.bounds, self.whole.starts, sums, *self.blocks, sums.shape[2],
             width, padded(width), keys, block // keys,

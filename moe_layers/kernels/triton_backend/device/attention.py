@@ -93,8 +93,8 @@ def peak_of(scores: tl.tensor, scale: tl.tensor, FOLDED: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """Hopper's `wgmma` takes 64 rows, so a small block's few positions go into the columns."""
+def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Few rows go into the columns: `wgmma` takes 64, and otherwise warps would repeat them."""
     if a.shape[0] < 64 and b.shape[1] >= 64 and a.dtype != tl.float32:
         if total is not None:
             total = tl.trans(total)
@@ -225,7 +225,7 @@ def attend(
                 there = unpadded(padding, batch * keys, visited, there)
             places = visited.to(tl.int64)
             theirs = load_vectors(k, places * k_row, None if WHOLE else there, DIM, DIM_PADDED)
-            dots = _matmul(mine, tl.trans(theirs), None, PRECISION)
+            dots = matmul(mine, tl.trans(theirs), None, PRECISION)
             scores, _ = scores_of(dots, scale, softcap, FOLDED)
             if not WHOLE:
                 scores = _masked(
@@ -243,7 +243,7 @@ def attend(
                     own_keys[:, None], visited[None, :], threshold, keep_scale
                 )
             values = load_vectors(v, places * v_row, None if WHOLE else there, WIDTH, WIDTH_PADDED)
-            total = _matmul(
+            total = matmul(
                 narrow(weights, values.dtype), values, total * shrink[:, None], PRECISION
             )
     sums = tl.where(sums == 0, 1.0, sums)  # it saw nothing: zeros, and a highest score of -inf
@@ -327,7 +327,7 @@ def attend_backward(
                 theirs = load_vectors(q, places * q_row, there, DIM, DIM_PADDED)
                 their_pair = load_vectors(grad, places * WIDTH, there, WIDTH, WIDTH_PADDED)
                 at_queries, live_queries, at_keys = visited[None, :], there[None, :], owned[:, None]
-            dots = _matmul(mine, tl.trans(theirs), None, PRECISION)
+            dots = matmul(mine, tl.trans(theirs), None, PRECISION)
             scores, slope = scores_of(dots, scale, softcap, FOLDED)
             if not WHOLE:
                 # A query that does not exist has no weights, and a key's own rows are its alone.
@@ -347,11 +347,11 @@ def attend_backward(
                     dropout_keys + query_row + at_queries, mask=live_queries, other=0
                 )
                 kept = dropout_multipliers(row_keys, at_keys, threshold, keep_scale)
-            grad_weights = _matmul(my_pair, tl.trans(their_pair), None, PRECISION) * kept
+            grad_weights = matmul(my_pair, tl.trans(their_pair), None, PRECISION) * kept
             grad_scores = narrow(weights * (grad_weights - shared) * slope, theirs.dtype)
-            first_total = _matmul(grad_scores, theirs, first_total, PRECISION)
+            first_total = matmul(grad_scores, theirs, first_total, PRECISION)
             if second is not None:
-                second_total = _matmul(
+                second_total = matmul(
                     narrow(weights * kept, theirs.dtype), their_pair, second_total, PRECISION
                 )
     if second is not None and padding is not None:  # without a mask, its rows have gathered numbers

@@ -12,6 +12,7 @@ from moe_layers.kernels.triton_backend.device.attention import (
     LOG2_E,
     exp_less,
     load_vectors,
+    matmul,
     peak_of,
     scores_of,
     softmax_state,
@@ -153,10 +154,12 @@ def attend_selected_backward(
         if dropout_keys is not None:
             own_keys = tl.load(dropout_keys + rows, mask=live, other=0)
             kept = dropout_multipliers(own_keys[None, :], at_keys[:, None], threshold, keep_scale)
-        value_total = dot(narrow(weights * kept, theirs.dtype), their_grad, value_total, PRECISION)
+        value_total = matmul(
+            narrow(weights * kept, theirs.dtype), their_grad, value_total, PRECISION
+        )
         grad_weights = dot(my_values, tl.trans(their_grad), None, PRECISION) * kept
         grad_scores = narrow(weights * (grad_weights - shared) * slope, theirs.dtype)
-        key_total = dot(grad_scores, theirs, key_total, PRECISION)
+        key_total = matmul(grad_scores, theirs, key_total, PRECISION)
         of_queries = dot(tl.trans(my_keys), grad_scores, None, PRECISION)
         store_vectors(partial_q, partial, live, tl.trans(of_queries) * scale, DIM)
     own = tl.program_id(0).to(tl.int64) * KEYS + tl.arange(0, KEYS)
