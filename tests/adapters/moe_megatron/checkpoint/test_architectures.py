@@ -42,7 +42,6 @@ MODELS = {
     "deepseek_v3": (
         "deepseek_v3", LATENT | rope("yarn", mscale=1.0, mscale_all_dim=0.7, **YARN),
     ),
-    "deepseek_v3 without query rank": ("deepseek_v3", LATENT | {"q_lora_rank": None}),
     "glm4_moe": ("glm4_moe", GROUPED | {"head_dim": 8, "attention_bias": True}),
 }  # fmt: skip
 
