@@ -146,6 +146,7 @@ def model_keys(weights: Weights) -> list[str]:
         The words `key=value` with which a recipe builds it. What no key can say is in `host_args`.
     """
     given, layers = weights.required_settings(), _layers_in_order(weights)
+    megatron.refuse_unknown_yarn(given)
     defaults = megatron.architecture_fields(given)
     settings = defaults | _with_implied(weights)
     if settings["num_moe_experts"] and not layers:

@@ -13,7 +13,7 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig
 from torch import Tensor, nn
 
 from moe_layers import MoE
-from moe_layers.convert.formats.megatron import ATTENTION_FLAGS, LAYERS
+from moe_layers.convert.formats.megatron import ATTENTION_FLAGS, LAYERS, refuse_unknown_yarn
 from moe_layers.options import ConfigError
 from moe_megatron.checkpoint import resuming, transformer_engine
 from moe_megatron.checkpoint.sharded_state import LAYOUT_KEY
@@ -79,6 +79,7 @@ def open_model(folder: Path, attention: dict[str, str], bf16: bool = False) -> L
         bf16: whether the model is built in bf16, and not in fp32.
     """
     saved = resuming.open_checkpoint(folder)
+    refuse_unknown_yarn(saved.settings)
     attention = attention or saved.settings.get(ATTENTION_FLAGS, {})
     settings = _for_one_process(saved.required_settings()) | {"bf16": bf16}
     args = arguments.of_model(settings, attention)

@@ -135,6 +135,16 @@ def architecture_fields(settings: Mapping[str, Any]) -> dict[str, Any]:
     return ARCHITECTURE | (YARN if settings.get("position_embedding_type") == "yarn" else {})
 
 
+def refuse_unknown_yarn(settings: Mapping[str, Any]) -> None:
+    """Refuse YaRN that these `settings` do not describe by `YARN`: its defaults would be wrong."""
+    if settings.get("position_embedding_type") == "yarn" and YARN.keys() - settings.keys():
+        raise ConfigError(
+            "position_embedding_type='yarn' is known only as our script records it: load the "
+            "checkpoint in `python -m moe_megatron.pretrain` with the --yarn-* flags, name those "
+            "fields in MOE_LAYERS_ALLOW_CHANGES, and save it"
+        )
+
+
 def layout_key(layer: int, rest: str, stacks: bool) -> str:
     """Name a tensor of a sparse attention.
 

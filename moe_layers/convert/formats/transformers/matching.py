@@ -41,6 +41,7 @@ def complete_settings(weights: Weights) -> tuple[dict[str, Any], MoEConfig | Non
     Returns:
         Its settings with their defaults, and the config of its MoE layers if it has any.
     """
+    megatron.refuse_unknown_yarn(weights.settings)
     settings = _with_defaults(weights.required_settings())
     plain = configs.LLAMA_LIKE | dict.fromkeys(_ONLY_IN_MEGATRON.split())
     plain |= {"softmax_type": "vanilla"}

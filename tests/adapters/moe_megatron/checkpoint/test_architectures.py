@@ -8,6 +8,8 @@ import torch
 import transformers
 
 from moe_layers import convert_checkpoint, upcycle_checkpoint
+from moe_layers.checkpoint.weights import Weights
+from moe_layers.convert.formats.transformers.matching import complete_settings
 from support.commands import command, prepared_command
 from support.oracle import relative_error
 from support.pretrained import load_model, save_model
@@ -139,3 +141,9 @@ def test_a_bundled_recipes_model_is_exported_with_its_tokenizer(
 def test_what_megatron_lacks_is_refused_by_name(tmp_path, kind, options, message):
     with pytest.raises(ValueError, match=message):
         convert_checkpoint(save_model(tmp_path / "theirs", kind, **options), tmp_path / "ours")
+
+
+def test_yarn_under_the_stock_scripts_names_is_not_taken_for_unscaled():
+    settings = {"position_embedding_type": "yarn", "rotary_scaling_factor": 32.0}
+    with pytest.raises(ValueError, match="position_embedding_type='yarn'"):
+        complete_settings(Weights("megatron", {}, settings))
