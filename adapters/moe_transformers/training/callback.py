@@ -7,7 +7,7 @@ from transformers import TrainerCallback
 
 from moe_layers import Indexer, advance_indexers
 from moe_layers.options import ConfigError
-from moe_layers.training.indexers import DenseStage, indexers_in
+from moe_layers.training.indexers import indexers_in, train_indexers_alone
 from moe_transformers.training.indexer_losses import indexer_metrics
 
 
@@ -18,9 +18,6 @@ def _learns(indexer: Indexer) -> bool:
 class IndexerCallback(TrainerCallback):
     """Holds all other weights still in the dense stage, and counts the indexers' steps."""
 
-    def __init__(self) -> None:
-        self._dense_stage = DenseStage()
-
     def on_train_begin(self, *_: Any, model: nn.Module, **__: Any) -> None:
         if any(indexer.is_dense and not _learns(indexer) for indexer in indexers_in(model)):
             raise ConfigError(
@@ -30,10 +27,9 @@ class IndexerCallback(TrainerCallback):
 
     def on_pre_optimizer_step(self, *_: Any, model: nn.Module, **__: Any) -> None:
         if any(indexer.is_dense for indexer in indexers_in(model)):
-            self._dense_stage.hold(model)
+            train_indexers_alone(model)
 
     def on_optimizer_step(self, *_: Any, model: nn.Module, **__: Any) -> None:
-        self._dense_stage.release()
         if any(map(_learns, indexers_in(model))):
             advance_indexers(model)
 
