@@ -21,7 +21,7 @@ _CLAMPS, _SLOPES = ("limit", "swiglu_limit"), ("alpha", "swiglu_alpha")
 
 def activation_of(module: Any) -> tuple[str, GLU]:
     """The `activation` and `glu` of `functional.experts`. Raises `ConfigError` if none fits."""
-    traits = (getattr(module, name, None) for name in ("act_fn", *_CLAMPS, *_SLOPES))
+    traits = (getattr(module, name, None) for name in ("act_fn", "training", *_CLAMPS, *_SLOPES))
     _remember(module, *traits)
     found: tuple[str, GLU] = module._moe_layers_activation
     return found
@@ -29,6 +29,7 @@ def activation_of(module: Any) -> tuple[str, GLU]:
 
 @outside_compiled_graphs
 def _remember(module: Any, *traits: Any) -> None:
+    traits += (vars(module).get("_apply_gate", type(module)._apply_gate),)
     if getattr(module, "_moe_layers_traits", None) != traits:
         module._moe_layers_activation, module._moe_layers_traits = _recognise(module), traits
 
@@ -55,23 +56,37 @@ def _probe(gated: bool) -> Tensor:
     return torch.cat([gate, linear], 1) if gated else values.view(-1, 2)
 
 
-@torch.no_grad()
-def _recognise(module: Any) -> tuple[str, GLU]:
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _their_values(module: Any, probe: Tensor) -> Tensor | None:
+    """None for a function with weights, which will move, or that needs the model's width."""
     function = getattr(module, "act_fn", None)
-    if not (isinstance(function, nn.Module) and function.state_dict()):  # a learned one will move
-        ours = _probe(module.has_gate)
-        if module.has_gate:
-            theirs = ours.clone() if module.is_concatenated else ours[:, [0, 2, 1, 3]]
-            expected, scale = module._apply_gate(theirs), 1 + ours[:, 2:].abs()
+    if isinstance(function, nn.Module) and function.state_dict():
+        return None
+    try:
+        if not module.has_gate:
+            values: Tensor = module.act_fn(probe.clone())
+        elif module.is_concatenated:
+            values = module._apply_gate(probe.clone())
         else:
-            expected, scale = module.act_fn(ours.clone()), torch.ones_like(ours)
+            values = module._apply_gate(probe[:, [0, 2, 1, 3]])
+    except (RuntimeError, IndexError):
+        return None
+    return None if values.requires_grad or values.shape != (len(probe), 2) else values
+
+
+def _recognise(module: Any) -> tuple[str, GLU]:
+    function, ours = getattr(module, "act_fn", None), _probe(module.has_gate)
+    if (expected := _their_values(module, ours)) is not None:
         # Some models compute in fp32. The two GELUs differ by 5e-4.
-        tolerance = 1e-6 * (expected.abs() + scale)
+        tolerance = 1e-6 * (expected.abs() + 1 + (ours[:, 2:].abs() if module.has_gate else 0))
         for name, glu in _candidates(module):
             if ((activate(ours, *ACTIVATIONS[name], glu) - expected).abs() <= tolerance).all():
                 return name, glu
     described = [getattr(function, "__name__", type(function).__name__)] if function else []
     described += [f"limit {limit}" for limit in _numbers(module, _CLAMPS)]
+    if "_apply_gate" in vars(module):
+        described = ["the _apply_gate that it was given"]
     raise ConfigError(
         f"experts_implementation='moe_layers' has no kernel for the activation of "
         f"{type(module).__name__} ({', '.join(described) or 'its _apply_gate'}): use 'grouped_mm'"

@@ -42,6 +42,27 @@ def test_each_of_transformers_activations_is_computed_right_or_refused():
     assert accepted == GATES
 
 
+@pytest.mark.parametrize("kind", ["another", "learned", "sliced", "dropout"])
+def test_a_gate_of_ones_own_is_refused_even_after_a_first_call(kind):
+    experts, slope = tiny().eval().model.layers[0].mlp.experts, torch.ones((), requires_grad=True)
+    inputs, stock = (
+        (torch.randn(9, 32), torch.randint(4, (9, 1)), torch.rand(9, 1)),
+        experts._apply_gate,
+    )
+    experts(*inputs)
+    experts._apply_gate = {
+        "another": lambda x: stock(x).tanh(),
+        "learned": lambda x: stock(x) * slope,
+        "sliced": lambda x: x[:, :16].tanh() * x[:, 16:],
+        "dropout": lambda x: torch.dropout(stock(x), 0.5, experts.training),
+    }[kind]
+    if kind == "dropout":
+        experts(*inputs)
+        experts.train()
+    with torch.inference_mode(), pytest.raises(ConfigError, match="_apply_gate that it was given"):
+        experts(*inputs)
+
+
 @on_every_backend
 def test_gemmas_gate_on_every_back_end(backend, device):
     eager = tiny(experts="eager", hidden_act="gelu_pytorch_tanh").model.layers[0].mlp.experts
