@@ -79,18 +79,19 @@ class _Passes:
 class _FollowedLoss:
     """A model's `loss_function`, which tells the latest pass what gradient it is given."""
 
-    def __init__(self, stock: Callable[..., Tensor], passes: _Passes) -> None:
-        self._stock, self._passes = stock, passes
+    def __init__(self, stock: Callable[..., Tensor], passes: _Passes, shifts: bool) -> None:
+        self._stock, self._passes, self._shifts = stock, passes, shifts
 
-    def __call__(self, logits: Tensor, labels: Tensor, *rest: Any, **options: Any) -> Tensor:
-        loss = self._stock(logits, labels, *rest, **options)
+    def __call__(self, *arguments: Any, **options: Any) -> Tensor:
+        loss = self._stock(*arguments, **options)
         current, self._passes.latest = self._passes.latest, None
         if current is None or not loss.requires_grad:
             return loss
         share: Any = 1.0
         if (total := options.get("num_items_in_batch")) is not None:  # of all accumulated batches
-            targets = options.get("shift_labels")
-            targets = labels[..., 1:] if targets is None else targets
+            if (targets := options.get("shift_labels")) is None:
+                labels = options["labels"] if "labels" in options else arguments[1]
+                targets = labels[..., 1:] if self._shifts else labels
             counted = (targets != options.get("ignore_index", -100)).sum()
             share = (counted / torch.as_tensor(total).to(counted.device).clamp(min=1)).reshape(())
 
@@ -107,7 +108,8 @@ def follow_passes(decoder: Any) -> None:
 
 
 def follow_loss(model: Any) -> None:
-    """Does nothing but for a language model around a decoder with indexers."""
-    for module in model.modules() if model.can_generate() else ():
+    """Does nothing but for a model with a loss, around a decoder with indexers."""
+    generates = model.can_generate()
+    for module in model.modules() if generates or model.loss_type else ():
         if (passes := vars(module).get("indexer_passes")) is not None:
-            model.loss_function = _FollowedLoss(model.loss_function, passes)
+            model.loss_function = _FollowedLoss(model.loss_function, passes, generates)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForSequenceClassification
 
 from moe_transformers import indexer_metrics
 from support.transformers_models import INDEXER, assert_same, gradients, tokens, with_layout
@@ -42,6 +43,16 @@ def test_a_loss_of_ones_own_trains_the_indexers_too():
     model(tokens()).logits.mean().backward()
     backward(reference)
     assert_same(of_indexers(model), of_indexers(reference))
+
+
+def test_the_loss_scale_reaches_a_classifiers_indexers():
+    model, found = AutoModelForSequenceClassification.from_config(with_layout(INDEXER).config), []
+    for scale in (1, 64):
+        model.zero_grad()
+        (scale * model(tokens(), labels=torch.tensor([0, 1])).loss).backward()
+        found.append({name: one / scale for name, one in of_indexers(model).items()})
+    assert found[0]
+    assert_same(*found)
 
 
 def test_the_loss_scale_reaches_indexers_under_peft():
