@@ -94,8 +94,8 @@ def _mask_and_bias(
             )
         if given.dtype == torch.bool:
             given = torch.zeros_like(given, dtype=query.dtype).masked_fill_(~given, -torch.inf)
-        return KeyMask(keys, causal=False), given if bias is None else given + bias
-    if given is None:
+        given, bias = KeyMask(keys, causal=False), given if bias is None else given + bias
+    elif given is None:
         causal = options.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
         given = KeyMask(keys, bool(causal), options.get("sliding_window") if causal else None)

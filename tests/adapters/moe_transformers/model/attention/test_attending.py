@@ -50,6 +50,13 @@ def test_the_bounds_of_flash_attention_part_documents():
     assert_same({0: found}, {0: eager(ids, position_ids=PACKED[:1], use_cache=False).logits})
 
 
+def test_the_bounds_of_flash_attention_hold_beside_a_whole_mask():
+    model, ids = tiny("llama"), tokens(1)
+    mask, bounds = torch.ones(1, 1, 90, 90).tril().bool(), torch.tensor([0, 30, 90])
+    found = model(ids, attention_mask=mask, cu_seq_lens_q=bounds).logits[:, 30:]
+    assert_same({"logits": found}, {"logits": model(ids[:, 30:]).logits})
+
+
 def test_a_mask_of_ones_own():
     allowed = (torch.rand(2, 1, 90, 90) < 0.5) | torch.eye(90, dtype=torch.bool)
     added = torch.where(allowed, 0, torch.finfo(torch.float32).min)
