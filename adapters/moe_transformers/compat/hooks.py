@@ -26,10 +26,16 @@ def layouts_from_config(build: Callable[[Any], None]) -> None:
 
 @PATCHES.permanent(essential=True)
 def layouts_from_checkpoint(
+    names: tuple[str, ...],
     take: Callable[[Any, str, Any], bool],
     around: Callable[[Any, Any], AbstractContextManager[None]],
 ) -> None:
-    """`from_pretrained` never calls `load_state_dict`, and cannot initialise our modules."""
+    """`from_pretrained` never calls `load_state_dict`, and cannot initialise our modules.
+
+    `take` is also offered the tensors that end in one of `names` and are bound for the disk,
+    from where only parameters and buffers return.
+    """
+    offload = core_model_loading.offload_and_maybe_resave_param
     assign, stock = core_model_loading.set_param_for_module, PreTrainedModel._finalize_model_loading
 
     @functools.wraps(assign)
@@ -37,12 +43,21 @@ def layouts_from_checkpoint(
         if not take(model, key, value):
             assign(model, key, value, *rest, **options)
 
+    @functools.wraps(offload)
+    def offload_param(key: str, value: Any, loading_info: Any, *rest: Any, **options: Any) -> Any:
+        if key.endswith(names):
+            vars(loading_info).setdefault("_moe_layers_offloaded", {})[key] = value
+        return offload(key, value, loading_info, *rest, **options)
+
     @functools.wraps(stock)
     def finalize(model: Any, load_config: Any, loading_info: Any) -> Any:
+        for key, value in vars(loading_info).pop("_moe_layers_offloaded", {}).items():
+            take(model, key, value)
         with around(model, loading_info):
             return stock(model, load_config, loading_info)
 
     core_model_loading.set_param_for_module = set_param_for_module
+    core_model_loading.offload_and_maybe_resave_param = offload_param
     PreTrainedModel._finalize_model_loading = staticmethod(finalize)
 
 

@@ -13,6 +13,10 @@ from moe_layers import Index, Indexer
 from moe_layers.options import ConfigError
 
 INDEX_KEYWORD = "moe_layers_index"  # a module passes keywords that it does not know to `attend`
+_OFFLOADED = (
+    "an indexer cannot start from offloaded projections: load the model without offloading, "
+    "or load a checkpoint that has indexers"
+)
 
 
 def forward_of(module: Any) -> Any:
@@ -49,6 +53,8 @@ def check_indexable(module: Any) -> None:
         or getattr(module, "rotary_ndims", width) != width
     ):
         lacking = "rotary positions that apply_rotary_pos_emb(q, k, cos, sin) gives to whole heads"
+    elif any(hasattr(one, "_hf_hook") and one.weight.is_meta for one in projections if one):
+        raise ConfigError(_OFFLOADED)
     else:
         return
     raise ConfigError(
@@ -76,6 +82,8 @@ def start_indexer(module: Any) -> None:
             "an indexer cannot start from sharded projections: set the layout and initialise the "
             "model before sharding it, or load a checkpoint that has indexers"
         )
+    if module.q_proj.weight.is_meta or module.k_proj.weight.is_meta:
+        raise ConfigError(_OFFLOADED)
     indexer.start_from(module.q_proj.weight, module.k_proj.weight)
     for gain in (indexer.q_gain, indexer.k_gain):
         gain.detach().fill_(1)
@@ -100,6 +108,12 @@ class IndexedCache:
             raise ConfigError(
                 f"a {type(self._cache).__name__} has no room for an indexer's keys: "
                 "use DynamicCache, which is the default"
+            )
+        cached = layers[layer].keys if layer < len(layers) else None
+        if cached is not None and cached.numel() and cached.shape[1] == keys.shape[1]:
+            raise ConfigError(
+                "the cache has keys but no index keys, as in prefix tuning: let this model fill "
+                "it, or use scorer='mean_key'"
             )
         both = torch.cat([keys, self.index.keys.to(keys.dtype)], 1)
         both, values = self._cache.update(both, values, layer, *rest, **options)

@@ -11,6 +11,8 @@ from moe_layers.attention.stored import check_stamp
 from moe_layers.options import ConfigError
 from moe_transformers.model.attention.indexing import start_indexer
 
+OWN_TENSORS = (".sparse.layout", ".sparse.layout_version")  # neither parameters nor buffers
+
 
 class LayerAttention(SparseAttention):
     """The child `sparse` of a model's attention module."""
@@ -29,7 +31,7 @@ class LayerAttention(SparseAttention):
 def take_tensor(model: nn.Module, key: str, value: Tensor) -> bool:
     """Load a layout's grid or check its stamp, which are no parameters. False for other tensors."""
     path, _, name = key.rpartition(".")
-    sparse = model.get_submodule(path) if name in ("layout", "layout_version") else None
+    sparse = model.get_submodule(path) if key.endswith(OWN_TENSORS) else None
     if not isinstance(sparse, LayerAttention):
         return False
     if name == "layout":
@@ -65,7 +67,7 @@ def while_initialising(model: nn.Module) -> Iterator[None]:
 def while_finishing(model: nn.Module, loading_info: Any) -> Iterator[None]:
     """Around the step in which transformers initialises what the checkpoint lacks."""
     layers, missing = layers_with_layouts(model), {*loading_info.missing_keys}
-    own = {f"{name}.sparse.{key}" for name in layers for key in ("layout", "layout_version")}
+    own = {name + key for name in layers for key in OWN_TENSORS}
     loading_info.missing_keys -= own  # taken above, or they follow from the config
     missing |= {key for key, _, _ in loading_info.mismatched_keys}
     for module in layers.values():

@@ -104,6 +104,8 @@ def test_index_keys_follow_a_cache_that_is_copied_cropped_and_reordered():
     assert_same(logits(model, ids.flip(0)[:, 120:], cache=cache), expected)
     with pytest.raises(ConfigError, match="StaticCache has no room"):
         model.generate(ids, max_new_tokens=2, cache_implementation="static")
+    with pytest.raises(ConfigError, match="no index keys"):
+        model(ids[:, :1], cache=tiny("llama")(ids[:, :4]).cache)
 
 
 @each_layout
@@ -145,6 +147,27 @@ def test_a_model_from_the_meta_device_is_initialised(options):
     expected.load_state_dict(model.state_dict(), strict=False)
     set_attention_layout(expected, **options)
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_a_layer_on_the_disk_gets_its_layout(tmp_path):
+    places = {"model.layers.1": "disk", "model.layers.0": "cpu", "lm_head": "cpu"}
+    places |= {f"model.{name}": "cpu" for name in ("embed_tokens", "norm", "rotary_emb")}
+    offloading = {"device_map": places, "offload_folder": tmp_path / "disk"}
+    model = with_layout(LAYOUTS["bigbird"])
+    sparse = model.model.layers[1].self_attn.sparse
+    sparse.layout = sparse.layout.flip(0)
+    model.save_pretrained(tmp_path)
+    assert_same(logits(load(tmp_path, **offloading)), logits(model), 0)
+    with pytest.raises(ConfigError, match="saved with a layout of fixed blocks"):
+        load(tmp_path, moe_layers_attention={"mode": "window", "layers": [1]}, **offloading)
+
+    tiny("llama").save_pretrained(tmp_path)
+    config = AutoConfig.from_pretrained(tmp_path)
+    config.moe_layers_attention = INDEXER
+    with pytest.raises(ConfigError, match="offloaded projections"):
+        load(tmp_path, config=config, attn_implementation="moe_layers", **offloading)
+    with pytest.raises(ConfigError, match="offloaded projections"):
+        set_attention_layout(load(tmp_path, **offloading), **INDEXER)
 
 
 def test_a_shorter_grid_becomes_the_corner(tmp_path):
