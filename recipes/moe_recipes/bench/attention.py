@@ -75,7 +75,7 @@ def _with_an_index(ours: SparseAttention) -> Callable[..., Any]:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         index = Index(q[:, : k.shape[1]], k[:, :1], INDEXER_POOL)
         out, loss, _ = ours.train(torch.is_grad_enabled())(q, k, v, index=index)
-        return out if loss is None else AttachLoss.apply(out, loss, lambda one: one)  # type: ignore[no-any-return]
+        return out if loss is None else AttachLoss.apply(out, loss, lambda one: one)
 
     return attend
 

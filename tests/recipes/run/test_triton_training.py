@@ -22,7 +22,9 @@ SMALL = (
 
 def three_steps(recipe, backend, folder):
     keys = [f"out={folder / backend}", "train.device=cpu", "train.stop_after=3"]
-    keys += [f"moe.backend={backend}", *[f"attention.backend={backend}"] * ("sparse" in recipe)]
+    is_sparse = any(word in recipe for word in ("sparse", "window", "indexer"))
+    keys += [f"moe.backend={backend}", *[f"attention.backend={backend}"] * is_sparse]
+    keys += ["attention.dense_steps=1"] * ("indexer" in recipe)
     keys += ["host_args=[--disable-validation]"] * ("fairseq" in recipe)  # or it takes minutes
     keys += [] if FULL else SMALL.split()
     path = os.pathsep.join(map(str, [folder, *PATHS]))
