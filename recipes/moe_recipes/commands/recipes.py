@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -71,14 +72,20 @@ def _loaded(args: argparse.Namespace, shrink: bool = False) -> Iterator[Any]:
     from moe_recipes.recipe.loading import load
     from moe_recipes.run.pretrained.keys import with_checkpoints_keys
 
-    overrides = args.overrides
+    overrides, takes_model = args.overrides, False
     if shrink:  # the user's own keys come last, and may alter the small copy
         from moe_recipes.check.shrinking import trial_overrides
 
         needed = [word for word in overrides if word.startswith(("host=", "out="))]
-        overrides = [*trial_overrides(load(args.recipe, needed)), *overrides]
+        whole = load(args.recipe, needed)
+        overrides, takes_model = [*trial_overrides(whole), *overrides], whole.model.from_checkpoint
     recipe = load(args.recipe, overrides, with_checkpoints_keys)
     try:
+        if takes_model and recipe.train.init_from:
+            raise ConfigError(
+                "train.init_from cannot be used with --shrink, whose model is not the "
+                "checkpoint's: drop one. For a short trial of the checkpoint, add train.steps=2"
+            )
         yield recipe
     except ConfigError as error:
         raise ConfigError(f"{args.recipe}: {error}") from None
@@ -138,4 +145,6 @@ def _plan(args: argparse.Namespace) -> int:
     from moe_recipes.plan.table import plan
 
     with _loaded(args) as recipe:
+        if recipe.model.from_checkpoint and not recipe.train.init_from:
+            print("these sizes are placeholders: give train.init_from", file=sys.stderr)
         return plan(recipe, args.devices, args.json)

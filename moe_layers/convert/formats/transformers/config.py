@@ -36,6 +36,7 @@ OF_LATENT_ATTENTION = {
 }
 LLAMA_LIKE = {"normalization": "RMSNorm", "swiglu": True}
 SLIDING, FULL = "sliding_attention", "full_attention"
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 _LATENT_NORM_EPSILON = 1e-6  # whatever the config says; Megatron has one for all norms
 
 
@@ -56,6 +57,8 @@ def options_in(config: dict[str, Any]) -> dict[str, Any]:
         alias = "num_experts" if "num_local_experts" in family.defaults else "num_local_experts"
         values["num_experts"] = config.get(alias, values["num_experts"])
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if scaling and config.get(_ORIGINAL_LENGTH):  # it overrides the scaling's own
+        scaling = scaling | {_ORIGINAL_LENGTH: config[_ORIGINAL_LENGTH]}
     if "partial_rotary_factor" not in family.defaults:
         refuse_features(config | scaling, {"partial_rotary_factor": 1.0}, kind)
     heads = values["num_attention_heads"]

@@ -115,6 +115,7 @@ FAMILIES = {
     "mistral": Family("MistralForCausalLM", _MISTRAL),
     "qwen2": Family("Qwen2ForCausalLM", _QWEN2, {"qkv_bias": True}),
     "qwen3": Family("Qwen3ForCausalLM", _QWEN3, {"use_qk_norm": True}),
+    "ministral": Family("MinistralForCausalLM", _MISTRAL | {"layer_types": None}),
     "mixtral": Family(
         "MixtralForCausalLM", _MIXTRAL, names={"num_local_experts": "num_experts"},
         preset="mixtral", block="block_sparse_moe", matrices=("w1", "w3", "w2"),
@@ -153,6 +154,8 @@ def kind_of(config: dict[str, Any]) -> str:
     classes = config.get("architectures") or ()
     by_class = (kind for kind, family in FAMILIES.items() if family.architecture in classes)
     kind = config.get("model_type") or next(by_class, None)
+    if kind == "mistral" and "layer_types" in config:  # as transformers' `AutoConfig` decides
+        return "ministral"
     if kind not in FAMILIES:
         raise ConfigError(f"model_type={kind!r} cannot be converted: use {', '.join(FAMILIES)}")
     return str(kind)

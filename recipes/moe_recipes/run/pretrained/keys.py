@@ -73,8 +73,10 @@ def with_checkpoints_keys(values: dict[str, Any]) -> dict[str, Any]:
         found = {key: default_of(key) for key in routing if _is_of_the_model(key)} | found
     elif any(key.startswith("moe.") for key in given):  # the experts start as the dense layers
         found |= {"moe.activation": found["model.activation"], "moe.bias": biased}
-    if "attention" in values or any(key.startswith("attention.") for key in given):
-        found = {key: one for key, one in found.items() if not key.startswith("attention.")}
+    is_replaced = "attention" in values or "attention.mode" in given
+    for key in [key for key in found if key.startswith("attention.")]:
+        if is_replaced or key in given:
+            del found[key]
     found.pop("attention.max_seq_length", None)  # it follows this run's sequences
     _refuse_contradictions(given, found)
     filled = {key: value for key, value in found.items() if key not in given and value is not None}

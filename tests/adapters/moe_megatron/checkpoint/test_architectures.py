@@ -99,6 +99,24 @@ def test_an_upcycled_model_is_the_dense_one_in_transformers(tmp_path, name, ever
     convert_checkpoint(tmp_path / "back", tmp_path / "again")
 
 
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("mistral", {"sliding_window": 5, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("llama", {"original_max_position_embeddings": 64, **rope("yarn", factor=4.0)}),
+    ],
+)
+def test_keys_that_transformers_heeds_outside_the_config_class(tmp_path, kind, keys):
+    file = save_model(theirs := tmp_path / "theirs", kind, head_dim=16) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | keys))
+    convert_checkpoint(theirs, tmp_path / "dense")
+    upcycle_checkpoint(theirs, tmp_path / "moe", {"num_experts": 4, "top_k": 2})
+    expected = load_model(theirs)(TOKENS).logits
+    for name in ("dense", "moe"):
+        convert_checkpoint(tmp_path / name, back := tmp_path / f"{name} back", "transformers")
+        assert relative_error(load_model(back)(TOKENS).logits, expected) < 1e-5
+
+
 @pytest.mark.filterwarnings("ignore:moe-layers. the layers of multi-token prediction")
 @pytest.mark.parametrize(
     ("recipe", "becomes"),

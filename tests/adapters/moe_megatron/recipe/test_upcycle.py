@@ -149,3 +149,18 @@ def test_a_model_with_experts_keeps_them(words, tmp_path):
     save_model(tmp_path / "dense", "mixtral", num_local_experts=6)
     assert "moe.num_experts=4 contradicts the checkpoint, which has 6" in refusal("prepare", *words)
     assert "num_experts: 6" in command("recipes", *words, "moe=null")
+
+
+def test_one_key_changes_the_checkpoints_attention_and_a_mode_replaces_it(words, tmp_path):
+    save_model(tmp_path / "dense", "llama", moe_layers_attention={"mode": "window", "size": 23})
+    changed = command("recipes", *words, "attention.first_tokens=5")
+    assert "size: 23" in changed
+    assert "first_tokens: 5" in changed
+    assert "size: 29" in command("recipes", *words, "attention.size=29")
+    assert "size: 23" not in command("recipes", *words, "attention.mode=topk")
+
+
+def test_a_model_that_is_not_the_checkpoints_is_not_passed_off_as_it(words, capsys):
+    assert "train.init_from cannot be used with --shrink" in refusal("train", *words, "--shrink")
+    command("plan", "megatron_upcycle")
+    assert "give train.init_from" in capsys.readouterr().err
