@@ -28,6 +28,13 @@ def write_text(runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
     builder.finalize(f"{prefix}.idx")
 
 
+def count_tokens(prefix: Path, holds_out: bool) -> int:
+    """The tokens of an indexed dataset, without the last documents if training `holds_out` those."""
+    dataset = open_dataset(prefix)
+    documents = len(dataset) - (count_held_out(dataset) if holds_out else 0)
+    return int(dataset.sequence_lengths[:documents].sum(dtype=np.int64))
+
+
 def read_text(prefix: Path, only_held_out: bool = False) -> Iterator[Tokens]:
     """Yield each sequence of an indexed dataset, or only those that training holds out."""
     dataset = open_dataset(prefix)

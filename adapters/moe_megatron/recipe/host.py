@@ -24,7 +24,7 @@ from moe_recipes.installing import install_command
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.conflicts import require_divisor, require_values
 from moe_recipes.recipe.paths import expand_home
-from moe_recipes.recipe.schema import OPTIONAL_KEYS, Recipe
+from moe_recipes.recipe.schema import OPTIONAL_KEYS, PRETRAINING_KEYS, Recipe
 
 _SCRIPT = (sys.executable, "-m", "moe_megatron.pretrain")
 _RECOMPUTE = {
@@ -60,7 +60,7 @@ class MegatronHost(ChecksCommands, Host):
     splits_sequences = True
     keeps_scores = keeps_mask = False
     keeps_documents = True
-    optional_keys = OPTIONAL_KEYS
+    optional_keys = (*OPTIONAL_KEYS, *PRETRAINING_KEYS)
     data_caches = ("train/cache",)  # the order of documents and samples
 
     def install_command(self) -> str:
@@ -93,6 +93,15 @@ class MegatronHost(ChecksCommands, Host):
                     )
                 files.append(file)
         return files
+
+    def training_tokens(self, recipe: Recipe) -> int:
+        with quiet():
+            from moe_megatron.recipe import datasets
+
+        data = recipe.data
+        return datasets.count_tokens(
+            _training_prefix(recipe), bool(data.binarized and not data.valid)
+        )
 
     def saved_step(self, recipe: Recipe) -> int:
         from moe_layers.convert.finding import explaining_damage
@@ -221,7 +230,7 @@ class MegatronHost(ChecksCommands, Host):
         }
         data = recipe.data
         settings: dict[str, Any] = {
-            "--data-path": _prefix(data.binarized) if data.binarized else recipe.prepared / "train",
+            "--data-path": _training_prefix(recipe),
             "--hold-out": bool(data.binarized and not data.valid),
             "--valid-data-path": _held_out_prefix(recipe) if train.eval_every else None,
             "--eval-interval": train.eval_every,
@@ -276,6 +285,10 @@ class MegatronHost(ChecksCommands, Host):
         }
         spec = ["--spec", "moe_megatron", "layer_spec"]
         return [*_SCRIPT, *spec, *words(settings), *recipe.host_args]
+
+
+def _training_prefix(recipe: Recipe) -> Path:
+    return _prefix(recipe.data.binarized) if recipe.data.binarized else recipe.prepared / "train"
 
 
 def _held_out_prefix(recipe: Recipe) -> Path | None:

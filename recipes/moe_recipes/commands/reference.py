@@ -6,7 +6,15 @@ from typing import Any
 from moe_layers.options import Option, as_text
 from moe_recipes.hosts import host_names
 from moe_recipes.recipe.loading import bundled
-from moe_recipes.recipe.schema import KEYS, LARGEST_TOTALS, LISTS, PAIRS, SPECIAL_KEYS, default_of
+from moe_recipes.recipe.schema import (
+    BLEND,
+    KEYS,
+    LARGEST_TOTALS,
+    LISTS,
+    PAIRS,
+    SPECIAL_KEYS,
+    default_of,
+)
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", tuple: "array"}
 _BOUNDS = {
@@ -39,6 +47,7 @@ def _property(key: str, declared: Option) -> dict[str, Any]:
         found["enum"] = [*choices, None]
     if (default := default_of(key)) is not None:
         found["default"] = default
+    found["type"] += {BLEND: ["object", "array"], "train.wandb": ["boolean"]}.get(key, [])
     return found | (_TEXT_OR_LIST if key in LISTS else {})
 
 
@@ -85,6 +94,7 @@ def markdown() -> str:
         mark = " ·" * (declared.rule.affects == "speed")
         item = "a pair" if key == PAIRS else "a path"
         values = f"{item}, or a list of them" if key in LISTS else declared.allowed
+        values = "[weights by path, or corpora](data.md#blends)" if key == BLEND else values
         lines.append(f"| `{key}`{mark} | {default} | {values} | {declared.rule.help} |")
     lines += ["", "Together, the keys may ask for at most:", ""]
     lines += [f"- {most:,} {what}" for what, most in LARGEST_TOTALS.items()]

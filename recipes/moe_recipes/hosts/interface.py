@@ -126,8 +126,8 @@ class Host(ABC):
         data_caches: folders that it derives inside the prepared data. They have no checksums, so
             each start removes them.
         optional_keys: which of the keys for latent attention, multi-token prediction, virtual
-            pipelines, languages, token batching, validation and pretrained models it honours. The
-            others are refused before `check`.
+            pipelines, languages, token batching, pretrained models and pre-training (schedules,
+            blends, validation and the like) it honours. The others are refused before `check`.
     """
 
     needs: tuple[str, ...] = ()
@@ -197,6 +197,14 @@ class Host(ABC):
     def binarized_files(self, recipe: Recipe) -> list[Path]:
         """Return the files of `recipe.data.binarized`. Raise `ConfigError` if one is missing."""
         raise self._lacks("cannot read data.binarized", "binarized_files")
+
+    def training_tokens(self, recipe: Recipe) -> int:
+        """Return the tokens in one epoch of a corpus of `data.blend`, once that is prepared.
+
+        Args:
+            recipe: that of a `Blended`. Its data is in `recipe.prepared`, or is binarised.
+        """
+        raise self._lacks("cannot read data.blend", "training_tokens")
 
     @abstractmethod
     def saved_step(self, recipe: Recipe) -> int:

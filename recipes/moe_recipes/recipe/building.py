@@ -9,8 +9,10 @@ from typing import Any
 from moe_layers import presets
 from moe_layers.attention.patterns import MODES
 from moe_layers.options import ConfigError, Option, suggest, unflatten
+from moe_recipes.recipe import blend
 from moe_recipes.recipe.conflicts import check_together, check_totals
 from moe_recipes.recipe.schema import (
+    BLEND,
     KEYS,
     LISTS,
     PAIRS,
@@ -31,6 +33,10 @@ def checked_value(key: str, value: Any) -> Any:
     if key not in KEYS:
         raise ConfigError(f"{key} is not a key: {suggest(key, [*KEYS, *SECTIONS, *SPECIAL_KEYS])}")
     declared: Option = KEYS[key]
+    if key == BLEND:
+        return blend.as_json(value)
+    if key == "train.wandb":
+        return _wandb_project(value)
     if declared.kind is tuple and isinstance(value, list):
         value = ",".join(value)
     elif key in LISTS and isinstance(value, list):
@@ -40,6 +46,18 @@ def checked_value(key: str, value: Any) -> Any:
     if key.startswith("data.") and value == "":
         raise ConfigError(f"{key} is empty: give it a value, or null for the default")
     return declared.parse(value, key) if isinstance(value, str) else declared.check(value, key)
+
+
+def _wandb_project(value: Any) -> str | None:
+    switch = {"true": "moe-layers", "yes": "moe-layers", "on": "moe-layers"}
+    switch |= dict.fromkeys(("false", "no", "off"), "")
+    name = switch.get(str(value).lower(), value)
+    if not isinstance(name, str) or not re.fullmatch(r"([\w.-]+/)?[^/\\#?%:]{1,128}|", name):
+        raise ConfigError(
+            f"train.wandb={value!r} is not allowed: use true, PROJECT or ENTITY/PROJECT, "
+            "of up to 128 characters without \\ # ? % or :"
+        )
+    return name or None
 
 
 def build(values: dict[str, Any], host_args: tuple[str, ...]) -> Recipe:

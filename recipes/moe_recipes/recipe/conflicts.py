@@ -44,7 +44,7 @@ def require_defaults(recipe: Recipe, honoured: Collection[str]) -> None:
 
 def require_optional_keys(recipe: Recipe, honoured: Collection[str]) -> None:
     """Refuse each key that only some hosts have, if it is set and not among `honoured`."""
-    optional = (*schema.OPTIONAL_KEYS, *schema.TRANSLATION_KEYS)
+    optional = (*schema.OPTIONAL_KEYS, *schema.PRETRAINING_KEYS, *schema.TRANSLATION_KEYS)
     lacking = [key for key in optional if key not in honoured]
     require_values(recipe, {key: (default_of(key),) for key in lacking})
 
@@ -85,6 +85,8 @@ def check_together(recipe: Recipe) -> None:
     _check_latent_and_mtp(recipe)
     _check_languages(recipe)
     _check_data(recipe)
+    _check_blend_and_documents(recipe)
+    _check_schedule(recipe)
     _check_batches_and_bleu(recipe)
     _check_layout(recipe)
     _check_virtual_pipeline(recipe)
@@ -206,6 +208,52 @@ def _check_data(recipe: Recipe) -> None:
         raise ConfigError("data.valid is data.binarized, so it would be trained on: set it to null")
     for name in sorted(given & {"text", *of_pairs}) if "binarized" in given else ():
         raise ConfigError(f"data.{name} and data.binarized are both given: set one to null")
+
+
+def _check_blend_and_documents(recipe: Recipe) -> None:
+    data = recipe.data
+    for name in ("blend", "end_of_document", "mask_documents") if recipe.translates else ():
+        if getattr(data, name):
+            raise ConfigError(
+                f"data.{name} is for language models, and model.encoder_layers is above 0: "
+                "set it to null"
+            )
+    if data.mask_documents and data.end_of_document == "none":
+        raise ConfigError(
+            "data.mask_documents finds documents by the token between them, and "
+            "data.end_of_document is none: set one to null"
+        )
+    for name in ("text", "binarized", "valid") if data.blend else ():
+        if getattr(data, name):
+            raise ConfigError(
+                f"data.{name} and {schema.BLEND} are both given: set data.{name} to null, and "
+                f"give `{name}` to a corpus of the blend"
+            )
+    for corpus in recipe.corpora:
+        try:
+            _check_data(corpus.recipe)
+        except ConfigError as error:
+            raise ConfigError(f"{schema.BLEND}: in {corpus.name}, {error}") from None
+
+
+def _check_schedule(recipe: Recipe) -> None:
+    train = recipe.train
+    if train.min_lr is not None and train.schedule == "constant":
+        raise ConfigError("train.min_lr would have no effect on a constant rate: set it to null")
+    if train.final_lr > train.lr:
+        raise ConfigError(f"train.min_lr={train.min_lr} is above train.lr ({train.lr}): lower it")
+    if train.decay_steps and train.schedule != "wsd":
+        raise ConfigError("train.decay_steps would have no effect: set train.schedule=wsd, or null")
+    if train.schedule == "wsd" and train.warmup_steps + train.wsd_decay_steps > train.steps:
+        raise ConfigError(
+            f"train.decay_steps ({train.wsd_decay_steps}) and train.warmup_steps "
+            f"({train.warmup_steps}) do not fit in train.steps ({train.steps}): lower one"
+        )
+    if train.schedule == "inverse_sqrt" and not train.warmup_steps:
+        raise ConfigError(
+            "train.schedule=inverse_sqrt falls from the end of the warm-up: "
+            "set train.warmup_steps above 0"
+        )
 
 
 def _check_languages(recipe: Recipe) -> None:

@@ -1,5 +1,6 @@
 """Read a recipe from YAML, and apply `key=value` overrides."""
 
+import itertools
 import os
 import re
 import shlex
@@ -79,6 +80,24 @@ def _compose(text: str) -> yaml.Node | None:
     return node
 
 
+def _tree(node: yaml.Node, count: Iterator[int], depth: int = 0) -> Any:
+    """A value that is not cut into dotted keys, because its own keys are paths."""
+    if depth > _MAX_DEPTH or next(count) > _MAX_ENTRIES:
+        raise ConfigError(_TOO_DEEP if depth > _MAX_DEPTH else _TOO_MANY)
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_tree(item, count, depth + 1) for item in node.value]
+    found = {}
+    for name, value in node.value:
+        if not isinstance(name, yaml.ScalarNode) or name.tag.endswith(":merge"):
+            raise ConfigError(f"line {name.start_mark.line + 1}: a key must be a plain word")
+        if name.value in found:
+            raise ConfigError(f"line {name.start_mark.line + 1}: {name.value} is given twice")
+        found[name.value] = _tree(value, count, depth + 1)
+    return found
+
+
 def _entries(node: yaml.Node, key: str = "", depth: int = 0) -> Iterator[_Entry]:
     line = node.start_mark.line + 1
     if depth > _MAX_DEPTH:
@@ -90,6 +109,8 @@ def _entries(node: yaml.Node, key: str = "", depth: int = 0) -> Iterator[_Entry]
             line,
             not node.value and node.tag.endswith(":null"),
         )
+    elif key == schema.BLEND:
+        yield _Entry(key, _tree(node, itertools.count()), line)
     elif isinstance(node, yaml.SequenceNode):
         if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
             raise ConfigError(f"line {line}: {key} is a nested list: use a flat list of words")
@@ -179,7 +200,8 @@ class _Values:
             raise ConfigError("extends cannot be an override: write it in a recipe file")
         settings = [(key, None if text in ("null", "~") else text)]
         is_list = key in schema.LISTS and text.startswith("[") and text.endswith("]")
-        if is_list or (text.startswith(("{", "[")) and key not in schema.KEYS):
+        is_tree = key == schema.BLEND or key not in schema.KEYS
+        if is_list or (text.startswith(("{", "[")) and is_tree):
             settings = [entry[:2] for entry in _listed(cast(yaml.Node, _compose(text)), key)]
         for inner, value in settings:
             self.set(inner, value, "on the command line")

@@ -1,10 +1,11 @@
 """The keys of a recipe. `moe.*` is `MoEConfig` itself."""
 
 import dataclasses
+import json
 import math
 from dataclasses import MISSING, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from moe_layers import Capacity, MoEConfig, presets
 from moe_layers.attention.settings import OPTIONS as ATTENTION_OPTIONS
@@ -87,7 +88,7 @@ class Data:
     format: str | None = option(
         None,
         help="of all files (default: by each one's name)",
-        choices=("text", "jsonl", "csv", "tsv"),
+        choices=("text", "jsonl", "csv", "tsv", "parquet", "arrow"),
         affects="speed",
     )
     source_key: str | None = _files("translation: the source's field or column (default: text_key)")
@@ -98,6 +99,15 @@ class Data:
         at_least=300,
     )
     languages: Languages = Languages()
+    blend: str | None = _files("in place of text: several corpora with weights")
+    end_of_document: str | None = option(
+        None,
+        help="the token between documents: its text, its number, or none (default: the "
+        "tokenizer's end token)",
+    )
+    mask_documents: bool = option(
+        False, help="documents in one sequence do not see each other, and each starts at position 0"
+    )
 
 
 @dataclass(frozen=True)
@@ -238,11 +248,11 @@ class Train:
     )
     micro_batch: int = option(4, help="sequences per microbatch", at_least=1)
     micro_batches: int = option(4, help="microbatches per step, over all ranks", at_least=1)
-    lr: float = option(1e-3, help="peak learning rate; it falls linearly to a tenth", above=0)
+    lr: float = option(1e-3, help="peak learning rate", above=0)
     warmup_steps: int = option(
         10, help="steps over which the learning rate rises from 0", at_least=0
     )
-    weight_decay: float = option(0.01, help="AdamW's weight decay", at_least=0)
+    weight_decay: float = option(0.01, help="decoupled weight decay", at_least=0)
     clip_norm: float = option(1.0, help="largest gradient norm; 0 is no limit", at_least=0)
     label_smoothing: float = option(0.0, help="of the cross-entropy (fairseq)", at_least=0, below=1)
     seed: int = option(1, help="seeds weights, data order and dropout", at_least=1, below=2**31)
@@ -284,8 +294,41 @@ class Train:
     )
     eval_every: int | None = option(
         None,
-        help="log the held-out loss at step 0, after every so many, and at the last (Megatron)",
+        help="log the held-out loss at step 0, after every so many, and at the last",
         at_least=1,
+        affects="speed",
+    )
+    keep_checkpoints: int | None = option(
+        None,
+        help="keep the last so many and the best (default: all in Megatron, two in fairseq)",
+        at_least=1,
+        affects="speed",
+    )
+    schedule: str = option(
+        "linear",
+        help="of the learning rate after its warm-up",
+        choices=("linear", "cosine", "wsd", "inverse_sqrt", "constant"),
+    )
+    min_lr: float | None = option(
+        None,
+        help="the final learning rate (default: a tenth of lr; for inverse_sqrt a floor, of 0)",
+        at_least=0,
+    )
+    decay_steps: int | None = option(
+        None,
+        help="wsd: the last steps, over which the rate falls (default: a tenth of steps)",
+        at_least=1,
+        affects="speed",
+    )
+    optimizer: str = option(
+        "adamw", help="muon takes the matrices, and AdamW the rest (Megatron)",
+        choices=("adamw", "muon"),
+    )  # fmt: skip
+    adam_beta1: float = option(0.9, help="AdamW's decay of the mean", at_least=0, below=1)
+    adam_beta2: float = option(0.95, help="AdamW's decay of the variance", at_least=0, below=1)
+    wandb: str | None = option(
+        None,
+        help="also log to this Weights & Biases project, or ENTITY/PROJECT; true is moe-layers",
         affects="speed",
     )
 
@@ -296,8 +339,14 @@ class Train:
 
     @property
     def final_lr(self) -> float:
-        """The learning rate at `steps`."""
-        return self.lr / 10
+        """The learning rate at `steps`; for inverse_sqrt, the least."""
+        default = {"constant": self.lr, "inverse_sqrt": 0.0}.get(self.schedule, self.lr / 10)
+        return default if self.min_lr is None else self.min_lr
+
+    @property
+    def wsd_decay_steps(self) -> int:
+        """`decay_steps`, or its default."""
+        return self.decay_steps or max(min(self.steps // 10, self.steps - self.warmup_steps), 1)
 
 
 @dataclass(frozen=True)
@@ -314,11 +363,32 @@ class Settings:
     train: Train = Train()
 
 
+class Blended(NamedTuple):
+    """One corpus of `data.blend`, with a recipe that has it as its only data."""
+
+    name: str
+    weight: float
+    recipe: "Recipe"
+
+
 @dataclass(frozen=True)
 class Recipe(Settings):
     """A checked recipe, and the paths in its run's folder. `loading.load` makes one."""
 
     host_args: tuple[str, ...] = ()
+    corpus_name: str | None = None  # only in a `Blended`
+
+    @property
+    def corpora(self) -> list[Blended]:
+        """The corpora of `data.blend`, or none. Their files' keys default to those of `data`."""
+        found = []
+        for name, own in json.loads(self.data.blend or "{}").items():
+            weight = own.pop("weight")
+            shared = {"format": None} if "binarized" in own else {}
+            data = dataclasses.replace(self.data, **{"blend": None} | shared | own)
+            alone = dataclasses.replace(self, data=data, corpus_name=name)
+            found.append(Blended(name, weight, alone))
+        return found
 
     @property
     def moe_options(self) -> dict[str, Any]:
@@ -379,7 +449,8 @@ class Recipe(Settings):
     @property
     def prepared(self) -> Path:
         """The folder of the corpus in the host's format."""
-        return self.folder / "data"
+        data = self.folder / "data"
+        return data / BLEND_FOLDER / self.corpus_name if self.corpus_name else data
 
     @property
     def checkpoints(self) -> Path:
@@ -409,6 +480,9 @@ class Recipe(Settings):
         return self.folder / "tensorboard" if self.train.tensorboard else None
 
 
+BLEND, BLEND_FOLDER = "data.blend", "blend"
+# The keys of `data` that each corpus of a blend may have for itself.
+CORPUS_KEYS = ("text", "binarized", "valid", "text_key", "format")
 # The keys that are not options.
 SPECIAL_KEYS = {
     "extends": "a recipe whose keys this one starts from: a path from this file, or a bundled name",
@@ -418,7 +492,13 @@ SPECIAL_KEYS = {
 OPTIONAL_KEYS = (
     "model.kv_lora_rank", "model.q_lora_rank", "model.qk_rope_head_dim", "model.v_head_dim",
     "model.mtp_layers", "train.mtp_loss_weight", "parallel.virtual_pipeline", "parallel.context",
-    "model.from_checkpoint", "train.eval_every",
+    "model.from_checkpoint", "train.optimizer",
+)  # fmt: skip
+# Likewise, for what pre-training needs.
+PRETRAINING_KEYS = (
+    "train.eval_every", "train.keep_checkpoints", "train.schedule", "train.min_lr",
+    "train.decay_steps", "train.adam_beta1", "train.adam_beta2", "train.wandb", BLEND,
+    "data.mask_documents",
 )  # fmt: skip
 # Likewise. The other keys of `data.languages` need its `pairs`.
 TRANSLATION_KEYS = ("data.languages.pairs", "train.max_tokens", "train.eval_bleu")
@@ -444,7 +524,7 @@ _LARGEST = {
     2**22: "model.vocab_size data.train_tokenizer",
     10**12: """
         train.steps train.stop_after train.warmup_steps train.save_every model.rope_base
-        attention.dense_steps train.eval_every
+        attention.dense_steps train.eval_every train.decay_steps
         """,
 }
 _LARGEST_OF_THE_REST = 2**25  # they count a sequence's tokens or blocks
