@@ -5,7 +5,8 @@ from moe_recipes.hosts.interface import Weight
 from moe_recipes.recipe.schema import Model, Recipe
 
 
-def _attention(model: Model) -> int:
+def attention_weights(model: Model) -> int:
+    """Return the elements of one attention's projections."""
     dim, heads, head = model.dim, model.heads, model.head_width
     if not (rank := model.kv_lora_rank):
         return 2 * (heads + (model.kv_heads or heads)) * head * dim
@@ -46,9 +47,9 @@ def matrices_of(
     for depth, attentions in ((model.encoder_layers, 1), (model.layers, 1 + recipe.translates)):
         routed = set(model.moe_positions(depth) if recipe.moe else ())
         for at in range(depth):
-            weights.append(Weight(attentions * _attention(model), at, "tensor"))
+            weights.append(Weight(attentions * attention_weights(model), at, "tensor"))
             weights += _feed_forward(model, next(configs) if at in routed else None, at)
     for at in range(model.layers, model.layers + model.mtp_layers):
-        weights.append(Weight(_attention(model) + 2 * dim * dim, at, "tensor"))
+        weights.append(Weight(attention_weights(model) + 2 * dim * dim, at, "tensor"))
         weights += _feed_forward(model, recipe.mtp_moe, at)
     return weights
