@@ -97,3 +97,8 @@ def read_text(prefix: Path) -> Iterator[Tokens]:
     yield np.array([Dictionary().eos()])
     items = data_utils.load_indexed_dataset(str(prefix))
     yield from (items[index].numpy() for index in range(len(items)))
+
+
+def count_tokens(prefix: Path) -> int:
+    """Return how many tokens a dataset has."""
+    return int(data_utils.load_indexed_dataset(str(prefix)).sizes.sum(dtype=np.int64))

@@ -71,6 +71,10 @@ def _files_in(data: Path) -> Path:
     return _plain_path("the data's folder", Path(describe(data).binarized or data))
 
 
+def _folder_of(recipe: Recipe) -> Path:
+    return expand_home(recipe.data.binarized) if recipe.data.binarized else recipe.prepared
+
+
 def _step_of(checkpoint: Path) -> int:
     from moe_layers.checkpoint.files import torch_save
     from moe_layers.convert.finding import explaining_damage
@@ -141,6 +145,20 @@ class FairseqHost(ChecksCommands, Host):
                 "set model.tie_embeddings=false, or preprocess with --joined-dictionary"
             )
         return files
+
+    def training_tokens(self, recipe: Recipe) -> int:
+        from moe_fairseq.recipe import datasets
+
+        tokens, length = (
+            datasets.count_tokens(_folder_of(recipe) / "train"),
+            recipe.data.sequence_length,
+        )
+        if tokens < length:
+            raise ConfigError(
+                f"data.blend: {recipe.corpus_name} has {tokens} tokens, fewer than "
+                f"data.sequence_length ({length}): leave it out, or give it more text"
+            )
+        return tokens - tokens % length  # an epoch has only whole sequences
 
     def saved_step(self, recipe: Recipe) -> int:
         if not any(recipe.checkpoints.glob("checkpoint*.pt")):
@@ -285,7 +303,7 @@ class FairseqHost(ChecksCommands, Host):
             "--moe-metrics-file": recipe.metrics,
             "--moe-stop-file": recipe.stop_file,
         }
-        data = expand_home(recipe.data.binarized) if recipe.data.binarized else recipe.prepared
+        data = _folder_of(recipe)
         return ["fairseq-train", word_for(data), *words(settings), *recipe.host_args]
 
 

@@ -36,11 +36,11 @@ SERVER, ANY_PROGRAM = "TESTS_FORK_SERVER", "TESTS_WARM_START"  # see sitecustomi
 LIBRARIES = """
     torch torch._dynamo torch.distributed.checkpoint torch.distributed.run torch.distributed.tensor
     torch.utils.tensorboard multiprocessing.managers
-    filelock hydra numpy.random omegaconf psutil sacrebleu tqdm yaml
+    filelock hydra numpy.random omegaconf psutil sacrebleu tqdm wandb yaml
     """
 READ_ON_IMPORT = (
     *("ATEN_", "CXX", "HOME", "KMP_", "LANG", "LC_", "LD_", "LOGLEVEL", "MALLOC_", "MKL_"),
-    *("OMP_", "OPENBLAS_", "PYTHON", "PYTORCH_", "TORCH", "TRITON_", "XDG_"),
+    *("OMP_", "OPENBLAS_", "PYTHON", "PYTORCH_", "TORCH", "TRITON_", "WANDB_ERROR", "XDG_"),
 )
 READ_LATER = (
     *("PYTHONPATH", "PYTHONUNBUFFERED"),
