@@ -20,8 +20,14 @@ from moe_recipes.data.documents import DocumentEnds
 from moe_recipes.data.documents import Tokens as Tokens
 from moe_recipes.data.prepared import VERSION
 from moe_recipes.data.readers import formats
-from moe_recipes.data.tokenizer_training import train_sentencepiece
-from moe_recipes.data.tokenizers import Tokenizer, open_tokenizer
+from moe_recipes.data.tokenizers import (
+    Tokenizer,
+    end_of_document,
+    is_binarized,
+    open_tokenizer,
+    with_stated_end,
+)
+from moe_recipes.data.tokenizing.training import train_sentencepiece
 from moe_recipes.recipe.paths import find_files
 from moe_recipes.recipe.schema import PATH_LISTS, Recipe
 
@@ -90,11 +96,18 @@ class Corpus:
         self._ends: DocumentEnds | None = None
         for key, held_out in _HELD_OUT_KEYS.items():
             if key in self.files and held_out in self.files:
-                self._exclude_held_out_files(key, held_out)
+                # A folder often holds both its training and its validation text.
+                self.exclude(key, {path.resolve() for path in self.files[held_out]}, held_out)
+        data = recipe.data
+        is_unused = data.end_of_document and not data.mask_documents and is_binarized(recipe)
+        if is_unused and not recipe.corpus_name:
+            raise ConfigError(
+                "data.end_of_document has no effect on binarised data without "
+                "data.mask_documents: set it to null"
+            )
 
-    def _exclude_held_out_files(self, key: str, held_out: str) -> None:
-        """A folder often holds both its training and its validation text."""
-        barred = {path.resolve() for path in self.files[held_out]}
+    def exclude(self, key: str, barred: set[Path], held_out: str) -> None:
+        """Leave the `barred` files, which the key `held_out` names, out of those of `key`."""
         kept = [path for path in self.files[key] if path.resolve() not in barred]
         if not kept:
             raise ConfigError(
@@ -109,8 +122,9 @@ class Corpus:
     def tokenizer(self) -> Tokenizer:
         """The recipe's tokenizer, which is loaded or trained on first use."""
         if pieces := self._recipe.data.train_tokenizer:
-            return train_sentencepiece(self._texts_by_language(), pieces)
-        return open_tokenizer(self._recipe.data.tokenizer)
+            trained = train_sentencepiece(self._texts_by_language(), pieces)
+            return with_stated_end(trained, self._recipe)
+        return with_stated_end(open_tokenizer(self._recipe.data.tokenizer), self._recipe)
 
     @property
     def tokenizer_size(self) -> int:
@@ -160,9 +174,24 @@ class Corpus:
         if self._not_data:
             names = _listed([*dict.fromkeys(self._not_data)], "file")
             yield f"left out, as hidden or a README or the like, {names}"
+        if self._recipe.data.mask_documents and not self._recipe.data.binarized:
+            first, *others = self.files.get("data.text", [None])
+            if not others and (first is None or self.format_of("data.text", first) == "text"):
+                yield (
+                    "a plain text file is one document, so data.mask_documents masks nothing: give "
+                    "a file for each document, or JSON Lines or a table"
+                )
+
+    def _check_end_of_document(self) -> None:
+        data = self._recipe.data
+        is_needed = data.mask_documents and not is_binarized(self._recipe)
+        if is_needed or data.end_of_document not in (None, "none"):
+            end_of_document(self._recipe)
 
     def check_beginning(self) -> None:
         """Refuse a corpus that is wrong from its first lines on, before anything is loaded."""
+        if not self._recipe.corpus_name:
+            self._check_end_of_document()
         for keys in (("data.source", "data.target"), ("data.valid_source", "data.valid_target")):
             if keys[0] in self.files and self.version > 1:
                 self._refuse_copying(*keys)
@@ -310,7 +339,8 @@ class Corpus:
 
     def _copies(self, total: int, enough: int) -> int:
         """A short text is repeated, so that a step finds a whole batch."""
-        if self._ends:  # a host that keeps documents begins a new epoch within a step
+        # A blend, and a host that keeps documents, begin a new epoch within a step.
+        if self._ends or self._recipe.corpus_name:
             enough = 2 * (self._recipe.data.sequence_length + 1)
         if total < enough and enough > _MOST_REPEATED_TOKENS and self.version > 1:
             raise ConfigError(

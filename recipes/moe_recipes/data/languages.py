@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from moe_layers.options import ConfigError
 from moe_recipes.data import samples
+from moe_recipes.data.blend import BlendCorpus
 from moe_recipes.data.corpus import Corpus, Pair
 from moe_recipes.data.prepared import VERSION
 from moe_recipes.recipe.paths import expand_home
@@ -38,6 +39,8 @@ class Part(NamedTuple):
 
 def open_corpus(recipe: Recipe, is_read: bool = True, version: int = VERSION) -> Corpus:
     """Return the corpus of any recipe. The arguments are those of `Corpus`."""
+    if recipe.data.blend:
+        return BlendCorpus(recipe, is_read, version)
     kind = MultilingualCorpus if recipe.data.languages.pairs else Corpus
     return kind(recipe, is_read, version)
 

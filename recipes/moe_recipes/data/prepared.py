@@ -5,6 +5,8 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+from moe_recipes.recipe.schema import BLEND_FOLDER
+
 MARKER = "prepared-by-moe-layers"  # the file that holds a `Prepared` as JSON
 # How files become a host's data. A run keeps the version that it began with, and so its data order.
 # 1 is that of moe-layers 0.1: it knows no tables and no README, and gives Megatron one document.
@@ -22,6 +24,9 @@ class Prepared(NamedTuple):
     left_out: tuple[str, ...] = ()
     version: int = 1
     checksums: dict[str, int] | None = None  # of its files, by name
+    # The weights of `data.blend`, by name, in its order. Its corpora are in `corpus_folders`.
+    # If all are binarised, `binarized` is the first one's.
+    blend: dict[str, float] | None = None
 
 
 def describe(folder: Path) -> Prepared:
@@ -30,6 +35,11 @@ def describe(folder: Path) -> Prepared:
         return Prepared(**json.loads((folder / MARKER).read_text()))
     except (OSError, ValueError, TypeError):
         return Prepared()
+
+
+def corpus_folders(folder: Path) -> dict[str, Path]:
+    """Return, by name, the prepared data of each corpus of the blend in `folder`, if it is one."""
+    return {name: folder / BLEND_FOLDER / name for name in describe(folder).blend or ()}
 
 
 def _checksum(path: Path, fingerprint: str) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_layers.monitoring.metrics import replace_text
-from moe_layers.options import ConfigError, allowed_changes
+from moe_layers.options import ALLOW_VARIABLE, ConfigError, allowed_changes
 from moe_recipes.data.prepared import VERSION, describe
 from moe_recipes.recipe import schema
 from moe_recipes.recipe.building import from_json_values
@@ -86,13 +86,20 @@ def refuse_changes(recipe: Recipe, fingerprint: str | None = None) -> None:
     if not path.exists() or not any(recipe.checkpoints.glob("*")):
         return
     saved, allowed, changes = _read(path), allowed_changes(), []
+    if recipe.data.blend and schema.BLEND in allowed:
+        allowed.add(_DATA)
     for key, value in _settings(recipe, fingerprint).items():
         # A key may be newer than the run. The checkpoint's own stamp covers the layers' keys.
         absent = value if key.startswith(("moe.", "attention.")) else KEYS[key].default
         if (before := saved.get(key, absent)) != value and key.removeprefix("moe.") not in allowed:
             name = "the data" if key == _DATA else key
             changes.append(f"  {name} is {value!r} now and was {before!r}")
-            if key == _DATA:
+            if key == _DATA and recipe.data.blend:
+                changes.append(
+                    f"  (the weights, order or tokens of the corpora of {schema.BLEND} differ; "
+                    f"{ALLOW_VARIABLE}={schema.BLEND} allows that)"
+                )
+            elif key == _DATA:
                 changes.append("  (that is of the tokens: the corpus or data.tokenizer differs)")
     if changes:
         raise ConfigError(

@@ -6,7 +6,7 @@ import pytest
 
 from moe_layers.options import ConfigError
 from moe_recipes.data.languages import open_corpus
-from moe_recipes.data.tokenizer_training import sample_lines
+from moe_recipes.data.tokenizing.training import sample_lines
 from moe_recipes.recipe.loading import load
 from support.commands import command, refusal
 

@@ -50,13 +50,16 @@ def serving_files(checkpoint: Path) -> dict[str, bytes]:
     saved, made = open_saved(run / "data"), describe(run / "data")
     if isinstance(saved, HuggingFace):
         model, end = saved.files[saved.FILE], json.loads(saved.files[saved.CONFIG])["eos_token"]
-        ends = saved.between_documents if end else []
+        ends = [] if saved.end is None else [saved.end]
+        end = saved.piece(ends[0]) if ends else end
     elif isinstance(saved, SentencePiece):
+        ends = saved.between_documents
         return {"tokenizer.model": saved.files[saved.FILE]} | _configs(
-            "SentencePieceBackend", saved.piece(saved.between_documents[0]), saved.between_documents
+            "SentencePieceBackend", saved.piece(ends[0]) if ends else None, ends
         )
     elif made.fingerprint and not made.binarized:
-        model, end, ends = _of_bytes(), "<0x00>", [0]
+        model, ends = _of_bytes(), saved.between_documents if saved else [0]
+        end = f"<0x{ends[0]:02X}>" if ends else None
     else:
         return {}
     return {HuggingFace.FILE: model} | _configs("PreTrainedTokenizerFast", end, ends)

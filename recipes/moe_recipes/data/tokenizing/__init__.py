@@ -1,0 +1,1 @@
+"""Training a tokenizer, and running one over a corpus."""
