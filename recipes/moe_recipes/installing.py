@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from importlib import metadata
 from urllib.parse import unquote, urlparse
 
-_EXTRAS = {"onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx", "triton": "triton"}
+_EXTRAS = {
+    "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx",
+    "triton": "triton", "wandb": "wandb",
+}  # fmt: skip
 
 
 def install_command(extra: str, without_dependencies: Sequence[str] = ()) -> str:

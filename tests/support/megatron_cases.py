@@ -23,9 +23,8 @@ from torch.distributed.checkpoint import CheckpointException
 from moe_layers.training.balance import not_counting
 from moe_megatron import compat
 from moe_recipes import cli
-from support import emerging, measuring
+from support import measuring
 
-emerging.fit_to_megatron()
 compat.install()
 
 from megatron import core  # noqa: E402

@@ -11,6 +11,8 @@ import sys
 from moe_layers.compat.registry import patches_of
 
 PATCHES = patches_of("megatron")
+# It declares Python 3.12, and runs on 3.11.
+INSTALL_MUON = "pip install --ignore-requires-python emerging-optimizers==0.3.0"
 
 
 def install(for_script: bool = False) -> None:
@@ -24,6 +26,7 @@ def install(for_script: bool = False) -> None:
     from moe_megatron.compat import cuda_stand_ins, validation, workarounds, writers  # noqa: F401
 
     workarounds.typing_override()
+    workarounds.muon_package()
     on_cpu = not torch.cuda.is_available()
     if on_cpu:
         cuda_stand_ins.cuda_device()

@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 import subprocess
 import sys
@@ -30,6 +31,28 @@ def _module(name: str) -> Any:
 def typing_override() -> None:
     """0.21 imports `typing.override`, which Python 3.11 lacks."""
     vars(typing).setdefault("override", typing_extensions.override)
+
+
+@PATCHES.permanent()
+def muon_package() -> None:
+    """emerging-optimizers 0.3, the only release on PyPI, is too new for 0.16 and too old for 0.21.
+
+    They differ in the names of two arguments and of a module.
+    """
+
+    def rename(owner: Any, function: str, old: str, new: str) -> None:
+        @replacing(owner, function)
+        def renamed(stock: Any, *arguments: Any, **options: Any) -> Any:
+            return stock(*arguments, **{new if k == old else k: v for k, v in options.items()})
+
+    def fit(optimizers: Any) -> None:
+        if importlib.metadata.version("emerging-optimizers").startswith("0.3."):
+            rename(optimizers.OrthogonalizedOptimizer, "__init__", "use_nesterov", "nesterov")
+            rename(optimizers.muon_utils, "newton_schulz_tp", "mode", "tp_mode")
+            soap = importlib.import_module("emerging_optimizers.soap")
+            sys.modules["emerging_optimizers.legacy_soap"] = soap
+
+    when_imported("emerging_optimizers.orthogonalized_optimizers", fit)
 
 
 @PATCHES.permanent()

@@ -98,8 +98,9 @@ def _prepare(config: Any) -> None:
     refuse_options_without_a_place(config)
     if PluginOptions.of(config).attention:
         refuse_for_attention(config)
-    if indexed_layers(config):  # on every pipeline stage, whichever layers it has
+    if indexed_layers(config) or config.num_moe_experts:  # whichever layers this stage has
         hooks.step_end(StepEnd)
+        StepEnd.is_on_every_stage = True
     if counts := expert_counts(config):
         refuse_what_cannot_be_honoured(config)
         notices.announce(config)

@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -36,10 +37,12 @@ OF_THE_MODEL = (
     "rotary_percent", "untie_embeddings_and_output_weights", "swiglu", "squared_relu",
     "padded_vocab_size", "quick_geglu", "use_rope_scaling", "rope_scaling_factor",
     "rotary_seq_len_interpolation_factor", "qk_layernorm_across_heads", *YARN,
+    "mask_documents_at",
 )  # fmt: skip
 _PLAIN_YARN = {
     "yarn_mscale": 1.0, "yarn_mscale_all_dim": 0.0, "yarn_correction_range_round_to_int": True,
 }  # fmt: skip
+_SCHEDULES = ("constant", "linear", "cosine", "inverse-square-root", "WSD")
 _DEFAULTS = {"transformer_impl": "local", "use_cpu_initialization": True}
 _FIELDS = {
     field.name: field
@@ -52,6 +55,25 @@ _LATENT_DEFAULTS = {
     "normalization": "LayerNorm", "q_lora_rank": None, "kv_lora_rank": 32,
     "rotary_scaling_factor": 1.0, "mscale_all_dim": 0.0,
 }  # fmt: skip
+
+
+class Corpus(NamedTuple):
+    """One `--corpus`."""
+
+    name: str
+    weight: float
+    prefix: str
+    held_out: str | None = None
+
+
+class _AddCorpus(argparse.Action):
+    def __call__(self, _: Any, args: Any, words: Any, *__: Any) -> None:
+        weight = _literal(words[1]) if len(words) in (3, 4) else None
+        if not (isinstance(weight, int | float) and 0 < weight < math.inf):
+            raise argparse.ArgumentError(self, "write NAME WEIGHT PREFIX, with a weight above 0")
+        if words[0] in [one.name for one in args.corpus or ()]:
+            raise argparse.ArgumentError(self, f"two corpora are named {words[0]}: rename one")
+        args.corpus = [*(args.corpus or ()), Corpus(words[0], weight, *words[2:])]
 
 
 def _literal(text: str) -> Any:
@@ -94,7 +116,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m moe_megatron.pretrain", allow_abbrev=False)
     add = parser.add_argument
     add("--spec", nargs=2, metavar=("MODULE", "NAME"), help="use: moe_megatron layer_spec")
-    add("--data-path", required=True, help="prefix of a .bin and an .idx file")
+    data = parser.add_mutually_exclusive_group(required=True)
+    data.add_argument("--data-path", help="prefix of a .bin and an .idx file")
+    data.add_argument(
+        "--corpus", nargs="+", action=_AddCorpus, metavar="X",
+        help="NAME WEIGHT PREFIX [HELD_OUT_PREFIX]: one corpus of a blend. Without the second "
+        "prefix, its last documents are held out",
+    )  # fmt: skip
+    add("--mask-documents-at", type=int, metavar="TOKEN", help="the token that ends a document")
     add("--hold-out", action="store_true", help="leave the last documents for `moe-layers eval`")
     add("--valid-data-path", help="prefix of the held-out data (default: what --hold-out leaves)")
     add("--eval-interval", type=int, help="log valid_loss at step 0, every so many, and the last")
@@ -127,8 +156,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--lr", type=float, required=True)
     add("--min-lr", type=float, default=0.0)
     add("--lr-warmup-iters", type=int, default=0)
-    add("--lr-decay-style", choices=["constant", "linear", "cosine"], default="linear")
+    add("--lr-decay-style", choices=_SCHEDULES, default="linear")
+    add("--lr-wsd-decay-iters", type=int, help="the last steps of WSD, whose decay is linear")
+    add("--optimizer", choices=["adam", "muon"], default="adam")
+    add("--muon-momentum", type=float, default=0.95)
+    add("--muon-extra-scale-factor", type=float, default=1.0)
     add("--weight-decay", type=float, default=0.01)
+    add("--adam-beta1", type=float, default=0.9)
     add("--adam-beta2", type=float, default=0.999)
     add("--clip-grad", type=float, default=1.0)
     add("--seed", type=int, default=1234)
@@ -136,11 +170,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--load", type=Path, help="a checkpoint whose weights start a run that has saved nothing")
     add("--group-query-attention", action="store_true", help="implied by --num-query-groups")
     add("--save-interval", type=int, default=1000)
+    add("--keep-checkpoints", type=int, metavar="N", help="the last N, and the best by valid_loss")
     add("--metrics-file", type=Path, help="a line of JSON per step; repeated steps are replaced")
     add(
         "--gradients-dir", type=Path, help="store each step's raw gradients here, and no checkpoint"
     )
     add("--tensorboard-dir", type=Path)
+    add("--wandb-project", help="PROJECT or ENTITY/PROJECT")
+    add("--wandb-save-dir", type=Path, help="gets wandb/, and names the run (default: --save)")
+    add("--flops-per-token", type=float, help="the model's, to log TFLOP/s")
     add("--stop-file", type=Path, help="save and stop once this file exists")
     add("--use-distributed-optimizer", action="store_true")
     add("--overlap-grad-reduce", action="store_true")
@@ -148,6 +186,11 @@ def _parser() -> argparse.ArgumentParser:
     options.add_flags(parser)
     _add_config_flags(parser)
     return parser
+
+
+def holds_out(args: argparse.Namespace) -> bool:
+    """Whether the result of `parse` names any held-out data."""
+    return bool(args.valid_data_path or args.hold_out or args.corpus)
 
 
 def _refuse_idle_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
@@ -163,11 +206,27 @@ def _refuse_idle_flags(parser: argparse.ArgumentParser, args: argparse.Namespace
         "rotary_seq_len_interpolation_factor": rope,
         "rope_scaling_factor": (args.use_rope_scaling, "--use-rope-scaling"),
         "qk_layernorm_across_heads": (normed, "--qk-layernorm, RMSNorm, and no latent attention"),
-        "valid_data_path": (args.eval_interval, "--eval-interval"),
+        "hold_out": (args.data_path, "--data-path"),
+        "valid_data_path": (
+            args.data_path and (args.eval_interval or args.keep_checkpoints),
+            "--data-path, and --eval-interval or --keep-checkpoints",
+        ),
         "eval_interval": (
-            (args.valid_data_path or args.hold_out) and (args.eval_interval or 0) > 0,
+            holds_out(args) and (args.eval_interval or 0) > 0,
             "a value above 0, and --valid-data-path or --hold-out",
         ),
+        "keep_checkpoints": (
+            args.save and (args.keep_checkpoints or 0) > 0,
+            "a value above 0, and --save",
+        ),
+        "mask_documents_at": (
+            0 <= (args.mask_documents_at or 0) < args.vocab_size,
+            "a token below --vocab-size",
+        ),
+        "lr_wsd_decay_iters": (args.lr_decay_style == "WSD", "--lr-decay-style WSD"),
+        "muon_momentum": (args.optimizer == "muon", "--optimizer muon"),
+        "muon_extra_scale_factor": (args.optimizer == "muon", "--optimizer muon"),
+        "wandb_save_dir": (args.wandb_project, "--wandb-project"),
     }
     for name, (is_met, what) in needs.items():
         if given[name] != parser.get_default(name) and not is_met:
@@ -182,6 +241,10 @@ def _refuse_combinations(parser: argparse.ArgumentParser, args: argparse.Namespa
     if given.get("mtp_num_layers") and args.position_embedding_type != "rope":
         parser.error("--mtp-num-layers needs --position-embedding-type rope")
     _refuse_idle_flags(parser, args)
+    if args.lr_decay_style == "WSD" and (args.lr_wsd_decay_iters or 0) < 1:
+        parser.error("--lr-decay-style WSD needs --lr-wsd-decay-iters above 0")
+    if args.optimizer == "muon" and (args.use_distributed_optimizer or given.get("fp16")):
+        parser.error("--optimizer muon cannot stand beside --use-distributed-optimizer or --fp16")
     if args.quick_geglu and (args.swiglu or args.squared_relu):
         parser.error("--quick-geglu cannot stand beside --swiglu or --squared-relu")
     if args.overlap_param_gather and not (

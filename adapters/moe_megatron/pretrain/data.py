@@ -3,6 +3,7 @@
 import argparse
 import functools
 import math
+import zlib
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +17,12 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from torch.utils.data import default_collate
 
 from moe_layers.options import ConfigError
+from moe_layers.training.blend import BlendOrder
+from moe_layers.training.documents import documents_in
+from moe_megatron.pretrain.arguments import Corpus
 from moe_megatron.pretrain.indexed import count_held_out, open_dataset
+
+Batch = dict[str, torch.Tensor]
 
 
 def _own_positions(tensor: torch.Tensor) -> torch.Tensor:
@@ -36,28 +42,31 @@ def _refuse_unknown_token(largest: int, path: str, args: argparse.Namespace) -> 
         )
 
 
-class Batches:
-    """The training data that `args` name. `per_rank` is a rank's microbatches in a step."""
+def _for_this_rank(batch: Batch, args: argparse.Namespace) -> Batch:
+    """Every context rank gets the "documents" of the whole sequence, as it gets its keys."""
+    whole = {}
+    if args.mask_documents_at is not None:
+        documents, positions = documents_in(batch["tokens"], args.mask_documents_at)
+        batch, whole = batch | {"position_ids": positions}, {"documents": documents}
+    own = {name: _own_positions(tensor) for name, tensor in batch.items()}
+    return {name: tensor.cuda() for name, tensor in (own | whole).items()}
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        ranks = parallel_state.get_data_parallel_world_size()
-        self.per_rank, left_over = divmod(args.global_batch_size, args.micro_batch_size * ranks)
-        if left_over or not self.per_rank:
-            raise ConfigError(
-                f"--global-batch-size {args.global_batch_size} is not allowed: use a multiple of "
-                f"--micro-batch-size x data-parallel ranks ({args.micro_batch_size * ranks})"
-            )
-        self._args, self._ranks = args, ranks
-        documents = open_dataset(args.data_path)
-        held_out = count_held_out(documents) if args.hold_out else 0
+
+class _Epochs:
+    """One corpus's samples, without end. Each epoch is shuffled anew."""
+
+    def __init__(self, args: argparse.Namespace, path: str, holds_out: bool) -> None:
+        self._args, self._path = args, path
+        documents = open_dataset(path)
+        held_out = count_held_out(documents) if holds_out else 0
+        # Megatron names its cached indices by these, and not by the data.
+        identity = {"size": args.vocab_size, "lengths": zlib.crc32(documents.sequence_lengths)}
         # The tokens are numbers already; the dataset only asks which of them ends a document.
-        tokenizer = SimpleNamespace(
-            vocab_size=args.vocab_size, eod=-2, unique_identifiers={"size": args.vocab_size}
-        )
+        tokenizer = SimpleNamespace(vocab_size=args.vocab_size, eod=-2, unique_identifiers=identity)
         config = GPTDatasetConfig(
             random_seed=args.seed,
             sequence_length=args.seq_length,
-            blend=([args.data_path], None),
+            blend=([path], None),
             split=f"{len(documents) - held_out},{held_out},0" if held_out else "1,0,0",
             path_to_cache=args.data_cache_path,
             tokenizer=tokenizer,
@@ -72,38 +81,61 @@ class Batches:
             GPTDataset, sizes, lambda: True, config
         ).build()[0]
         if not len(self._samples):
-            raise ConfigError(f"{args.data_path} is shorter than one sequence: use more data")
+            raise ConfigError(f"{path} is shorter than one sequence: use more data")
         self._order = functools.lru_cache(2)(self._shuffle)
 
     def _shuffle(self, epoch: int) -> Any:
         return np.random.default_rng([self._args.seed, epoch]).permutation(len(self._samples))
 
-    def _sample(self, position: int) -> Any:
+    def __getitem__(self, position: int) -> Any:
         epoch, place = divmod(position, len(self._samples))
         sample = self._samples[int(self._order(epoch)[place])]
-        _refuse_unknown_token(int(sample["labels"].max()), self._args.data_path, self._args)
+        _refuse_unknown_token(int(sample["labels"].max()), self._path, self._args)
         return sample
 
-    def of_step(self, step: int) -> Iterator[dict[str, torch.Tensor]]:
+
+class Batches:
+    """The training data that `args` name. `per_rank` is a rank's microbatches in a step."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        ranks = parallel_state.get_data_parallel_world_size()
+        self.per_rank, left_over = divmod(args.global_batch_size, args.micro_batch_size * ranks)
+        if left_over or not self.per_rank:
+            raise ConfigError(
+                f"--global-batch-size {args.global_batch_size} is not allowed: use a multiple of "
+                f"--micro-batch-size x data-parallel ranks ({args.micro_batch_size * ranks})"
+            )
+        self._args, self._ranks = args, ranks
+        self._blend = BlendOrder([one.weight for one in args.corpus]) if args.corpus else None
+        self._corpora = [
+            _Epochs(args, one.prefix, not one.held_out) for one in args.corpus or ()
+        ] or [_Epochs(args, args.data_path, args.hold_out)]
+
+    def _sample(self, position: int) -> Any:
+        corpus, place = self._blend[position] if self._blend else (0, position)
+        return self._corpora[corpus][place]
+
+    def of_step(self, step: int) -> Iterator[Batch]:
         """This rank's microbatches of `step`, from 1. Their tensors are [micro batch, sequence]."""
         size, rank = self._args.micro_batch_size, parallel_state.get_data_parallel_rank()
         for number in range(rank, self.per_rank * self._ranks, self._ranks):
             first = (step - 1) * self._args.global_batch_size + number * size
             batch = default_collate([self._sample(first + index) for index in range(size)])
-            yield {name: _own_positions(tensor).cuda() for name, tensor in batch.items()}
+            yield _for_this_rank(batch, self._args)
 
 
 class HeldOut:
-    """The held-out data that `args` name, cut as by `moe-layers eval`.
+    """The held-out data of `corpus`, or the only one that `args` name, cut as by `moe-layers eval`.
 
     Each token but the first is a target once. `per_rank` is a rank's microbatches: the same on all,
     and a multiple of the pipeline's stages. Padding fills them, and is masked.
     """
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        path = args.valid_data_path or args.data_path
-        documents = open_dataset(path)
-        first = 0 if args.valid_data_path else len(documents) - count_held_out(documents)
+    def __init__(self, args: argparse.Namespace, corpus: Corpus | None = None) -> None:
+        self._args = args
+        self.corpus = corpus = corpus or Corpus("", 1, args.data_path, args.valid_data_path)
+        documents = open_dataset(path := corpus.held_out or corpus.prefix)
+        first = 0 if corpus.held_out else len(documents) - count_held_out(documents)
         self._tokens = np.concatenate([documents[at] for at in range(first, len(documents))])
         if len(self._tokens) < 2:
             raise ConfigError(f"{path} holds out too little: give more (in a recipe, data.valid)")
@@ -114,7 +146,7 @@ class HeldOut:
         at_once = math.prod(self._shape) * self._ranks * stages
         self.per_rank = -(-(len(self._tokens) - 1) // at_once) * stages
 
-    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+    def __iter__(self) -> Iterator[Batch]:
         size, rank = math.prod(self._shape), parallel_state.get_data_parallel_rank()
         for number in range(rank, self.per_rank * self._ranks, self._ranks):
             own = torch.from_numpy(self._tokens[number * size :][: size + 1].astype(np.int64))
@@ -125,4 +157,4 @@ class HeldOut:
                 "loss_mask": (torch.arange(size) < len(own) - 1).float(),
                 "position_ids": torch.arange(size) % self._shape[1],
             }
-            yield {k: _own_positions(v.view(self._shape)).cuda() for k, v in batch.items()}
+            yield _for_this_rank({k: v.view(self._shape) for k, v in batch.items()}, self._args)

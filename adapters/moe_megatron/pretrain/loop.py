@@ -1,7 +1,9 @@
 """The training loop."""
 
 import argparse
+import contextlib
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from torch import Tensor
 from moe_layers.checkpoint.collectives import on_every_rank
 from moe_layers.monitoring.gradient_dump import save_pieces
 from moe_layers.monitoring.route_replay import RouteReplay
-from moe_layers.monitoring.step_log import StepLog, open_tensorboard
+from moe_layers.monitoring.step_log import StepLog, describe_speed, open_tensorboard, open_wandb
 from moe_layers.monitoring.stop_file import stop_requested
 from moe_megatron.checkpoint.integrity import explaining_full_disk
 from moe_megatron.model.layer import FusedMoELayer
@@ -24,7 +26,7 @@ from moe_megatron.pretrain import arguments, saving, setup, vocabulary
 from moe_megatron.pretrain.data import Batches, HeldOut
 from moe_megatron.pretrain.gradients import gradient_pieces
 from moe_megatron.training.main_grad import fuse_gradient_accumulation
-from moe_megatron.training.step_end import counts_of, routing_record
+from moe_megatron.training.step_end import counts_of_all_stages, routing_record
 
 
 def _forward_step(
@@ -39,7 +41,7 @@ def _forward_step(
     run = model.build_schedule_plan if return_schedule_plan else model
     names = ("labels", "loss_mask") if model.config.mtp_num_layers else ("labels",)
     targets = {name: batch[name] for name in names}
-    return run(batch["tokens"], batch["position_ids"], None, **targets), loss_of
+    return run(batch["tokens"], batch["position_ids"], batch.get("documents"), **targets), loss_of
 
 
 class Run:
@@ -54,15 +56,15 @@ class Run:
         self.args, self.config = args, arguments.transformer_config(args)
         setup.start_ranks(self.config)
         self.batches = Batches(args)
-        self.held_out = HeldOut(args) if args.eval_interval else None
+        validates = arguments.holds_out(args) and (args.eval_interval or args.keep_checkpoints)
+        self.held_out = [HeldOut(args, one) for one in args.corpus or [None] if validates]
         self.chunks = setup.build_chunks(args, self.config)
         self.model: Any = torch.nn.ModuleList(self.chunks) if self.chunks[1:] else self.chunks[0]
         self.optimizer = setup.build_optimizer(args, self.config, self.chunks)
         self.moe_layers = [m for m in self.model.modules() if isinstance(m, FusedMoELayer)]
         for layer in self.moe_layers:  # without Apex, Megatron refuses its own flag for this
             fuse_gradient_accumulation(layer.moe)
-        stages = on_every_rank(lambda: counts_of(self.moe_layers))
-        self._expert_counts = dict(sorted(item for stage in stages for item in stage.items()))
+        self._expert_counts = counts_of_all_stages(self.moe_layers)
         self.step = saving.resume(args, self.chunks, self.optimizer)
         vocabulary.mask_padding(self.model, args)
         self.schedule = setup.build_schedule(args, self.optimizer)
@@ -85,15 +87,19 @@ class Run:
         batches = [self.batches.of_step(self.step) for _ in self.chunks]
         return self._pass(batches, self.batches.per_rank, forward_only=False)
 
-    def validate(self) -> dict[str, float]:
+    def validate(self) -> dict[str, Any]:
         """The held-out loss, for the metrics file, if it is asked for. All ranks must call it."""
-        if not (data := self.held_out):
+        if not self.held_out:
             return {}
         self.model.eval()
-        with torch.no_grad():
-            loss, tokens = self._pass([iter(data) for _ in self.chunks], data.per_rank, True)
+        losses = {}
+        for data in self.held_out:
+            with torch.no_grad():
+                loss, tokens = self._pass([iter(data) for _ in self.chunks], data.per_rank, True)
+            losses[data.corpus.name] = float(loss / tokens)
         self.model.train()
-        return {"valid_loss": float(loss / tokens)}
+        mean = statistics.fmean(losses.values(), [data.corpus.weight for data in self.held_out])
+        return {"valid_loss": mean} | ({"valid_losses": losses} if self.args.corpus else {})
 
     def _pass(self, batches: list[Any], microbatches: int, forward_only: bool) -> Tensor:
         reports = get_forward_backward_func()(
@@ -135,11 +141,11 @@ class Run:
         of_indexers = getattr(self.config.finalize_model_grads_func, "of_indexers", {})
         return record | self._prediction_loss() | self._routing() | of_indexers
 
-    def save(self) -> None:
-        """Write a checkpoint of this step into `--save`. Every rank must call it."""
+    def save(self, valid_loss: float | None = None) -> None:
+        """Write this step's checkpoint, with its `valid_loss`. Every rank must call it."""
         for chunk in self.chunks if self.args.overlap_param_gather else ():
             chunk.start_param_sync(force_sync=True)  # otherwise the next forward pass gathers them
-        saving.save(self.args, self.step, self.chunks, self.optimizer)
+        saving.save(self.args, self.step, self.chunks, self.optimizer, valid_loss)
 
     def describe_exchange(self) -> str:
         """The time and size of the first MoE layer's last all-to-alls, for the progress line."""
@@ -181,15 +187,33 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise
 
 
-def _train(args: argparse.Namespace) -> None:
-    run = Run(args)
-    is_rank_0 = dist.get_rank() == 0
-    tensorboard = (
-        open_tensorboard(args.tensorboard_dir) if is_rank_0 and args.tensorboard_dir else None
-    )
-    log = StepLog(args.metrics_file, tensorboard)
+@contextlib.contextmanager
+def _step_log(args: argparse.Namespace) -> Iterator[StepLog]:
+    """Only rank 0 writes to it."""
+    tensorboard = wandb = None
+    if dist.get_rank() == 0 and args.tensorboard_dir:
+        tensorboard = open_tensorboard(args.tensorboard_dir)
+    if dist.get_rank() == 0 and args.wandb_project:
+        folder = args.wandb_save_dir or args.save or Path()
+        shown = {k: v for k, v in vars(args).items() if isinstance(v, int | float | str | list)}
+        wandb = open_wandb(args.wandb_project, folder, shown)
+    with wandb or contextlib.nullcontext():
+        yield StepLog(
+            args.metrics_file, tensorboard, wandb=wandb,
+            flops_per_token=args.flops_per_token, devices=dist.get_world_size(),
+        )  # fmt: skip
+
+
+def _is_validated(args: argparse.Namespace, step: int) -> bool:
+    """An early stop is no reason: it must save at once, and log what a whole run would."""
+    intervals = [args.eval_interval, args.keep_checkpoints and args.save_interval]
+    return step == args.train_iters or any(every and step % every == 0 for every in intervals)
+
+
+def _take_steps(run: Run, log: StepLog) -> None:
+    args, is_rank_0 = run.args, dist.get_rank() == 0
     last = min(args.train_iters, args.stop_after or args.train_iters)
-    if run.step == 0 and (validated := run.validate()) and is_rank_0:
+    if run.step == 0 and args.eval_interval and (validated := run.validate()) and is_rank_0:
         log.write_start(validated)
         print(f"step 0/{args.train_iters} | valid_loss {validated['valid_loss']:.4f}", flush=True)
     while run.step < last:
@@ -199,16 +223,20 @@ def _train(args: argparse.Namespace) -> None:
             last = run.step
         progress = f"step {run.step}/{args.train_iters} | loss {record['loss']:.4f}"
         progress += run.describe_exchange()
-        # Not at an early stop: that must save at once, and log what a whole run would.
-        if run.held_out and (run.step % args.eval_interval == 0 or run.step == args.train_iters):
+        if run.held_out and _is_validated(args, run.step):
             with log.paused():
                 record |= run.validate()
             progress += f" | valid_loss {record['valid_loss']:.4f}"
         if is_rank_0:
-            log.write(record)
-            print(progress, flush=True)
+            print(progress, "|", describe_speed(log.write(record)), flush=True)
         due = run.step == last or run.step % args.save_interval == 0
         if due and args.save and not args.gradients_dir:
-            run.save()
+            run.save(record.get("valid_loss"))
+
+
+def _train(args: argparse.Namespace) -> None:
+    run = Run(args)
+    with _step_log(args) as log:
+        _take_steps(run, log)
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

@@ -14,7 +14,7 @@ from moe_layers.convert import finding
 from moe_layers.convert.formats import megatron
 from moe_layers.monitoring.metrics import replace_text
 from moe_layers.options import ALLOW_VARIABLE, ConfigError, allowed_changes
-from moe_megatron.checkpoint import integrity, resuming, transformer_engine
+from moe_megatron.checkpoint import integrity, resuming, retention, transformer_engine
 from moe_megatron.config.translate import layer_config
 from moe_megatron.pretrain import arguments, setup, vocabulary
 
@@ -43,7 +43,9 @@ def _state(model: Any, optimizer: Any, loading: bool) -> dict[str, Any]:
     return state | {"optimizer": moments}
 
 
-def save(args: argparse.Namespace, step: int, model: Any, optimizer: Any) -> None:
+def save(
+    args: argparse.Namespace, step: int, model: Any, optimizer: Any, valid_loss: float | None = None
+) -> None:
     """Write a checkpoint, which counts only once it is complete and the tracker file names it.
 
     Args:
@@ -51,6 +53,7 @@ def save(args: argparse.Namespace, step: int, model: Any, optimizer: Any) -> Non
         step: The number of steps taken.
         model: The model in Megatron's `DistributedDataParallel`, or a list of its chunks.
         optimizer: Its optimizer.
+        valid_loss: The held-out loss, if this step was validated.
     """
     folder, is_rank_0 = megatron.folder_of(args.save, step), dist.get_rank() == 0
 
@@ -60,7 +63,11 @@ def save(args: argparse.Namespace, step: int, model: Any, optimizer: Any) -> Non
 
     def publish() -> None:
         resuming.open_checkpoint(folder)  # a writer's failure must not go unnoticed
+        if valid_loss is not None:
+            retention.record_loss(folder, valid_loss)
         replace_text(args.save / megatron.TRACKER, str(step))
+        if args.keep_checkpoints:
+            retention.prune(args.save, step, args.keep_checkpoints)
 
     config = setup.as_chunks(model)[0].config
     sizes = {name: size for name, size in vars(config).items() if "_parallel_size" in name}

@@ -22,7 +22,9 @@ from megatron.core.transformer.spec_utils import import_module
 from moe_layers.options import ConfigError
 from moe_megatron.model import qk_norm, spec, swap
 from moe_megatron.model.attention import attention_spec
+from moe_megatron.model.attention.dense import DenseCoreAttention
 from moe_megatron.pretrain.vocabulary import embedding_rows
+from moe_megatron.training import optimizers
 
 
 def start_ranks(config: Any) -> None:
@@ -71,6 +73,16 @@ def _with_dense_attention(layer: Any, config: Any) -> Any:
     return dataclasses.replace(layer, submodules=submodules)
 
 
+def _taking_document_ids(layer: Any, config: Any) -> Any:
+    """Only our attentions read them. Transformer Engine's would ignore them in silence."""
+    layer = _with_dense_attention(layer, config)  # a copy
+    slots = getattr(layer.submodules.self_attention, "submodules", None)
+    if getattr(slots, "core_attention", None) is None:
+        raise ConfigError("--mask-documents-at needs softmax attention in every layer: drop it")
+    slots.core_attention = DenseCoreAttention  # type: ignore[union-attr]
+    return layer
+
+
 def _specs(args: argparse.Namespace, config: Any, vp_stage: int | None) -> tuple[Any, Any]:
     """Of the decoder, and of multi-token prediction or None."""
     if not args.spec:
@@ -94,6 +106,8 @@ def _specs(args: argparse.Namespace, config: Any, vp_stage: int | None) -> tuple
         both = swap.map_layers([block, prediction], lambda one: _with_dense_attention(one, config))
     else:
         both = [block, prediction]
+    if args.mask_documents_at is not None:
+        both = swap.map_layers(both, lambda one: _taking_document_ids(one, config))
     if args.qk_layernorm_across_heads:
         both = swap.map_layers(both, lambda one: qk_norm.with_norms_across_heads(one, config))
     return both[0], both[1]
@@ -161,11 +175,12 @@ def as_chunks(model: Any) -> list[Any]:
 
 
 def build_optimizer(args: argparse.Namespace, config: Any, model: Any) -> Any:
-    """Megatron's Adam for `model` as `args` say. It also sets the callbacks of `config`."""
+    """Megatron's Adam or Muon for `model` as `args` say. It also sets the callbacks of `config`."""
     settings = OptimizerConfig(
         lr=args.lr,
         min_lr=args.min_lr,
         weight_decay=args.weight_decay,
+        adam_beta1=args.adam_beta1,
         adam_beta2=args.adam_beta2,
         # Megatron works out the norm only when it may clip.
         clip_grad=args.clip_grad or float("inf"),
@@ -176,7 +191,18 @@ def build_optimizer(args: argparse.Namespace, config: Any, model: Any) -> Any:
         overlap_param_gather=args.overlap_param_gather,
         initial_loss_scale=2**12,
     )
-    optimizer = get_megatron_optimizer(settings, as_chunks(model))
+    build = get_megatron_optimizer
+    if args.optimizer == "muon":
+        build = optimizers.muon_builder()
+        settings = dataclasses.replace(
+            settings,
+            optimizer="muon",
+            muon_momentum=args.muon_momentum,
+            muon_extra_scale_factor=args.muon_extra_scale_factor,
+            muon_tp_mode="duplicated",  # the other modes depend on the parallel layout
+            muon_fp32_matmul_prec="medium" if config.bf16 else "highest",
+        )
+    optimizer = build(settings, as_chunks(model))
     config.grad_scale_func = optimizer.scale_loss
     config.finalize_model_grads_func = finalize_model_grads
     return optimizer
@@ -196,4 +222,6 @@ def build_schedule(args: argparse.Namespace, optimizer: Any) -> Any:
         end_wd=args.weight_decay,
         wd_incr_steps=1,
         wd_incr_style="constant",
+        wsd_decay_steps=args.lr_wsd_decay_iters,
+        lr_wsd_decay_style="linear",
     )

@@ -29,7 +29,7 @@ def write_text(runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
 
 
 def count_tokens(prefix: Path, holds_out: bool) -> int:
-    """The tokens of an indexed dataset, without the last documents if training `holds_out` those."""
+    """An indexed dataset's tokens, without the last documents if training `holds_out` those."""
     dataset = open_dataset(prefix)
     documents = len(dataset) - (count_held_out(dataset) if holds_out else 0)
     return int(dataset.sequence_lengths[:documents].sum(dtype=np.int64))

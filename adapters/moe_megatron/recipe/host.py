@@ -10,6 +10,7 @@ from moe_layers.options import ConfigError, as_text
 from moe_megatron.recipe.commands import ChecksCommands
 from moe_recipes.data.corpus import Corpus, Tokens
 from moe_recipes.data.prepared import describe
+from moe_recipes.data.tokenizers import end_of_document
 from moe_recipes.hosts import (
     Footprint,
     Host,
@@ -17,8 +18,10 @@ from moe_recipes.hosts import (
     Weight,
     attention_flags,
     rows_for,
+    word_for,
     words,
 )
+from moe_recipes.hosts.flops import flops_per_token
 from moe_recipes.hosts.matrices import matrices_of
 from moe_recipes.installing import install_command
 from moe_recipes.quiet import quiet
@@ -32,6 +35,8 @@ _RECOMPUTE = {
     "--recompute-method": "uniform",
     "--recompute-num-layers": 1,
 }
+_SCHEDULES = {"wsd": "WSD", "inverse_sqrt": "inverse-square-root"}
+_MUON_SCALE = 0.2  # its steps are then about as long as AdamW's, so both take the same rate
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "model.encoder_layers": (0,),
     "model.activation": ("gelu", "swiglu"),
@@ -113,6 +118,18 @@ class MegatronHost(ChecksCommands, Host):
         with explaining_damage(format := MegatronFormat(), latest):
             return format.read(latest).step or 0
 
+    def best_checkpoint(self, recipe: Recipe) -> tuple[Path, int]:
+        from moe_layers.convert.formats.megatron import folder_of
+        from moe_megatron.checkpoint.retention import best_step
+
+        latest = self.saved_step(recipe)
+        if not (step := latest and best_step(recipe.checkpoints, latest)):
+            raise ConfigError(
+                f"no checkpoint of {recipe.out} was validated: leave --best out, or train with "
+                "train.keep_checkpoints or train.eval_every"
+            )
+        return folder_of(recipe.checkpoints, step), step
+
     def open_model(
         self, checkpoint: Path, data: Path | None, recipe: Recipe | None = None
     ) -> LanguageModel:
@@ -148,7 +165,9 @@ class MegatronHost(ChecksCommands, Host):
 
     def footprint(self, recipe: Recipe) -> Footprint:
         # Gradients are fp32. In half precision the optimizer has an fp32 weight too.
-        return Footprint(8, 8, 4) if recipe.train.precision == "fp32" else Footprint(6, 12, 4)
+        moments = 4 if recipe.train.optimizer == "muon" else 8
+        is_half = recipe.train.precision != "fp32"
+        return Footprint(6, moments + 4, 4) if is_half else Footprint(8, moments, 4)
 
     def patches(self) -> list[str]:
         _install_patches()
@@ -193,6 +212,7 @@ class MegatronHost(ChecksCommands, Host):
                 f"is not allowed: use at most model.layers ({model.layers})"
             )
         _check_latent_and_mtp(recipe)
+        _check_muon(recipe)
         if recipe.moe and recipe.moe.top_k == 1 and recipe.moe.renormalizes:
             raise ConfigError(
                 "moe.routing.renormalize=true at moe.top_k=1 cuts the router's gradient, "
@@ -228,13 +248,8 @@ class MegatronHost(ChecksCommands, Host):
             "--expert-model-parallel-size": parallel.expert,
             "--expert-tensor-parallel-size": parallel.expert_tensor_size,
         }
-        data = recipe.data
         settings: dict[str, Any] = {
-            "--data-path": _training_prefix(recipe),
-            "--hold-out": bool(data.binarized and not data.valid),
-            "--valid-data-path": _held_out_prefix(recipe) if train.eval_every else None,
-            "--eval-interval": train.eval_every,
-            "--data-cache-path": recipe.folder / "indices" if data.binarized else None,
+            **_data_settings(recipe),
             "--vocab-size": vocab_size,
             "--seq-length": recipe.data.sequence_length,
             "--num-layers": model.layers,
@@ -267,24 +282,62 @@ class MegatronHost(ChecksCommands, Host):
             "--global-batch-size": train.micro_batch * train.micro_batches,
             "--train-iters": train.steps,
             "--stop-after": train.stop_after,
-            "--lr": train.lr,
-            "--min-lr": train.final_lr,
-            "--lr-warmup-iters": train.warmup_steps,
-            "--adam-beta2": 0.95,
-            "--weight-decay": train.weight_decay,
-            "--clip-grad": train.clip_norm,
+            **_optimizer_settings(recipe),
             "--seed": train.seed,
             "--bf16": train.precision == "bf16",
             "--fp16": train.precision == "fp16",
             "--save": recipe.checkpoints,
             "--load": recipe.first_weights,
             "--save-interval": train.save_every,
+            "--keep-checkpoints": train.keep_checkpoints,
             "--tensorboard-dir": recipe.tensorboard,
+            f"--wandb-project={train.wandb}": bool(train.wandb),  # it may begin with a hyphen
+            "--wandb-save-dir": train.wandb and recipe.folder,
+            "--flops-per-token": round(flops_per_token(recipe, vocab_size)),
             "--metrics-file": recipe.metrics,
             "--stop-file": recipe.stop_file,
         }
         spec = ["--spec", "moe_megatron", "layer_spec"]
-        return [*_SCRIPT, *spec, *words(settings), *recipe.host_args]
+        return [*_SCRIPT, *spec, *_blend_words(recipe), *words(settings), *recipe.host_args]
+
+
+def _data_settings(recipe: Recipe) -> dict[str, Any]:
+    data, train = recipe.data, recipe.train
+    validates = train.eval_every or train.keep_checkpoints
+    one_corpus = {
+        "--data-path": _training_prefix(recipe),
+        "--hold-out": bool(data.binarized and not data.valid),
+        "--valid-data-path": _held_out_prefix(recipe) if validates else None,
+    }
+    return ({} if data.blend else one_corpus) | {
+        "--eval-interval": train.eval_every,
+        "--data-cache-path": recipe.folder / "indices" if data.binarized or data.blend else None,
+        "--mask-documents-at": end_of_document(recipe) if data.mask_documents else None,
+    }
+
+
+def _blend_words(recipe: Recipe) -> list[str]:
+    found = []
+    for name, weight, alone in recipe.corpora:
+        prefixes = filter(None, [_training_prefix(alone), _held_out_prefix(alone)])
+        found += ["--corpus", name, repr(weight), *map(word_for, prefixes)]
+    return found
+
+
+def _optimizer_settings(recipe: Recipe) -> dict[str, Any]:
+    train = recipe.train
+    muon = {"--optimizer": "muon", "--muon-extra-scale-factor": _MUON_SCALE}
+    return (muon if train.optimizer == "muon" else {}) | {
+        "--lr": train.lr,
+        "--min-lr": train.final_lr,
+        "--lr-warmup-iters": train.warmup_steps,
+        "--lr-decay-style": _SCHEDULES.get(train.schedule, train.schedule),
+        "--lr-wsd-decay-iters": train.wsd_decay_steps if train.schedule == "wsd" else None,
+        "--adam-beta1": train.adam_beta1,
+        "--adam-beta2": train.adam_beta2,
+        "--weight-decay": train.weight_decay,
+        "--clip-grad": train.clip_norm,
+    }
 
 
 def _training_prefix(recipe: Recipe) -> Path:
@@ -310,6 +363,19 @@ def _check_latent_and_mtp(recipe: Recipe) -> None:
         raise ConfigError(
             "model.kv_lora_rank cannot be used with attention.scorer=indexer: use mean_key"
         )
+
+
+def _check_muon(recipe: Recipe) -> None:
+    train = recipe.train
+    if train.optimizer != "muon":
+        return
+    if train.shard_optimizer or train.precision == "fp16":
+        use = "train.shard_optimizer=false" if train.shard_optimizer else "train.precision=bf16"
+        raise ConfigError(f"train.optimizer=muon needs {use}: set that, or use adamw")
+    if not find_spec("emerging_optimizers"):
+        from moe_megatron.compat import INSTALL_MUON
+
+        raise ConfigError(f"train.optimizer=muon lacks a package: run `{INSTALL_MUON}`")
 
 
 def _gpu_settings() -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from moe_layers import MoE
 from moe_layers.convert.formats.megatron import ATTENTION_FLAGS, LAYERS, refuse_unknown_yarn
 from moe_layers.options import ConfigError
+from moe_layers.training.documents import documents_in
 from moe_megatron.checkpoint import resuming, transformer_engine
 from moe_megatron.checkpoint.sharded_state import LAYOUT_KEY
 from moe_megatron.compat import hooks
@@ -31,14 +32,20 @@ _OF_THE_RUN = re.compile(
 
 
 class _Logits(nn.Module):
-    def __init__(self, model: Any, vocab_size: int, masked: bool) -> None:
+    def __init__(self, model: Any, vocab_size: int, masked: bool, end: int | None) -> None:
         super().__init__()
-        self.model, self._vocab_size, self._masked = model, vocab_size, masked
+        self.model, self._vocab_size, self._masked, self._end = model, vocab_size, masked, end
+
+    def _documents_and_positions(self, tokens: Tensor) -> tuple[Tensor | None, Tensor]:
+        if self._end is not None:
+            return documents_in(tokens, self._end)
+        return None, torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        positions = torch.arange(tokens.shape[1], device=tokens.device)
-        future = (positions[:, None] < positions)[None, None] if self._masked else None
-        logits: Tensor = self.model(tokens, positions.expand_as(tokens), future)
+        mask, positions = self._documents_and_positions(tokens)
+        if mask is None and self._masked:
+            mask = (positions[0, :, None] < positions[0])[None, None]
+        logits: Tensor = self.model(tokens, positions, mask)
         return logits[..., : self._vocab_size]
 
     def decoder(self, length: int) -> Callable[[Tensor], Tensor]:
@@ -47,9 +54,9 @@ class _Logits(nn.Module):
 
         def next_logits(tokens: Tensor) -> Tensor:
             seen = cache.sequence_len_offset
-            positions = torch.arange(seen, tokens.shape[1], device=tokens.device)[None]
+            documents, positions = self._documents_and_positions(tokens)
             logits: Tensor = self.model(
-                tokens[:, seen:], positions, None,
+                tokens[:, seen:], positions[:, seen:], documents,
                 inference_context=cache, runtime_gather_output=True,
             )  # fmt: skip
             cache.sequence_len_offset = tokens.shape[1]
@@ -104,7 +111,7 @@ def open_model(folder: Path, attention: dict[str, str], bf16: bool = False) -> L
     wanted = model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp})
     loaded = dist_checkpointing.load({"model": wanted}, str(folder))
     transformer_engine.load_weights(model, loaded["model"])
-    module = _Logits(model.cuda(), args.vocab_size, masked=not attention).eval()
+    module = _Logits(model.cuda(), args.vocab_size, not attention, args.mask_documents_at).eval()
     longest = model.max_sequence_length
     if sparse := args.plugin_options.attention:
         longest = min(longest, sparse.max_seq_length)

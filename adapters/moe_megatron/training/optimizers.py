@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core import optimizer
+from megatron.core.optimizer import muon
 from torch import Tensor
 
 from moe_layers.options import ConfigError
 from moe_layers.parallel.shard import shard_of
-from moe_megatron.compat import hooks
+from moe_megatron.compat import INSTALL_MUON, hooks
 
 # Muon is applied to each expert's matrix, and the others work element by element.
 _SUPPORTED = ("adam", "sgd", "lion", "muon", "dist_muon")
@@ -74,6 +76,17 @@ def _orthogonalize(
         return stock(muon, weight, momentum, **options)
     expert = _one_expert(weight)
     return torch.stack([stock(muon, expert, matrix, **options) for matrix in momentum])
+
+
+def muon_builder() -> Callable[..., Any]:
+    """Megatron's function that builds Muon from an `OptimizerConfig` and the model's chunks."""
+    owner = getattr(optimizer, "emerging_optimizers", muon)
+    if not owner.HAVE_EMERGING_OPTIMIZERS:
+        raise ConfigError(f"Megatron's Muon lacks a package: run `{INSTALL_MUON}`")
+    build: Callable[..., Any] = (
+        muon.get_megatron_muon_optimizer if owner is muon else optimizer.get_megatron_optimizer
+    )
+    return build
 
 
 def install() -> None:

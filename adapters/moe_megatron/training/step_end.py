@@ -10,6 +10,7 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.utils import get_model_config
 
 from moe_layers import update_balance
+from moe_layers.checkpoint.collectives import on_every_rank
 from moe_layers.monitoring.step_log import StepLog
 from moe_layers.routing.router import Router
 from moe_megatron.config.attention.layers import indexed_layers
@@ -34,6 +35,12 @@ def _stock_step(stock: Any) -> int:
 def counts_of(layers: list[Any]) -> dict[int, int]:
     """The number of experts of these `FusedMoELayer`s, by their rows in logs."""
     return dict(sorted((layer.log_index, layer.moe.config.num_experts) for layer in layers))
+
+
+def counts_of_all_stages(layers: list[Any]) -> dict[int, int]:
+    """`counts_of`, for the whole pipeline. Every rank must call it."""
+    stages = on_every_rank(lambda: counts_of(layers))
+    return dict(sorted(item for stage in stages for item in stage.items()))
 
 
 def _names_in_log(indices: list[int], config: Any) -> list[int]:
@@ -77,11 +84,19 @@ def routing_record(
 
 
 class StepEnd:
-    """Wraps `finalize_model_grads_func`, which Megatron calls once at each step's end."""
+    """Wraps `finalize_model_grads_func`, which Megatron calls once at each step's end.
+
+    Attributes:
+        is_on_every_stage: Whether pipeline stages without our layers have it too. Our spec sees to
+            that. Otherwise no collective may span the stages, and each reports its own layers.
+    """
+
+    is_on_every_stage = False
 
     def __init__(self, finalize: Callable[..., None]) -> None:
         self._finalize = finalize
         self._log: StepLog | None = None
+        self._counts: dict[int, int] | None = None
         self.of_indexers: dict[str, float] = {}  # the last step's metrics
 
     def __call__(self, chunks: list[torch.nn.Module], *arguments: Any, **options: Any) -> None:
@@ -96,10 +111,10 @@ class StepEnd:
             if is_frozen and router.balancing is not None:
                 router.balancing.own_load.zero_()  # an even load moves no bias
         update_balance(model)
-        if (stock := stock_globals()) and (
-            layers := [one for one in model.modules() if hasattr(one, "take_totals")]
-        ):
-            self._report(layers, stock)
+        if stock := stock_globals():
+            layers = [one for one in model.modules() if hasattr(one, "take_totals")]
+            if layers or self.is_on_every_stage:
+                self._report(layers, config, stock)
 
     def _report_indexers(self, stock: Any) -> None:
         if not stock or dist.get_rank() != dist.get_world_size() - 1:
@@ -108,17 +123,25 @@ class StepEnd:
         step = _stock_step(stock)
         for name, value in self.of_indexers.items() if writer else ():
             writer.add_scalar(f"moe/{name}", value, step)
+        if wandb := stock.get_wandb_writer():
+            wandb.log({f"moe/{name}": value for name, value in self.of_indexers.items()}, step)
         if step % args.log_interval == 0:
             figures = (f"{name}: {value:.4f}" for name, value in self.of_indexers.items())
             print(f"moe-layers: step {step} |", " | ".join(figures), flush=True)
 
-    def _report(self, layers: list[Any], stock: Any) -> None:
-        """Each pipeline stage that has MoE layers reports its own."""
-        config, group = layers[0].config, layers[0].pg_collection.tp_dp_cp
-        counts = counts_of(layers)
-        microbatches = get_num_microbatches() * layers[0].pg_collection.dp.size()
+    def _report(self, layers: list[Any], config: Any, stock: Any) -> None:
+        group = dist.group.WORLD if self.is_on_every_stage else layers[0].pg_collection.tp_dp_cp
+        if self._counts is None:
+            self._counts = (counts_of_all_stages if self.is_on_every_stage else counts_of)(layers)
+        if not (counts := self._counts):
+            return
+        microbatches = get_num_microbatches() * stock.get_args().data_parallel_size
         record = routing_record(layers, counts, config, microbatches, group)
-        if group.rank() == group.size() - 1:  # Megatron's last rank has the writer
-            named = _names_in_log(list(counts), config)
-            self._log = self._log or StepLog(None, stock.get_tensorboard_writer(), named)
+        if dist.get_rank(group) == dist.get_world_size(group) - 1:  # Megatron's writers are there
+            self._log = self._log or StepLog(
+                None,
+                stock.get_tensorboard_writer(),
+                _names_in_log(list(counts), config),
+                stock.get_wandb_writer(),
+            )
             self._log.write(record | {"step": _stock_step(stock)})

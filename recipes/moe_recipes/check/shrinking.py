@@ -21,6 +21,7 @@ def shrunken(recipe: Recipe) -> tuple[Recipe, dict[str, Any]]:
     in_flight = parallel.pipeline if parallel.virtual_pipeline > 1 else 2
     small: dict[str, Any] = {
         **dict.fromkeys([*schema.PATH_LISTS, "data.binarized", "data.tokenizer"]),
+        **dict.fromkeys([schema.BLEND, "data.end_of_document"]),
         **dict.fromkeys(["data.format", "data.source_key", "data.target_key"]),
         **dict.fromkeys([*schema.PATTERN_LISTS, "data.train_tokenizer"]),
         "model.vocab_size": None,
@@ -94,5 +95,7 @@ def trial_overrides(recipe: Recipe) -> list[str]:
         "train.device": "cpu" if train.device == "cpu" else "auto",
         "train.steps": min(train.steps, 20),
         "train.warmup_steps": min(train.warmup_steps, 2),
+        **dict.fromkeys(["train.decay_steps"] if train.decay_steps else []),
+        **dict.fromkeys(["train.wandb"] if train.wandb else []),
     }
     return as_overrides(changes | shrunken(with_values(recipe, changes))[1])

@@ -23,6 +23,7 @@ TOLERANCE = 2e-5
 # Adam turns rounding noise into steps of full size. At this rate the two runs' weights stay equal
 # enough for the later steps to be compared as strictly as the first.
 _LEARNING_RATE = 1e-7
+_NOT_VERIFIED = ("eval_every", "keep_checkpoints", "wandb", "schedule", "min_lr", "decay_steps")
 _LOADS = "tokens per expert"
 _COMPARED = {"loss": "loss", "indexers' loss": "indexer_loss", "gradient norm": "grad_norm"}
 
@@ -53,8 +54,8 @@ def verify(recipe: Recipe, steps: int, shrink: bool) -> int:
     settings = {"train.steps": steps, "train.stop_after": None, "train.lr": _LEARNING_RATE}
     if recipe.attention and recipe.attention.dense_steps:  # so that both stages are compared
         settings["attention.dense_steps"] = 1
+    settings |= dict.fromkeys(f"train.{name}" for name in _NOT_VERIFIED)
     recipe = with_values(recipe, settings | {"train.warmup_steps": 0, "parallel.nodes": 1})
-    recipe = with_values(recipe, {"train.eval_every": None})
     pretrained.check_source(recipe)
     (corpus := open_corpus(recipe)).check_beginning()
     device = choose_device(recipe)

@@ -39,7 +39,7 @@ def add_commands(commands: Any) -> None:
     flag("--source-lang", "--from", metavar="CODE", help="default: the only one that fits")
     for command in (evaluate, generate):
         command.add_argument(
-            "--best", action="store_true", help="use the checkpoint that validated best (fairseq)"
+            "--best", action="store_true", help="use the checkpoint that validated best"
         )
         command.add_argument(
             "--precision", choices=("fp32", "bf16"), default="fp32",

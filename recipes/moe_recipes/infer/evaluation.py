@@ -27,7 +27,7 @@ from moe_recipes.infer.standalone import Standalone, open_standalone
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.building import build
 from moe_recipes.recipe.paths import find_files
-from moe_recipes.recipe.schema import Recipe
+from moe_recipes.recipe.schema import BLEND_FOLDER, Recipe
 from moe_recipes.run.preparing import require_same_data
 
 
@@ -102,20 +102,28 @@ def _score(model: LanguageModel, runs: Iterable[Tokens], length: int, rows: int)
 def _of_language_model(
     host: Host, recipe: Recipe, model: LanguageModel, text: Text
 ) -> dict[str, Any]:
-    length = text.length_for(model, recipe.data.sequence_length)
+    length, made = text.length_for(model, recipe.data.sequence_length), describe(recipe.prepared)
+
+    def losses_of(runs: Iterable[Tokens]) -> dict[str, Any]:
+        scored = _score(model, runs, length, max(recipe.microbatch_tokens // length, 1))
+        return _losses(scored.loss, scored.tokens, None if text.files else recipe)
+
     if text.files:
         has_tokenizer = open_saved(recipe.prepared)
-        if describe(recipe.prepared).binarized and not has_tokenizer:
+        if made.binarized and not has_tokenizer:
             raise ConfigError(
                 f"--text needs a tokenizer, and {recipe.out} has none: add --tokenizer"
             )
         vocabulary = Vocabulary(recipe.prepared, model.symbols, model.vocab_size)
         tokenizer = str(recipe.prepared) if has_tokenizer else "bytes"
-        runs: Iterable[Tokens] = text.tokens(model, tokenizer, vocabulary, recipe.out)
-    else:
-        runs = host.held_out(recipe.prepared)
-    scored = _score(model, runs, length, max(recipe.microbatch_tokens // length, 1))
-    return _losses(scored.loss, scored.tokens, None if text.files else recipe)
+        return losses_of(text.tokens(model, tokenizer, vocabulary, recipe.out))
+    if not made.blend:
+        return losses_of(host.held_out(recipe.prepared))
+    folder = recipe.prepared / BLEND_FOLDER
+    corpora = {name: losses_of(host.held_out(folder / name)) for name in made.blend}
+    mean = statistics.fmean([one["loss"] for one in corpora.values()], [*made.blend.values()])
+    tokens = sum(one["tokens"] for one in corpora.values())
+    return _losses(mean * tokens, tokens, recipe) | {"corpora": corpora}
 
 
 def _losses(loss: float, tokens: int, recipe: Recipe | None) -> dict[str, Any]:
@@ -244,6 +252,14 @@ def _of_losses(result: dict[str, Any], what: str) -> str:
 
 def _sentence(result: dict[str, Any], recipe: Recipe) -> str:
     lines = [_of_losses(result, "held-out loss")]
+    if corpora := result.get("corpora"):
+        width = max(map(len, [*corpora, "corpus"]))
+        lines[0] += " (the mean under the blend's weights)"
+        lines.append(f"{'corpus':<{width}}    loss  perplexity    tokens")
+        lines += [
+            f"{name:<{width}}{one['loss']:8.4f}{one['perplexity']:12.3f}{one['tokens']:10}"
+            for name, one in corpora.items()
+        ]
     if pairs := result.get("pairs"):
         width = max(map(len, [*pairs, "pair"]))
         lines.append(f"{'pair':<{width}}    loss    BLEU    chrF")

@@ -48,10 +48,13 @@ def curves(runs: Sequence[History], key: str, label: str) -> str | None:
         axes.plot(steps, values, color=colour, linewidth=1.3, marker="." * (len(steps) < 30))
         if key == "loss" and run.held_out:
             axes.plot(run.held_out["step"], run.held_out["loss"], "D", color=colour, mec="white")
+        sparse = run.recipe and run.recipe.attention
+        if key.startswith("indexer_") and sparse and 0 < sparse.dense_steps < run.last["step"]:
+            axes.axvline(sparse.dense_steps + 0.5, color=colour, linewidth=1, linestyle=":")
     if key == "dropped":
         axes.set_ylim(-0.0005, max(axes.get_ylim()[1], 0.01) if axes.dataLim.y1 > 0 else 0.01)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    elif key == "tokens_per_second":
+    elif key in ("tokens_per_second", "tflops_per_device", "lr"):
         axes.set_ylim(bottom=0)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

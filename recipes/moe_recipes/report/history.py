@@ -1,5 +1,6 @@
 """A run's logs, averaged down to as many points as a chart can show."""
 
+import collections
 import json
 import math
 from pathlib import Path
@@ -15,6 +16,11 @@ from moe_recipes.report.finding import find_metrics
 from moe_recipes.run import resume
 
 _POINTS = 400
+_OF_A_STEP = (
+    "loss", "valid_loss", "lr", "balance_loss", "dropped", "grad_norm", "mtp_loss",
+    "indexer_loss", "indexer_recall",
+)  # fmt: skip
+OF_A_CORPUS = "valid_loss/"  # begins the key of its curve
 
 Curve = tuple[list[float], list[float]]  # steps and values
 
@@ -33,17 +39,17 @@ class History(NamedTuple):
 
 
 def _averaged(path: Path, keys: tuple[str, ...], stride: int) -> dict[str, Curve]:
-    sums: dict[str, dict[int, Any]] = {key: {} for key in keys}
+    sums: dict[str, dict[int, Any]] = collections.defaultdict(dict)
     for record in each_record(path):
         point = (record["step"] - 1) // stride
-        for key in keys:
-            value = record.get(key)
+        values = {key: record.get(key) for key in keys}
+        values |= {OF_A_CORPUS + name: x for name, x in record.get("valid_losses", {}).items()}
+        for key, value in values.items():
             if isinstance(value, int | float) and math.isfinite(value):
                 sums[key][point] = sums[key].get(point, 0) + np.array([1, record["step"], value])
     return {
         key: ([s / n for n, s, _ in points.values()], [v / n for n, _, v in points.values()])
         for key, points in sums.items()
-        if points
     }
 
 
@@ -69,6 +75,16 @@ def _validation(path: Path, last_step: int) -> tuple[dict[str, Curve], dict[str,
     return {"bleu": bleu} if bleu[0] else {}, latest
 
 
+def _latest_held_out(metrics: Path, evaluated: dict[str, Any]) -> dict[str, Any]:
+    """What `eval` stored, unless training has validated a later step."""
+    validated = (one for one in each_record(metrics) if "valid_loss" in one)
+    for one in collections.deque(validated, 1):
+        if one["step"] > evaluated.get("step", -1):
+            loss = one["valid_loss"]
+            return {"step": one["step"], "loss": loss, "perplexity": math.exp(min(loss, 700))}
+    return evaluated
+
+
 def read_history(out: str) -> History:
     """Return the history of a run, which may still be training.
 
@@ -82,14 +98,14 @@ def read_history(out: str) -> History:
         raise ConfigError(f"{metrics} holds no step yet: train first")
     last = ends[1]
     stride = -(-last["step"] // _POINTS)
-    names = ("loss", "balance_loss", "dropped", "grad_norm", "indexer_loss", "indexer_recall")
-    curves = _averaged(metrics, (*names, "valid_loss"), stride)
-    curves |= _averaged(timing_file(metrics), ("tokens_per_second",), stride)
+    curves = _averaged(metrics, _OF_A_STEP, stride)
+    curves |= _averaged(timing_file(metrics), ("tokens_per_second", "tflops_per_device"), stride)
     bleu, validated = _validation(validation_file(metrics), last["step"])
     try:
         held_out = json.loads((path / "eval.json").read_text()) if recipe else {}
     except (OSError, ValueError):
         held_out = {}
+    held_out = _latest_held_out(metrics, held_out)
     folder, loads = path if path.is_dir() else path.parent, _loads(metrics, last, stride)
     return History(recipe, last, curves | bleu, loads, held_out, out, folder, validated)
 

@@ -13,26 +13,30 @@ from moe_layers.options import ConfigError
 from moe_recipes.recipe.dumping import as_yaml
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.report import charts
-from moe_recipes.report.history import History, layer_names, read_history
+from moe_recipes.report.history import OF_A_CORPUS, History, layer_names, read_history
 
 _MARK = '<meta name="generator" content="moe-layers">'
 _BUSIEST = 2  # experts that are named for each language
+_NATS = "nats per token"
+# By metric: the title, the axis and a note.
 _CURVES = {
-    "loss": ("Loss", "nats per token", "Of each step's batch. A diamond is the held-out loss."),
+    "loss": ("Loss", _NATS, "Of each step's batch. A diamond is the latest held-out loss."),
+    "valid_loss": ("Held-out loss", _NATS, "At the steps that were validated."),
     "bleu": ("BLEU", "mean of the pairs", "Of the held-out pairs, at each validation."),
+    "lr": ("Learning rate", "rate", "That each step took."),
     "tokens_per_second": ("Throughput", "tokens per second", "Without saving and validation."),
+    "tflops_per_device": ("Model TFLOP/s", "per device", "Recomputation does not count."),
+    "grad_norm": ("Gradient norm", "before clipping", "Over all ranks."),
     "balance_loss": ("Balance loss", "mean of the layers", "1 is an even load."),
     "dropped": ("Dropped tokens", "share of choices", "Choices that found their expert full."),
-    "valid_loss": ("Held-out loss", "nats per token", "At the steps that were validated."),
-    "grad_norm": ("Gradient norm", "before clipping", "Over all ranks."),
-    "indexer_loss": ("Indexers' loss", "mean of the layers", "KL divergence from the attention."),
-    "indexer_recall": (
-        "Indexers' recall",
-        "share of weight",
-        "Of dense attention's, in the blocks.",
+    "mtp_loss": ("Multi-token prediction", _NATS, "The mean of its depths."),
+    "indexer_loss": (
+        "Indexers' loss", "KL from the attention", "A dotted line ends the dense stage."
     ),
-}
-
+    "indexer_recall": (
+        "Indexers' recall", "share of weight", "Of dense attention's, in the chosen blocks."
+    ),
+}  # fmt: skip
 _MOST_BLOCKS = 2048  # on a side of a layout's picture
 
 
@@ -83,10 +87,11 @@ def _run(number: int, history: History) -> dict[str, Any]:
             "starved": starved_experts(lately),
             "collapsed": has_collapsed(lately),
         })  # fmt: skip
-    speeds = history.curves.get("tokens_per_second")
+    speeds, tflops = map(history.curves.get, ("tokens_per_second", "tflops_per_device"))
     return history._asdict() | {
         "colour": charts.colour_of(number),
         "speed": speeds and statistics.median(speeds[1]),
+        "tflops": tflops and statistics.median(tflops[1]),
         "layers": layers,
         "experts": _experts(history),
         "layouts": history.recipe and _layouts(history.recipe),
@@ -107,9 +112,15 @@ def report(outs: Sequence[str], target: Path | None) -> int:
         for key, (title, label, note) in _CURVES.items()
         if (image := charts.curves(histories, key, label))
     ]
+    keys = dict.fromkeys(key for one in histories for key in one.curves)
+    corpora = {
+        key.removeprefix(OF_A_CORPUS): charts.curves(histories, key, _NATS)
+        for key in keys
+        if key.startswith(OF_A_CORPUS)
+    }
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
-        runs=[_run(*numbered) for numbered in enumerate(histories)], curves=curves
+        runs=[_run(*numbered) for numbered in enumerate(histories)], curves=curves, corpora=corpora
     )
     try:
         with replacing(target) as draft:

@@ -110,6 +110,11 @@ def _running(
         yield process
 
 
+def describe_losses(by_corpus: dict[str, float]) -> str:
+    """Return a record's `valid_losses` as text."""
+    return ", ".join(f"{name} {loss:.4f}" for name, loss in by_corpus.items())
+
+
 def run_with_progress(
     command: list[str], recipe: Recipe, done: int, node: Node, if_out_of_memory: str = ""
 ) -> int:
@@ -153,6 +158,8 @@ def run_with_progress(
             records, metrics_read = read_metrics(recipe.metrics, metrics_read)
             for record in (record for record in records if "valid_loss" in record):
                 said = f"step {record['step']}: held-out loss {record['valid_loss']:.4f}"
+                if by_corpus := record.get("valid_losses"):
+                    said += f" ({describe_losses(by_corpus)})"
                 bar.write(said, file=sys.stderr)
             if records and records[-1]["step"]:
                 bar.set_postfix_str(f"loss {records[-1]['loss']:.3f}", refresh=False)

@@ -1,5 +1,6 @@
 """`moe-layers train` and `prepare`: make the data, run the host, show its progress."""
 
+import collections
 import contextlib
 import functools
 import shlex
@@ -11,7 +12,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from moe_layers.monitoring.metrics import each_record, keep_steps_up_to, read_ends, validation_file
+from moe_layers.monitoring.metrics import (
+    each_record,
+    keep_steps_up_to,
+    read_ends,
+    timing_file,
+    validation_file,
+)
+from moe_layers.monitoring.step_log import describe_speed
 from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Corpus
 from moe_recipes.data.languages import open_corpus
@@ -23,9 +31,11 @@ from moe_recipes.recipe.paths import expand_home
 from moe_recipes.recipe.schema import Recipe
 from moe_recipes.run import memory, resume
 from moe_recipes.run.cluster import Node, on_every_rank, sbatch_script
-from moe_recipes.run.launch import choose_device, count_gpus, run_with_progress
+from moe_recipes.run.launch import choose_device, count_gpus, describe_losses, run_with_progress
 from moe_recipes.run.preparing import prepare
 from moe_recipes.run.pretrained import start as pretrained
+
+_TIMED_STEPS = 100
 
 
 def checked_host(recipe: Recipe) -> Host:
@@ -33,8 +43,9 @@ def checked_host(recipe: Recipe) -> Host:
     host = find_host(recipe.host, installed=False)
     require_optional_keys(recipe, host.optional_keys)
     host.check(recipe)
-    if recipe.train.tensorboard and not find_spec("tensorboard"):
-        raise ModuleNotFoundError(name="tensorboard")
+    for logger in ("tensorboard", "wandb"):
+        if getattr(recipe.train, logger) and not find_spec(logger):
+            raise ModuleNotFoundError(name=logger)
     return find_host(recipe.host)
 
 
@@ -203,6 +214,12 @@ def _summary(recipe: Recipe) -> str:
         shown = {one["step"]: one["valid_loss"] for one in (validated[0], validated[-1])}
         course = " -> ".join(f"{loss:.4f} at step {step}" for step, loss in shown.items())
         lines.append(f"  held-out loss {course}")
+        if by_corpus := validated[-1].get("valid_losses"):
+            lines.append(f"  by corpus: {describe_losses(by_corpus)}")
+    timed = collections.deque(each_record(timing_file(recipe.metrics)), _TIMED_STEPS)
+    if speeds := [one for one in timed if "tokens_per_second" in one]:
+        usual = sorted(speeds, key=lambda one: one["tokens_per_second"])[len(speeds) // 2]
+        lines.append(f"  median of the last {len(speeds)} steps: {describe_speed(usual)}")
     if "backend" in last:
         lines.append(
             f"  back end: {last['backend']}; balance loss {last['balance_loss']:.3f} (1 is even)"

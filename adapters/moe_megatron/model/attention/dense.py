@@ -113,6 +113,10 @@ class DenseCoreAttention(DotProductAttention):
                     stacklevel=1,
                 )
             return {"causal": self._causal}
+        if masks.are_ids(hidden):
+            if exporting():
+                return {"causal": True, "mask": (hidden[:, :, None] == hidden[:, None])[:, None]}
+            return {"causal": True, "documents": masks.starts_in(hidden, self)}
         if hidden.shape[-2] < queries:  # it hides keys, and says nothing of order
             return {"causal": self._causal, "mask": ~hidden.bool()}
         is_plain = self._causal and hidden.shape[1] == 1 and queries <= hidden.shape[-1]
@@ -138,7 +142,8 @@ class DenseCoreAttention(DotProductAttention):
             query: [sequence, batch, this rank's heads, dim]; packed, without the batch.
             key: Likewise, with grouped heads not expanded.
             value: Like `key`, of any width.
-            attention_mask: [batch or 1, 1, queries or 1, keys], True where hidden; or None.
+            attention_mask: [batch or 1, 1, queries or 1, keys], True where hidden; each
+                key's document, as int64 [batch, keys]; or None.
             attn_mask_type: Not read, as in Megatron's module. It says `no_mask` after a prefill,
                 which is wrong for more than one query.
             attention_bias: Refused, as in Megatron's module.

@@ -29,6 +29,23 @@ def packed_ids(bounds: Tensor, length: int, layer: object) -> Tensor:
     return once_per_batch(bounds, ("ids", length), make, layer)
 
 
+def are_ids(mask: Tensor) -> bool:
+    """Whether an `attention_mask` is our script's: each key's document, [batch, keys].
+
+    Unlike Megatron's own, it does not grow with the square of the length.
+    """
+    return mask.dim() == 2 and mask.dtype == torch.long
+
+
+def starts_in(ids: Tensor, layer: object) -> Documents:
+    """Where each sequence's documents begin, for `ids` [batch, keys]."""
+
+    def read() -> Documents:
+        return [[0, *(row.diff().nonzero()[:, 0] + 1).tolist()] for row in ids.cpu()]
+
+    return once_per_batch(ids, "starts", read, layer)
+
+
 def _read_documents(hidden: Tensor, spans: Spans) -> Documents | None:
     keys = torch.arange(hidden.shape[-1], device=hidden.device)
     positions = torch.cat([keys[start:stop] for start, stop in spans])

@@ -184,6 +184,8 @@ class SparseCoreAttention(MegatronModule):
                     "and last pipeline stages, which alone read the data; or pack the sequences"
                 )
             return None
+        if masks.are_ids(hidden):
+            return hidden
         length = keys if context is None else keys * context.size()
         if hidden.shape[-2:] == (queries, length) and queries == keys:
             spans = (
@@ -219,7 +221,8 @@ class SparseCoreAttention(MegatronModule):
             key: Likewise, with grouped heads not expanded.
             value: Like `key`, of any width.
             attention_mask: [batch or 1, 1, sequence, the whole sequence], True where hidden:
-                causal, as a whole or per document. Or None.
+                causal, as a whole or per document. Or each key's document, as int64 [batch, keys].
+                Or None.
             attention_bias: Added to the scores.
             packed_seq_params: Megatron's bounds of packed documents.
 

@@ -208,6 +208,10 @@ def optimizer_groups():
     assert "--optimizer soap" in refusal, "the experts went to Adam"
 
 
+def muon_package():
+    cases.start(f"{OURS} --optimizer muon").train_step()
+
+
 def muon_on_stacks():
     muon = getattr(optimizer, "emerging_optimizers", optimizer.muon).TensorParallelMuon
     muon = muon.__new__(muon)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support import wandb_files
 from support.megatron_flags import SPEC
 from support.processes import run, run_python
 
@@ -29,6 +30,7 @@ SYMPTOMS = {
     "own_experts_with_biases": "is a view and is being modified inplace",
     "torch_norm_under_sequence_parallelism": "sequence parallel not supported",
     "distributed_optimizer_steps": r"assert len\(steps\) == 1",
+    "muon_package": "use_nesterov|Muon lacks a package",
     "typing_override": "cannot import name 'override'",
     "warning_prefixes": "skip_file_prefixes. is an invalid keyword",
     "pretended_cluster": "is_te_min_version",
@@ -72,9 +74,11 @@ def probe(megatron, tiny, folder, *names, skipped="", **options):
     return run(*launcher, HERE / "probes.py", tiny, folder, *names, env=env, **options)
 
 
-def start_up(newest, folder, skipped="", more="", **options):
+def start_up(newest, folder, skipped="", more="", ranks=1, **options):
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
+    torchrun += (f"--nproc-per-node={ranks}",)
     env = NO_GPU | newest.env | {"MOE_LAYERS_SKIP_PATCHES": skipped, "CXX": "false"}
+    env |= wandb_files.OFFLINE
     command = (sys.executable, *torchrun, "-m", "moe_megatron", *f"{WITH_TRAINING} {more}".split())
     return run(*command, env=env, cwd=folder, **options)
 
@@ -112,6 +116,22 @@ def test_megatrons_training_loop_runs_with_the_patches(newest, tmp_path):
     assert re.findall(r"step (\d) \| indexer_loss", printed) == ["2"]
     resumed = start_up(newest, tmp_path, more=f"{more} --train-iters 4").stdout
     assert re.findall(r"step (\d) \| indexer_loss", resumed) == ["4"]
+
+
+@pytest.mark.slow
+def test_every_stages_routing_reaches_wandb_from_megatrons_loop(newest, tmp_path):
+    """Megatron's writers are on the last stage, which here has no MoE layer."""
+    more = "--pipeline-model-parallel-size 2 --num-layers 4 --moe-layer-freq [1,1,0,0] "
+    more += "--sparse-attention topk --sparse-attention-scorer indexer --tensorboard-dir board "
+    more += "--wandb-project moe --wandb-exp-name stock --wandb-save-dir logged --log-interval 1"
+    start_up(newest, tmp_path, more=more, ranks=2)
+    logged = wandb_files.history(tmp_path)
+    for step in (1, 2):
+        assert {"lm loss", "moe/indexer_loss", "starved_experts/layer_1"} <= logged[step].keys()
+        assert logged[step]["busiest_expert/layer_2"] >= 1
+        # Megatron logs the mean of its layers too.
+        theirs = logged[step]["load_balancing_loss"]
+        assert logged[step]["moe/balance_loss"] == pytest.approx(theirs, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", START_UP_SYMPTOMS)
