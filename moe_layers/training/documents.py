@@ -14,4 +14,7 @@ def documents_in(tokens: Tensor, end: int) -> tuple[Tensor, Tensor]:
     begins = (tokens == end).long().roll(1, 1)
     places = torch.arange(tokens.shape[1], device=tokens.device)
     begins = begins * (places > 0)
-    return begins.cumsum(1), places - (begins * places).cummax(1).values
+    documents = begins.cumsum(1)
+    # Not `cummax`, which ONNX lacks.
+    starts = torch.zeros_like(begins).scatter_add(1, documents, begins * places)
+    return documents, places - starts.gather(1, documents)

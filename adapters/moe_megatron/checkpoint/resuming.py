@@ -268,10 +268,14 @@ def _load_and_regroup(
             return moments[numbers[id(leaf)]]
         return leaf.unwrap() if isinstance(leaf, LocalNonpersistentObject) else leaf
 
-    saved = _chained(state["optimizer"])
+    # Muon counts no steps, so its part has none, or the one that an earlier resume left there.
+    saved = sorted(
+        _chained(state["optimizer"]),
+        key=lambda part: float(transformer_engine.step_of(part.get("optimizer", part)) or 0),
+    )
     state["optimizer"] = dict_list_map_outplace(fill, optimizer)
     for part in _chained(state["optimizer"]):
-        for counted in reversed(saved):  # Muon's part has no step, and Adam's beside it has
+        for counted in saved:
             _copy_counters(counted, part)
     return result
 

@@ -50,6 +50,14 @@ def ask_for_saved_norms(shards: Iterable[Any], saved: Collection[str], folder: P
         )
 
 
+def step_of(saved: dict[str, Any]) -> Any:
+    """Adam's step count in an inner optimizer's state, or None."""
+    steps = [group.get("step") for group in saved["param_groups"]]
+    steps.append(saved.get("state", {}).get("common_step"))
+    # A count for each parameter wins: beside it, a group's is what an earlier resume left there.
+    return next((one for one in reversed(steps) if one is not None), None)
+
+
 def copy_step(saved: dict[str, Any], state: dict[str, Any]) -> None:
     """Put Adam's step count where this optimizer reads it, from wherever it was saved.
 
@@ -58,10 +66,7 @@ def copy_step(saved: dict[str, Any], state: dict[str, Any]) -> None:
         state: That of this run, which is about to be loaded. The distributed optimizer's has no
             "state", and reads the groups' count with either Adam.
     """
-    steps = [group.get("step") for group in saved["param_groups"]]
-    steps.append(saved.get("state", {}).get("common_step"))
-    # A count for each parameter wins: beside it, a group's is what an earlier resume left there.
-    if (step := next((one for one in reversed(steps) if one is not None), None)) is None:
+    if (step := step_of(saved)) is None:
         return
     if "state" in state and optimizer.USING_PYTORCH_OPTIMIZER:
         state["state"]["common_step"] = torch.tensor(float(step))

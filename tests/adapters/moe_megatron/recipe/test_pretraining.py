@@ -106,20 +106,21 @@ def test_it_all_resumes_on_other_parallel_layouts(two_ranks, everything, whole, 
 
 
 def test_the_last_and_the_best_are_kept_across_a_resume(one_rank, tmp_path):
-    """It unlearns what is held out, so the first checkpoint is the best."""
+    """The held-out text has the same letters in another order, so its loss falls and rises."""
     (tmp_path / "a.txt").write_text("abcd" * 300)
-    (tmp_path / "b.txt").write_text("wxyz" * 20)
+    (tmp_path / "b.txt").write_text("dcba" * 20)
     out = tmp_path / "run"
     words = [*TINY, f"out={out}", f"data.text={tmp_path}/a.txt", f"data.valid={tmp_path}/b.txt"]
-    words += ["train.keep_checkpoints=2", "train.save_every=2", "train.steps=8", "train.lr=0.05"]
-    for stop, kept in ((5, [2, 4, 5]), (8, [2, 6, 8])):
-        train(one_rank, *words, f"train.stop_after={stop}")
-        assert sorted(int(one.name[5:]) for one in out.glob("checkpoints/*_0*")) == kept
-    losses = {one["step"]: one["valid_loss"] for one in records_of(out) if "valid_loss" in one}
-    assert [*losses] == [2, 4, 6, 8] and min(losses, key=losses.get) == 2
+    words += ["train.keep_checkpoints=2", "train.save_every=2", "train.steps=12", "train.lr=0.2"]
+    for last in ([6, 7], [10, 12]):
+        train(one_rank, *words, f"train.stop_after={last[1]}")
+        losses = {one["step"]: one["valid_loss"] for one in records_of(out) if "valid_loss" in one}
+        best = min(losses, key=losses.get)
+        assert sorted(int(one.name[5:]) for one in out.glob("checkpoints/*_0*")) == [best, *last]
+    assert [*losses] == [2, 4, 6, 8, 10, 12]
     ((_, said),) = one_rank.command("eval", out, "--best", "--json")
     result = json.loads(said[said.index("{") :])
-    assert (result["step"], result["loss"]) == (2, pytest.approx(losses[2], rel=1e-5))
+    assert (result["step"], result["loss"]) == (best, pytest.approx(losses[best], rel=1e-5))
 
 
 @pytest.mark.parametrize(
