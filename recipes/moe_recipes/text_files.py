@@ -26,10 +26,12 @@ _UNDECODABLE, _ON_ERROR = "\udcff", "moe_recipes.mark"
 codecs.register_error(_ON_ERROR, lambda error: (_UNDECODABLE, cast(Any, error).end))
 _ONLY_LOOKS_LIKE_BZIP2 = rb"BZh(?!\d1AY&SY)"  # xopen goes by three letters, which text can have
 _ZERO_BYTE = "holds a zero byte: save the file as plain UTF-8 text"
+_SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18"  # pzstd begins with one, which xopen does not know
+PARQUET, ARROW = rb"PAR1\x15", rb"ARROW1\0|\xff{4}"
 # Formats that are refused by name.
 _NOT_TEXT = {
-    rb"PAR1\x15": "a Parquet file: export its text as JSON Lines",
-    rb"ARROW1\0|\xff{4}": "an Arrow file: export its text as JSON Lines",
+    PARQUET: "a Parquet file, which only a corpus may be, and not in a compressed file: unpack it",
+    ARROW: "an Arrow file, which only a corpus may be, and not in a compressed file: unpack it",
     rb"\x89HDF|SQLite format 3\0": "a database: export its text as JSON Lines",
     rb"PK\x03\x04": "a ZIP file (an archive, .xlsx or .docx): unpack it, or save it as text",
     rb"(?s).{257}ustar(\0|  \0)": "a tar archive: unpack it, and give its folder",
@@ -62,6 +64,12 @@ def text_lines(path: Path, progress: Progress = int) -> Iterator[str]:
         yield from (line.removesuffix("\n").lstrip(_BYTE_ORDER_MARK) for line in lines)
 
 
+def first_bytes(path: Path) -> bytes:
+    """Return enough of the file, as it is stored, to tell its kind."""
+    with _explaining_errors(), path.open("rb") as file:
+        return file.read(_SIGNATURE_BYTES)
+
+
 def read_text(path: Path, most: int) -> str:
     """Return the file's text. One of more than `most` characters is refused."""
     text = ""
@@ -77,9 +85,9 @@ def _read(
     """Yield what `read` gives, up to the file's end."""
     # A descriptor has no name, so xopen goes by the content and not by a suffix.
     with _explaining_errors(), os.fdopen(os.open(path, os.O_RDONLY), "rb") as raw:
-        content = (
-            raw if re.match(_ONLY_LOOKS_LIKE_BZIP2, raw.peek()) else xopen(raw, "rb", threads=0)
-        )
+        format: Any = "zst" if re.match(_SKIPPABLE_FRAME, raw.peek()) else None
+        is_plain = re.match(_ONLY_LOOKS_LIKE_BZIP2, raw.peek())
+        content = raw if is_plain else xopen(raw, "rb", threads=0, format=format)
         start, line, done = content.read(_SIGNATURE_BYTES), 1, 0
         content.seek(0)
         with io.TextIOWrapper(content, _encoding_of(start), _ON_ERROR) as file:

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import itertools
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,17 @@ from moe_recipes.data import samples
 from moe_recipes.data.documents import DocumentEnds
 from moe_recipes.data.documents import Tokens as Tokens
 from moe_recipes.data.prepared import VERSION
-from moe_recipes.data.readers import formats
+from moe_recipes.data.readers import datasets, formats
 from moe_recipes.data.tokenizers import (
+    Bytes,
     Tokenizer,
     end_of_document,
     is_binarized,
     open_tokenizer,
     with_stated_end,
 )
+from moe_recipes.data.tokenizing import parallel
+from moe_recipes.data.tokenizing.journal import Journal, Journals
 from moe_recipes.data.tokenizing.training import train_sentencepiece
 from moe_recipes.recipe.paths import find_files
 from moe_recipes.recipe.schema import PATH_LISTS, Recipe
@@ -73,6 +77,7 @@ class Corpus:
 
     Attributes:
         files: the files that each key, such as "data.text", names.
+        journals: if set, tokens are recorded there as they are made, and never made twice.
         notes: how many items were left out, by reason.
         repeated: whether the text was so short that it was repeated.
     """
@@ -83,11 +88,12 @@ class Corpus:
         self._recipe, self.is_read, self.version = recipe, is_read, version
         self._not_data: list[Path] = []
         self.files = {
-            key: find_files(key, names, recipe.folder, self._not_data if version > 1 else None)
+            key: self._find(key, names)
             for key in PATH_LISTS
             if (names := value_at(recipe, key)) and is_read and not recipe.data.binarized
         }
         self.progress: text_files.Progress = int
+        self.journals: Journals | None = None
         self.notes: collections.Counter[str] = collections.Counter()
         self.repeated = False
         self._held_out: list[Any] = []
@@ -105,6 +111,17 @@ class Corpus:
                 "data.end_of_document has no effect on binarised data without "
                 "data.mask_documents: set it to null"
             )
+
+    def _find(self, key: str, names: str) -> list[Path]:
+        if self.version == 1:
+            return find_files(key, names, self._recipe.folder)
+        files = find_files(key, names, self._recipe.folder, self._not_data)
+        for shard in datasets.missing(files):
+            raise ConfigError(f"{key}: its state.json lists {shard}, which is missing: copy it")
+        self._not_data += (others := datasets.bookkeeping(files))
+        if not (files := [*itertools.filterfalse({*others}.__contains__, files)]):
+            raise ConfigError(f"{key}={names}: it holds no data: give a data set's whole folder")
+        return files
 
     def exclude(self, key: str, barred: set[Path], held_out: str) -> None:
         """Leave the `barred` files, which the key `held_out` names, out of those of `key`."""
@@ -221,10 +238,15 @@ class Corpus:
     def _refuse_copying(self, source: str, target: str) -> None:
         data = self._recipe.data
         for path, other in zip(self.files[source], self.files[target], strict=False):
-            if "text" not in (self.format_of(source, path), self.format_of(target, other)):
+            format = self.format_of(source, path)
+            if "text" not in (format, self.format_of(target, other)):
                 if self._field(source) != self._field(target):
                     continue
-            elif data.format or not _PAIR_OF_SENTENCES.match(formats.beginning_of(path)):
+            elif (
+                data.format
+                or format in formats.COLUMNAR
+                or not _PAIR_OF_SENTENCES.match(formats.beginning_of(path))
+            ):
                 continue
             if not filecmp.cmp(path, other, shallow=False):
                 continue
@@ -282,14 +304,13 @@ class Corpus:
     def _lines(self, key: str, path: Path) -> Iterator[str]:
         format = self.format_of(key, path)
         with self._naming(key, path):
-            lines = text_files.text_lines(path, self.progress)
-            yield from formats.texts_of(lines, format, self._recipe.data, key)
+            yield from formats.texts_in(path, format, self._recipe.data, key, self.progress)
 
-    def _documents(self, key: str) -> Iterator[Iterable[str]]:
+    def _documents(self, key: str, only: list[Path] | None = None) -> Iterator[Iterable[str]]:
         """A text file is one document, and so is any other's record. Blank ones are left out."""
         if key not in self.files:
             yield [samples.text()]
-        for path in self.files.get(key, ()):
+        for path in only or self.files.get(key, ()):
             if self.format_of(key, path) != "text":
                 yield from ([text] for text in self._lines(key, path) if text.strip())
                 continue
@@ -299,18 +320,52 @@ class Corpus:
                 if block.strip():
                     yield itertools.chain(begun, blocks)
 
+    def _journal(self, name: str, units: Iterable[list[tuple[str, Path]]]) -> Journal | None:
+        """Each of the `units` is what one reader reads: files, with the keys that name them."""
+        if not self.journals or name not in self.files:
+            return None
+        folder, checksums = self.journals
+        contents = (
+            [(self.format_of(key, path), self._field(key), checksums[path]) for key, path in unit]
+            for unit in units
+        )
+        tokenizer = [hashlib.sha256(one).digest() for one in self.tokenizer.files.values()]
+        return Journal(folder / name, (self.version, tokenizer), contents)
+
+    def _resumed(self, key: str, skipped: int) -> None:
+        print(f"data: {key} goes on where it was stopped", file=sys.stderr)
+        self.progress(sum(path.stat().st_size for path in self.files[key][:skipped]))
+
+    def _runs(self, key: str) -> Iterator[tuple[bool, Tokens]]:
+        """Each run of tokens comes with whether it begins a document."""
+        if isinstance(tokenizer := self.tokenizer, Bytes):  # there is no work to share or to keep
+            return (
+                (not at, np.frombuffer(block.encode(), np.uint8))
+                for document in self._documents(key)
+                for at, block in enumerate(document)
+            )
+
+        def pieces(*paths: Path) -> Iterator[parallel.Piece]:
+            return parallel.pieces_of(tokenizer, self._documents(key, [*paths]))
+
+        paths = self.files.get(key, [])
+        readers: list[parallel.Reader] = [functools.partial(pieces, path) for path in paths]
+        journal = self._journal(key, ([(key, path)] for path in paths))
+        resumed = functools.partial(self._resumed, key)
+        return parallel.tokenize(tokenizer, readers or [pieces], journal, resumed)
+
     def _tokens(self, key: str) -> Iterator[Tokens]:
-        tokenizer, found = self.tokenizer, 0
-        dtype = np.min_scalar_type(tokenizer.size - 1)
-        for document in self._documents(key):
-            if found:
-                found += len(tokenizer.between_documents)
+        between = np.array(self.tokenizer.between_documents, parallel.dtype_of(self.tokenizer))
+        found = 0
+        for begins, run in self._runs(key):
+            if begins and found:
+                found += len(between)
                 if self._ends is not None:
                     self._ends.add(found)
-                yield np.array(tokenizer.between_documents, dtype)
-            for run in filter(len, tokenizer.encode_stream(document)):
+                yield between
+            if len(run):
                 found += len(run)
-                yield np.array(run, dtype)
+                yield run
         if not found:
             raise ConfigError(f"{key} gives no tokens: use another text, or another tokenizer")
 
@@ -379,15 +434,31 @@ class Corpus:
                     blank = blank or f"the first is line {number} of {paths[bool(source)]}"
                     self.notes[f"pairs with one blank side ({blank})"] += 1
 
+    def _encoded_sentences(self, *keys: str) -> Iterator[list[int]]:
+        """Sources and targets in turn. All files are read again on a resume, for the `notes`."""
+        texts = itertools.chain.from_iterable(self._sentences(*keys))
+        if isinstance(self.tokenizer, Bytes):
+            return (list(text.encode()) for text in texts)
+        files = [(key, path) for key in keys for path in self.files.get(key, ())]
+        runs = parallel.tokenize(
+            self.tokenizer,
+            [lambda: ((True, "", text) for text in texts)],
+            self._journal(keys[0], [files]),
+            functools.partial(self._resumed, keys[0]),
+        )
+        return (run.tolist() for _, run in runs)
+
     def _pairs(self, *keys: str) -> Iterator[Pair]:
-        longest, found = self._recipe.data.sequence_length, False
-        for texts in self._sentences(*keys):
-            source, target = (list(self.tokenizer.encode(text)) for text in texts)
+        longest, found, too_long = self._recipe.data.sequence_length, False, 0
+        sentences = self._encoded_sentences(*keys)
+        for source, target in zip(sentences, sentences, strict=True):
             if max(len(source), len(target)) + self._marks <= longest:
                 found = True
                 yield source, target
             else:
-                self.notes[f"pairs of {keys[0]} beyond data.sequence_length ({longest})"] += 1
+                too_long += 1
+        if too_long:  # noted last, however far the reading was ahead
+            self.notes[f"pairs of {keys[0]} beyond data.sequence_length ({longest})"] = too_long
         if not found:
             raise ConfigError(
                 f"{keys[0]} has no sentence within data.sequence_length ({longest} tokens): "

@@ -232,6 +232,8 @@ class MultilingualCorpus(Corpus):
         """Yield each pair's training split and then its held-out one. Exhaust each in turn."""
         for pair, corpus in self._pairs_corpora.items():
             corpus.tokenizer, corpus.progress = self.tokenizer, self.progress
+            if self.journals:
+                corpus.journals = self.journals._replace(folder=self.journals.folder / pair)
             yield Part("train", *corpus.languages, self._named(pair, corpus.train()))
             yield Part("valid", *corpus.languages, self._named(pair, corpus.valid()))
             self._digest.update(f"{pair} {corpus.fingerprint}".encode())

@@ -1,6 +1,7 @@
 """Bytes, SentencePiece and Hugging Face tokenizers behind one interface."""
 
 import contextlib
+import itertools
 import json
 import re
 from abc import ABC, abstractmethod
@@ -51,8 +52,19 @@ class Tokenizer(ABC):
         self.end, self.between_documents = token, [] if token is None else [token]
         self.files[_END_FILE] = json.dumps(token).encode()
 
+    def encode_all(self, texts: list[str]) -> list[Sequence[int]]:
+        """Return `encode` of each of `texts`. Other threads may run meanwhile."""
+        return [*map(self.encode, texts)]
+
     def encode_stream(self, blocks: Iterable[str]) -> Iterator[Sequence[int]]:
-        """Yield the ids of a document of any length, cut between words so that none changes."""
+        """Yield the ids of a document of any length, which comes in `blocks`."""
+        return itertools.starmap(self._encode_after, self.cut(blocks))
+
+    def cut(self, blocks: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """Yield a document in pieces, cut between words so that no token changes.
+
+        Each comes after a context, which is to be encoded with it and whose ids are then dropped.
+        """
         rest, context = "", ""
         for block in blocks:
             for start in range(0, len(block), _PIECE):
@@ -60,9 +72,9 @@ class Tokenizer(ABC):
                 while len(rest) > _PIECE:
                     word = _LAST_WORD_END.match(rest, 0, _PIECE)
                     cut = word.end() if word else rest.rfind("\n", 1, _PIECE) + 1 or _PIECE
-                    yield self._encode_after(context, rest[:cut])
+                    yield context, rest[:cut]
                     rest, context = rest[cut:], "a" if word else ""
-        yield self._encode_after(context, rest)
+        yield context, rest
 
     def _encode_after(self, context: str, text: str) -> Sequence[int]:
         """Some tokenizers treat the start of a text specially."""
@@ -110,6 +122,9 @@ class SentencePiece(Tokenizer):
     def encode(self, text: str) -> Sequence[int]:
         return list(self._model.encode(text))
 
+    def encode_all(self, texts: list[str]) -> list[Sequence[int]]:
+        return list(self._model.encode(texts, num_threads=1))
+
     def decode(self, tokens: list[int]) -> str:
         return str(self._model.decode(tokens))
 
@@ -143,6 +158,9 @@ class HuggingFace(Tokenizer):
 
     def encode(self, text: str) -> Sequence[int]:
         return list(self._model.encode(text, add_special_tokens=False).ids)
+
+    def encode_all(self, texts: list[str]) -> list[Sequence[int]]:
+        return [one.ids for one in self._model.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._model.decode(tokens))

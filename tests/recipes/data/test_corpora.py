@@ -103,7 +103,7 @@ def test_the_end_is_held_out(tmp_path, size):
         ("a.bin", np.arange(65, 9000, dtype=np.uint16).tobytes(), "line 1 holds a zero byte"),
         ("a.xz", lzma.compress(TEXT.encode())[:-30], "cut short"),
         ("a.gz", gzip.compress(TEXT.encode())[:-30], "cut short"),
-        ("a.parquet", b"PAR1\x15\x04", "it is a Parquet file"),
+        ("a.parquet", b"PAR1\x15\x04", "cut short or not Parquet"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b}', "line 3 is not JSON"),
         ("a.jsonl", b'{"Text": "a"}', "line 1 has no 'text': set data.text_key; did you mean Text"),
         ("a.jsonl", b'{"text": "a"}\n{"text": null}', "line 2: 'text' is not text"),

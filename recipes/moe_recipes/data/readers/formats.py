@@ -11,6 +11,8 @@ from moe_recipes.data.readers import json_lines, tables
 from moe_recipes.recipe.schema import Data
 
 NAMES = {"text": "plain text", "jsonl": "JSON Lines", "csv": "CSV", "tsv": "TSV"}
+NAMES |= {"parquet": "Parquet", "arrow": "Arrow"}
+COLUMNAR = {"parquet": text_files.PARQUET, "arrow": text_files.ARROW}  # by their first bytes
 _COMPRESSED = "gz|gzip|bz2|xz|zstd?"
 _ENDINGS = rf"(?:[._-](?:{_COMPRESSED}|of|part|shard|chunk)|[._-]?\d)*$"
 _BY_NAME = {
@@ -18,6 +20,8 @@ _BY_NAME = {
     "jsonl": rf"\.(?:jsonl|jsonlines|ndjson|ldjson|jl|json)(?:[._-]?a[a-z]{{1,3}})?{_ENDINGS}",
     "csv": rf"\.csv{_ENDINGS}",
     "tsv": rf"\.(?:tsv|tab){_ENDINGS}",
+    "parquet": r"\.(?:parquet|parq)$",
+    "arrow": r"\.(?:arrows?|feather)$",
 }
 _JSON_LINES_IN_0_1 = r"\.(jsonl|ndjson|json)(\.(gz|bz2|xz|zstd?))?$"
 _ANNEX_POINTER = re.compile(r"/annex/objects/\S+\n?\Z")
@@ -41,6 +45,13 @@ def format_of(path: Path, stated: str | None, column: str) -> str:
         stated: `data.format`.
         column: the one that would be read, if it is a table.
     """
+    start = text_files.first_bytes(path)
+    for found in (name for name, mark in COLUMNAR.items() if re.match(mark, start)):
+        if stated not in (None, found):
+            raise ConfigError(
+                f"it is a file in {NAMES[found]}, and data.format={stated}: set that to null"
+            )
+        return found
     if _POINTER.match(beginning := beginning_of(path)):
         raise ConfigError(
             "it is a Git LFS pointer, and the data itself was never downloaded: "
@@ -49,8 +60,8 @@ def format_of(path: Path, stated: str | None, column: str) -> str:
     if _ANNEX_POINTER.match(beginning):
         raise ConfigError("it is a git-annex pointer: run `git annex get`, or leave the file out")
     named = (name for name, pattern in _BY_NAME.items() if re.search(pattern, path.name.lower()))
-    if found := stated or next(named, None):
-        return found
+    if format := stated or next(named, None):
+        return format
     if _JSON_OBJECT.match(beginning):
         raise ConfigError(
             "it begins like JSON Lines, but its name does not say so: set data.format=jsonl, "
@@ -80,18 +91,26 @@ def field_key(data: Data, key: str) -> str:
     return name if getattr(data, name, None) else "text_key"
 
 
-def texts_of(lines: Iterator[str], format: str, data: Data, key: str) -> Iterator[str]:
+def texts_in(
+    path: Path, format: str, data: Data, key: str, progress: text_files.Progress = int
+) -> Iterator[str]:
     """Yield the text of each record of a file, and "" for a blank one.
 
     Args:
-        lines: the file's.
+        path: the file.
         format: a key of `NAMES`. In plain text, a record is a line.
         data: names the field or the column.
         key: the key that names the file, such as "data.source".
+        progress: is told of the file's bytes.
     """
     field = getattr(data, field_key(data, key))
     translates = key.endswith(("source", "target"))
     setting = "data.source_key and data.target_key" if translates else "data.text_key"
+    if format in COLUMNAR:
+        from moe_recipes.data.readers import columnar  # it loads pyarrow
+
+        return columnar.column_texts(path, format, field, setting, progress)
+    lines = text_files.text_lines(path, progress)
     if format == "jsonl":
         return json_lines.json_texts(lines, field, setting)
     if format == "csv":

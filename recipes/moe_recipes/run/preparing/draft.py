@@ -10,9 +10,12 @@ from pathlib import Path
 from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Corpus
 from moe_recipes.data.prepared import Prepared
+from moe_recipes.data.tokenizing.journal import Journals
 from moe_recipes.hosts import Host
 from moe_recipes.recipe.schema import BLEND_FOLDER, Recipe
 from moe_recipes.run.preparing import writing
+
+_ALONE = "-"  # no corpus of a blend has this name
 
 
 class Draft:
@@ -74,6 +77,7 @@ class Draft:
             return made
         if recipe.data.train_tokenizer and not recipe.corpus_name:
             writing.train_tokenizer_once(corpus, recipe, self.tokenizers, key)
+        corpus.journals = Journals(self._tokens / (recipe.corpus_name or _ALONE), checksums)
         return writing.write_tokens(host, corpus, recipe, key, folder)
 
     def keep(self, name: str, made: Prepared) -> None:

@@ -151,7 +151,7 @@ WRONG = {
     "z.jsonl": (POINTER, "git lfs pull"),
     "z.png": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a PNG image"),
     "z.pdf": (b"%PDF-1.7\n%\xe2\xe3", "a PDF file"),
-    "z.arrow": (b"\xff\xff\xff\xff\x78\0\0\0", "an Arrow file"),
+    "z.arrow": (b"\xff\xff\xff\xff\x78\0\0\0", "cut short or not Arrow"),
     "z.tar.gz": (tar(), "a tar archive"),
     "z.bmp": (b"BM6\xff\0\0\0\0", "a binary file"),
     "z.txt": (b"/annex/objects/SHA256E-s9--00.txt\n", "git annex get"),
