@@ -7,7 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from moe_layers.options import ConfigError
-from moe_recipes.commands.values import at_least
+from moe_recipes.commands.values import at_least, memory_size
+from moe_recipes.plan.hardware import Hardware
+
+# The fields of `Hardware` that have a default of their own, with their types and meanings.
+_HARDWARE = {
+    "headroom": (at_least(0.0, 0.9), "SHARE", "of the memory that stays free"),
+    "tflops": (at_least(0.001), "TFLOP/S", "that a device sustains in large matmuls"),
+    "memory_bandwidth": (at_least(0.001), "GB/S", "of a device's own memory"),
+    "within_nodes": (at_least(0.001), "GB/S", "that each device can send within its node"),
+    "between_nodes": (at_least(0.001), "GB/S", "that each device can send to other nodes"),
+}
 
 
 def add_commands(commands: Any) -> None:
@@ -59,11 +69,27 @@ def add_commands(commands: Any) -> None:
     verify.add_argument("--steps", type=at_least(1), default=3, help="how many steps to compare")
 
     plan = add(
-        "plan", _plan, "count parameters; estimate each parallel layout's memory and traffic",
-        "megatron_mixtral_8x7b --devices 64",
+        "plan", _plan, "count parameters; compare parallel layouts, or recommend the fastest",
+        "megatron_mixtral_8x7b --devices 64 --memory 80GB --per-node 8",
     )  # fmt: skip
     plan.add_argument("--devices", type=at_least(1, 2**18), help="default: the recipe's")
     plan.add_argument("--json", action="store_true")
+    hardware = plan.add_argument_group(
+        "recommending", "--memory gives the five layouts that fit with the least estimated step "
+        "time. A key that you override stays fixed.",
+    )  # fmt: skip
+    hardware.add_argument("--memory", type=memory_size, metavar="SIZE", help="a device's, as 80GB")
+    hardware.add_argument(
+        "--per-node", type=at_least(1, 1024), metavar="N",
+        help="devices in a node (default: as in a recipe for several nodes, or else 8)",
+    )  # fmt: skip
+    for name, (kind, unit, meaning) in _HARDWARE.items():
+        meaning += f" (default: {Hardware._field_defaults[name]:g})"
+        hardware.add_argument(_flag(name), type=kind, metavar=unit, help=meaning)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @contextlib.contextmanager
@@ -142,9 +168,22 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _plan(args: argparse.Namespace) -> int:
-    from moe_recipes.plan.table import plan
+    from moe_recipes.plan import recommending, table
 
+    given = {name: getattr(args, name) for name in ("per_node", *_HARDWARE)}
+    given = {name: value for name, value in given.items() if value is not None}
+    if args.memory:
+        request = recommending.read_request(args.recipe, args.overrides)
+        _warn_of_placeholders(request.recipe)
+        hardware = recommending.hardware_for(request, args.devices, args.memory, given)
+        return recommending.recommend(request, hardware, args.json)
+    for name in given:
+        raise ConfigError(f"{_flag(name)} needs a device's memory too: add --memory, such as 80GB")
     with _loaded(args) as recipe:
-        if recipe.model.from_checkpoint and not recipe.train.init_from:
-            print("these sizes are placeholders: give train.init_from", file=sys.stderr)
-        return plan(recipe, args.devices, args.json)
+        _warn_of_placeholders(recipe)
+        return table.plan(recipe, args.devices, args.json)
+
+
+def _warn_of_placeholders(recipe: Any) -> None:
+    if recipe.model.from_checkpoint and not recipe.train.init_from:
+        print("these sizes are placeholders: give train.init_from", file=sys.stderr)

@@ -1,1 +1,1 @@
-"""`moe-layers plan`: memory and traffic of each parallel layout."""
+"""`moe-layers plan`: what each parallel layout costs, and which are the fastest that fit."""

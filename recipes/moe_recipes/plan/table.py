@@ -2,14 +2,14 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from moe_layers.options import ConfigError
 from moe_recipes.data.languages import open_corpus
 from moe_recipes.hosts import Host, Weight
-from moe_recipes.hosts.costs import Estimate, in_units
+from moe_recipes.hosts.costs import Estimate, Outline, in_units
 from moe_recipes.quiet import quiet
 from moe_recipes.recipe.building import with_values
 from moe_recipes.recipe.conflicts import check_together
@@ -20,15 +20,16 @@ from moe_recipes.run.train import checked_host
 _SIZES = ("data", "expert", "tensor", "expert_tensor", "pipeline")
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
+    """Return those of `number`, rising."""
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def layouts(recipe: Recipe, host: Host, devices: int) -> Iterator[Recipe]:
     """Yield the recipe on each parallel layout of `devices` ranks that `train` would accept."""
-    for pipeline, tensor in itertools.product(_divisors(devices), repeat=2):
+    for pipeline, tensor in itertools.product(divisors(devices), repeat=2):
         stage, context = devices // pipeline, recipe.parallel.context
-        of_experts = _divisors(stage) if recipe.moe else [1]
+        of_experts = divisors(stage) if recipe.moe else [1]
         for expert, split in itertools.product(of_experts, repeat=2):
             if stage % (tensor * context) or stage % (expert * split):
                 continue
@@ -67,17 +68,50 @@ def _sizes(parallel: Parallel) -> dict[str, int]:
     return {name: getattr(known, name) for name in _SIZES}
 
 
-def make_plan(recipe: Recipe, devices: int) -> dict[str, Any]:
-    """Return the counts and each layout's estimates, sorted by memory, as `--json` does."""
+class Built(NamedTuple):
+    """A recipe's model, as its host builds it."""
+
+    host: Host
+    vocab_size: int
+    outline: Outline
+    counts: dict[str, int]  # of parameters, as `--json` names them
+
+
+def build_model(recipe: Recipe) -> Built:
+    """Check the `recipe`, and build its model on the meta device."""
     host = checked_host(recipe)
     require_room_for_layouts(recipe)
     vocab_size = host.vocab_size(recipe, open_corpus(recipe, is_read=False))
     with quiet():
         alone = with_values(recipe, {"parallel": None, "train.init_from": None})
         weights = host.weights(alone, vocab_size)
+    total, active = count_parameters(recipe, weights)
+    counts = {"parameters": total, "active_parameters": active}
+    if predicting := sum(weight.size for weight in weights if _predicts(recipe, weight)):
+        counts["mtp_parameters"] = predicting
+    return Built(host, vocab_size, Outline(recipe, weights), counts)
+
+
+def counts_in_words(found: dict[str, Any]) -> str:
+    """Return a sentence for the counts of parameters that are `found`."""
+    counts = "{parameters:,} parameters, {active_parameters:,} of them active for a token"
+    if "mtp_parameters" in found:
+        counts += "; multi-token prediction adds {mtp_parameters:,} in training"
+    return counts.format_map(found)
+
+
+def aligned(table: Sequence[Sequence[str]]) -> str:
+    """Return the rows of a `table` as lines, each column flush right."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in table)
+
+
+def make_plan(recipe: Recipe, devices: int) -> dict[str, Any]:
+    """Return the counts and each layout's estimates, sorted by memory, as `--json` does."""
+    host, vocab_size, outline, counts = build_model(recipe)
     rows: list[dict[str, Any]] = []
     for candidate in layouts(recipe, host, devices):
-        costs = Estimate(candidate, host, weights, vocab_size).costs()
+        costs = Estimate(candidate, host, outline, vocab_size).costs()
         figures = {"memory": costs.memory, "sent": costs.sent} | costs._asdict()
         rows.append(
             _sizes(candidate.parallel)
@@ -85,10 +119,6 @@ def make_plan(recipe: Recipe, devices: int) -> dict[str, Any]:
             | {"estimated_bytes": {name: round(size) for name, size in figures.items()}}
         )
     rows.sort(key=lambda row: tuple(row["estimated_bytes"].values()))
-    total, active = count_parameters(recipe, weights)
-    counts = {"parameters": total, "active_parameters": active}
-    if predicting := sum(weight.size for weight in weights if _predicts(recipe, weight)):
-        counts["mtp_parameters"] = predicting
     return counts | {"devices": devices, "layouts": rows}
 
 
@@ -110,19 +140,15 @@ def plan(recipe: Recipe, devices: int | None, as_json: bool) -> int:
     for row in found["layouts"]:
         costs = (in_units(row["estimated_bytes"][name]) for name in columns)
         table.append(("*" * row["in_recipe"], *(str(row[name]) for name in _SIZES), *costs))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    counts = "{parameters:,} parameters, {active_parameters:,} of them active for a token"
-    if "mtp_parameters" in found:
-        counts += "; multi-token prediction adds {mtp_parameters:,} in training"
     print(
-        f"{counts.format_map(found)}\n\nEstimates for {found['devices']} devices: the MEMORY of a "
+        f"{counts_in_words(found)}\n\nEstimates for {found['devices']} devices: the MEMORY of a "
         "rank, and the bytes that it has SENT after one step.\n"
     )
-    for line in table:
-        print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+    print(aligned(table))
     print(
         "\n* is the recipe's own; choose another with parallel.data=... and so on. The estimates "
         "take routing\nto be even, and leave out temporary buffers and the device's runtime: "
-        "keep a fifth of it free."
+        "keep a fifth of it free.\n\nFor the five fastest layouts that fit, add a device's memory "
+        "and the devices in a node: --memory 80GB --per-node 8"
     )
     return 0

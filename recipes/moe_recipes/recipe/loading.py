@@ -222,6 +222,14 @@ def _split(host_args: str | list[str] | None) -> tuple[str, ...]:
         raise ConfigError(f"host_args={host_args!r} cannot be split into words: {error}") from None
 
 
+def overridden_keys(overrides: Sequence[str]) -> set[str]:
+    """Return the dotted keys to which these `overrides` give a value other than null."""
+    values = _Values()
+    for assignment in overrides:
+        values.override(assignment)
+    return {key for key, value in values.by_key.items() if value is not None}
+
+
 def load(
     name: str,
     overrides: Sequence[str] = (),

@@ -430,7 +430,7 @@ class Recipe(Settings):
         layers = sum(len(model.moe_positions(n)) for n in (model.encoder_layers, model.layers))
         counts = experts_of_layers(model.experts_per_layer, layers, "model.experts_per_layer")
         return [
-            dataclasses.replace(self.moe, num_experts=count or self.moe.num_experts)
+            dataclasses.replace(self.moe, num_experts=count) if count else self.moe
             for count in counts
         ]
 
