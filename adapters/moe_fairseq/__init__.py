@@ -7,7 +7,7 @@ compat.install()  # for a checkout that was never installed, and so has no .pth 
 from moe_fairseq.generation import multilingual, split_generate, token_numbers  # noqa: E402, F401
 from moe_fairseq.model import architectures  # noqa: E402, F401
 from moe_fairseq.model.twins import register_moe_model  # noqa: E402
-from moe_fairseq.training import choose_trainer  # noqa: E402, F401
+from moe_fairseq.training import choose_trainer, schedules  # noqa: E402, F401
 from moe_fairseq.training.criteria import (  # noqa: E402
     GateLossConfig,
     WithGateLoss,

@@ -5,6 +5,7 @@ import errno
 import io
 import json
 import os
+import shlex
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -150,6 +151,22 @@ def fill_the_disk(data, flags, out, moment):
     except (OSError, ValueError) as error:
         return str(error)
     return "it was saved"
+
+
+def run_printed(command):
+    """Run a command that `--dry-run` printed. Returns the targets of this rank's microbatches."""
+    data, *words = shlex.split(command.partition("fairseq-train ")[2])
+    words += ["--distributed-rank", str(dist.get_rank())] if dist.is_initialized() else []
+    targets, plain = [], MoETrainer.train_step
+
+    def step(trainer, samples, **options):
+        targets.extend(one["target"] for one in samples if one)
+        return plain(trainer, samples, **options)
+
+    vars(fairseq_runs.checkpoint_utils.save_checkpoint).pop("best", None)
+    with mock.patch.object(MoETrainer, "train_step", step):
+        fairseq_runs.train_cli.main(fairseq_runs.configure(data, words))
+    return targets
 
 
 def measure(command):

@@ -84,7 +84,8 @@ def write_data(folder, count=90):
 
 
 def configure(data, flags, compose=_compose_changes):
-    args = options.parse_args_and_arch(options.get_training_parser(), [str(data), *flags.split()])
+    words = flags.split() if isinstance(flags, str) else flags
+    args = options.parse_args_and_arch(options.get_training_parser(), [str(data), *words])
     with mock.patch.object(config_utils, "compose", compose):
         return config_utils.convert_namespace_to_omegaconf(args)
 

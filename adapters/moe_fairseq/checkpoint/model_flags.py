@@ -10,8 +10,9 @@ from moe_layers.checkpoint.weights import Weights
 from moe_layers.convert.formats.fairseq import CRITERIA, CRITERION, is_plain_transformer
 
 _OURS = (
-    r"arch|sparse_attention.*"
-    r"|(\w+coder_)?moe_(?!metrics|gradients|stop_file|gate_loss|\w+_parallel_size).*"
+    r"arch|sparse_attention.*|document_ends"
+    r"|(\w+coder_)?moe_(?!metrics|gradients|stop_file|gate_loss|\w+_parallel_size|blend|wandb"
+    r"|eval_every|keep_checkpoints|total_steps|flops_per_token).*"
 )
 _OF_THE_MODEL = (
     rf"{_OURS}|activation_fn|share_\w+_embed(dings)?|decoder_output_dim"

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -41,18 +42,20 @@ def trainer_class(choose: Callable[[type, nn.Module, nn.Module | None], type]) -
 
 
 @PATCHES.permanent(essential=True)
-def awaited_save(ours: type, run: Callable[[Any, Callable[[], Any]], Any]) -> None:
+def awaited_save(ours: type, run: Callable[[Any, functools.partial[Any]], Any]) -> None:
     """While rank 0 writes, the others would go on to a collective, and time out there.
 
     Args:
         ours: The class of the trainers whose saves are changed.
         run: Takes the trainer and the whole save, copies and deletions included, on every rank.
+            The save's arguments are its keywords.
     """
     save = checkpoint_utils.save_checkpoint
 
     @functools.wraps(save)
-    def save_checkpoint(cfg: Any, trainer: Any, *arguments: Any, **options: Any) -> Any:
-        whole_save = functools.partial(save, cfg, trainer, *arguments, **options)
+    def save_checkpoint(*arguments: Any, **options: Any) -> Any:
+        named = inspect.signature(save).bind(*arguments, **options).arguments
+        trainer, whole_save = named["trainer"], functools.partial(save, **named)
         return run(trainer, whole_save) if isinstance(trainer, ours) else whole_save()
 
     checkpoint_utils.save_checkpoint = save_checkpoint
@@ -177,6 +180,16 @@ def literals_only() -> Iterator[None]:
         yield
 
 
+@PATCHES.permanent(once=False)
+def resumed_wandb_config(config: Any) -> None:
+    """fairseq logs its flags at each start, and a resumed W&B run refuses any that has changed.
+
+    Args:
+        config: The run's. It takes new values from now on.
+    """
+    vars(config)["update"] = functools.partial(config.update, allow_val_change=True)
+
+
 def _empty_mask(x: Tensor) -> Tensor:
     return x.new_empty(0)
 
@@ -205,7 +218,8 @@ def traceable_decoder(decoder: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # The decoder reads this flag only to decide that it always makes a padding mask.
         stack.enter_context(mock.patch.object(decoder, "cross_self_attention", True))
-        stack.enter_context(mock.patch.object(decoder, "buffered_future_mask", future_mask))
+        if not hasattr(decoder, "document_ends"):  # that one's mask is made at each call
+            stack.enter_context(mock.patch.object(decoder, "buffered_future_mask", future_mask))
         if isinstance(positions := decoder.embed_positions, SinusoidalPositionalEmbedding):
             pad = positions.padding_idx
             table = positions.get_embedding(

@@ -69,6 +69,15 @@ class _AdapterFlags(FairseqDataclass):
     moe_metrics_file: Optional[str] = _field(
         None, "a line of JSON per step; repeated steps are replaced"
     )
+    moe_eval_every: int = _field(0, "log valid_loss at step 0, every N steps and at the last")
+    moe_keep_checkpoints: int = _field(0, "keep the last N saves, and the best by valid_loss")
+    moe_total_steps: int = _field(0, "the run's last step, if --max-update stops it earlier")
+    moe_flops_per_token: Optional[float] = _field(None, "the model's, to log its TFLOP/s")
+    moe_wandb_dir: Optional[str] = _field(None, "W&B's folder; the same one continues its run")
+    moe_blend: Optional[str] = _field(None, "NAME=WEIGHT for each data folder, with commas")
+    document_ends: Optional[str] = _field(
+        None, "mask packed documents, which end at these indices of the dictionary, such as 2"
+    )
 
 
 def _derived_field(name: str, option: Option) -> tuple[str, Any, Any]:

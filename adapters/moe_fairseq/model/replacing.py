@@ -14,6 +14,7 @@ from torch import nn
 from moe_fairseq.config import flags
 from moe_fairseq.model import layers
 from moe_fairseq.model.attention import SparseSelfAttention, make_sparse
+from moe_fairseq.model.attention.documents import mask_documents
 from moe_fairseq.model.stacks import Stack, moe_layers_of, stacks_of
 from moe_layers import Groups, MoE, MoEConfig, upcycle
 from moe_layers.config import experts_of_layers
@@ -65,6 +66,7 @@ def replace_layers(
             elif layer in configs:
                 add_moe(stack, index, configs.pop(layer), groups)
         _make_sparse(stack, args)
+    mask_documents(stacks_of(model), args)
     for stack in stacks_of(model):
         for layer in stack.layers.values():
             _leave_fast_path(layer)

@@ -11,8 +11,11 @@ from typing import Any
 import numpy as np
 from fairseq.data import Dictionary, data_utils, indexed_dataset
 
+from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Pair, Tokens, regroup
 from moe_recipes.data.languages import Part
+from moe_recipes.data.tokenizers import end_of_document
+from moe_recipes.recipe.schema import Recipe
 
 # fairseq reads a whole item for every sequence that it cuts from it. A sequence that starts with
 # an item loses the token before it, which a prime length makes rare.
@@ -27,6 +30,42 @@ def numbers(size: int) -> Any:
     for token in range(size - dictionary.nspecial):
         dictionary.add_symbol(str(token))
     return dictionary
+
+
+def symbols_in(folder: Path) -> list[str]:
+    """Return the entries of a language model's dictionary, by their index."""
+    try:
+        return [*Dictionary.load(str(folder / "dict.txt")).symbols]
+    except Exception as error:  # fairseq raises `Exception` itself
+        raise ConfigError(f"{folder}/dict.txt cannot be read ({error}): preprocess again") from None
+
+
+def document_ends(recipe: Recipe, binarized: list[Path]) -> list[int]:
+    """Return the dictionary's indices that end a document.
+
+    Args:
+        recipe: has `data.mask_documents`.
+        binarized: those of its corpora that fairseq has preprocessed, with </s> after each line.
+    """
+    special, stated = Dictionary(), recipe.data.end_of_document
+    if not binarized:
+        return [end_of_document(recipe) + special.nspecial]
+    symbols = symbols_in(binarized[0])
+    lines = [special.eos()] if stated in (None, special.eos_word) else []
+    has_text = len(binarized) < len(recipe.corpora)
+    # Data that a recipe has prepared has such a dictionary, and no </s>.
+    if has_text or (symbols == numbers(len(symbols)).symbols and stated != special.eos_word):
+        return [*lines, end_of_document(recipe) + special.nspecial]
+    if lines:
+        return lines
+    if stated not in symbols and recipe.data.tokenizer:
+        stated = str(end_of_document(recipe))
+    if stated not in symbols:
+        raise ConfigError(
+            f"data.end_of_document={recipe.data.end_of_document} is not in {binarized[0]}"
+            "/dict.txt: use one of its symbols, or null for a document on each line"
+        )
+    return [symbols.index(str(stated))]
 
 
 @contextlib.contextmanager
@@ -101,4 +140,6 @@ def read_text(prefix: Path) -> Iterator[Tokens]:
 
 def count_tokens(prefix: Path) -> int:
     """Return how many tokens a dataset has."""
-    return int(data_utils.load_indexed_dataset(str(prefix)).sizes.sum(dtype=np.int64))
+    # It must keep a name: its `sizes` are unmapped with it.
+    items = data_utils.load_indexed_dataset(str(prefix), combine=True)
+    return int(items.sizes.sum(dtype=np.int64))

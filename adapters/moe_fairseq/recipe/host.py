@@ -23,14 +23,16 @@ from moe_recipes.hosts import (
     word_for,
     words,
 )
+from moe_recipes.hosts.flops import flops_per_token
 from moe_recipes.hosts.matrices import matrices_of
 from moe_recipes.installing import install_command
 from moe_recipes.recipe.conflicts import require_values
 from moe_recipes.recipe.paths import expand_home
-from moe_recipes.recipe.schema import TRANSLATION_KEYS, Recipe
+from moe_recipes.recipe.schema import BLEND_FOLDER, PRETRAINING_KEYS, TRANSLATION_KEYS, Recipe
 
 BEAM = 4
 _SPECIAL_SYMBOLS = 4
+_LONGEST_WORD = 2**17 - 1  # bytes of a command line's, in Linux
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "model.kv_heads": (None,),
     "model.head_dim": (None,),
@@ -68,11 +70,23 @@ def _plain_path(key: str, path: Path) -> Path:
 
 
 def _files_in(data: Path) -> Path:
-    return _plain_path("the data's folder", Path(describe(data).binarized or data))
+    """A blend's dictionary is that of any of its corpora."""
+    if (made := describe(data)).blend:
+        return _files_in(data / BLEND_FOLDER / next(iter(made.blend)))
+    return _plain_path("the data's folder", Path(made.binarized or data))
+
+
+def _parts(recipe: Recipe) -> list[Recipe]:
+    """A recipe for each corpus."""
+    return [corpus.recipe for corpus in recipe.corpora] or [recipe]
 
 
 def _folder_of(recipe: Recipe) -> Path:
     return expand_home(recipe.data.binarized) if recipe.data.binarized else recipe.prepared
+
+
+def _data_word(recipe: Recipe) -> str:
+    return os.pathsep.join(word_for(_folder_of(part)) for part in _parts(recipe))
 
 
 def _step_of(checkpoint: Path) -> int:
@@ -91,12 +105,14 @@ class FairseqHost(ChecksCommands, Host):
     distributions = ("fairseq",)
     checkpoint_format = "fairseq"
     keeps_scores = False  # it ends in torch's scaled_dot_product_attention
-    optional_keys = TRANSLATION_KEYS
+    optional_keys = (*TRANSLATION_KEYS, *PRETRAINING_KEYS)
 
     def install_command(self) -> str:
         return install_command("fairseq", ["fairseq==0.12.2"])  # its own pins cannot be resolved
 
     def vocab_size(self, recipe: Recipe, corpus: Corpus) -> int:
+        if any(one.recipe.data.binarized for one in recipe.corpora):
+            return self._vocab_size_of_blend(recipe, corpus)
         if not recipe.data.binarized:
             return rows_for(recipe, corpus, _SPECIAL_SYMBOLS + len(recipe.data.languages.names))
         dictionary = next(file for file in self.binarized_files(recipe) if file.suffix == ".txt")
@@ -106,6 +122,24 @@ class FairseqHost(ChecksCommands, Host):
                 f"model.vocab_size={recipe.model.vocab_size} is not allowed: "
                 f"{dictionary} makes it {size}, so use null"
             )
+        return size
+
+    def _vocab_size_of_blend(self, recipe: Recipe, corpus: Corpus) -> int:
+        from moe_fairseq.recipe import datasets
+
+        known: dict[tuple[str, ...], str] = {}
+        for name, _, own in recipe.corpora:
+            size = self.vocab_size(own, corpus)
+            is_own = own.data.binarized
+            symbols = (
+                datasets.symbols_in(_folder_of(own)) if is_own else datasets.numbers(size).symbols
+            )
+            known.setdefault(tuple(symbols), name)
+            if len(known) > 1:
+                raise ConfigError(
+                    f"data.blend: {' and '.join(known.values())} have different dictionaries: "
+                    "give all corpora as text, or preprocess all with one --srcdict"
+                )
         return size
 
     def write_text(self, runs: Iterable[Tokens], prefix: Path, vocab_size: int) -> None:
@@ -225,13 +259,24 @@ class FairseqHost(ChecksCommands, Host):
         parallel = recipe.parallel
         require_values(recipe, _SUPPORTED)
         _plain_path("out", recipe.folder)
-        if recipe.data.binarized:
-            _plain_path("data.binarized", expand_home(recipe.data.binarized))
+        for part in (part for part in _parts(recipe) if part.data.binarized):
+            _plain_path("data.binarized", _folder_of(part))
+            if part.data.valid:
+                raise ConfigError("data.valid is not allowed: data.binarized holds fairseq's own")
+        if recipe.data.blend and recipe.train.max_tokens:
+            raise ConfigError(
+                "train.max_tokens cannot be used with data.blend, which counts whole sequences: "
+                "set it to null, and use train.micro_batch"
+            )
+        if len(os.fsencode(_data_word(recipe))) > _LONGEST_WORD:
+            raise ConfigError(
+                "data.blend has more folders than fairseq's command line can name: "
+                "use fewer corpora, or shorter paths"
+            )
+        _require_plain("train.wandb", recipe.train.wandb or "")
         _require_plain("train.init_from", recipe.train.init_from or "")
         for word in recipe.host_args:
             _require_plain("host_args", word.partition("=")[2] if word.startswith("--") else word)
-        if recipe.data.binarized and recipe.data.valid:
-            raise ConfigError("data.valid is not allowed: data.binarized holds fairseq's own")
         if recipe.data.binarized and recipe.train.eval_bleu:
             raise ConfigError(
                 "train.eval_bleu cannot decode data.binarized: set it to null, and give fairseq's "
@@ -262,6 +307,7 @@ class FairseqHost(ChecksCommands, Host):
             **attention_flags(recipe),
             **_language_settings(recipe),
             **_bleu_settings(recipe),
+            **_corpus_settings(recipe),
             "--batch-size": None if train.max_tokens else train.micro_batch,
             "--max-tokens": train.max_tokens,
             "--required-batch-size-multiple": 1,
@@ -269,14 +315,11 @@ class FairseqHost(ChecksCommands, Host):
             "--num-workers": 0,
             "--data-buffer-size": 0,
             "--optimizer": "adam",
-            "--adam-betas": "(0.9,0.95)",
+            "--adam-betas": f"({train.adam_beta1},{train.adam_beta2})",
             "--weight-decay": train.weight_decay,
             "--clip-norm": train.clip_norm,
             "--lr": train.lr,
-            "--lr-scheduler": "polynomial_decay",
-            "--warmup-updates": train.warmup_steps,
-            "--total-num-update": train.steps,
-            "--end-learning-rate": train.final_lr,
+            **_schedule_settings(recipe),
             "--max-update": train.last_step,
             "--seed": train.seed,
             "--cpu": device == "cpu",
@@ -292,7 +335,7 @@ class FairseqHost(ChecksCommands, Host):
             "--save-dir": recipe.checkpoints,
             "--finetune-from-model": finding.find(str(train.init_from)).path if starts else None,
             "--save-interval-updates": train.save_every,
-            "--keep-interval-updates": 2,
+            **_validation_settings(recipe),
             "--no-epoch-checkpoints": True,
             # Epochs of a short text would otherwise each end in a validation and a save.
             "--save-interval": 10**9,
@@ -300,11 +343,58 @@ class FairseqHost(ChecksCommands, Host):
             "--log-format": "simple",
             "--log-interval": 10,
             "--tensorboard-logdir": recipe.tensorboard,
+            "--wandb-project": train.wandb,
+            "--moe-wandb-dir": recipe.folder if train.wandb else None,
+            "--moe-flops-per-token": flops_per_token(recipe, vocab_size),
             "--moe-metrics-file": recipe.metrics,
             "--moe-stop-file": recipe.stop_file,
         }
-        data = _folder_of(recipe)
-        return ["fairseq-train", word_for(data), *words(settings), *recipe.host_args]
+        return ["fairseq-train", _data_word(recipe), *words(settings), *recipe.host_args]
+
+
+def _schedule_settings(recipe: Recipe) -> dict[str, Any]:
+    train = recipe.train
+    name, own = (
+        "polynomial_decay",
+        {"--total-num-update": train.steps, "--end-learning-rate": train.final_lr},
+    )
+    # fairseq's cosine refuses a curve that has no room to fall, which is then a line too.
+    if (
+        train.schedule == "cosine"
+        and train.final_lr < train.lr
+        and train.warmup_steps < train.steps
+    ):
+        name, own = "cosine", {"--warmup-init-lr": 0, "--min-lr": train.final_lr}
+        own["--lr-period-updates"] = train.steps - train.warmup_steps
+    elif train.schedule == "wsd":
+        name, own = "moe_wsd", own | {"--decay-updates": train.wsd_decay_steps}
+    elif train.schedule == "inverse_sqrt":
+        floor = {"--min-lr": train.final_lr}
+        name, own = ("moe_inverse_sqrt", floor) if train.final_lr else ("inverse_sqrt", {})
+    return {"--lr-scheduler": name, "--warmup-updates": train.warmup_steps} | own
+
+
+def _validation_settings(recipe: Recipe) -> dict[str, Any]:
+    train, keep = recipe.train, recipe.train.keep_checkpoints
+    needs_fairseqs = recipe.validates_by_bleu or recipe.data.languages.pairs or recipe.host_args
+    return {
+        "--keep-interval-updates": None if keep else 2,
+        "--moe-keep-checkpoints": keep,
+        "--moe-eval-every": train.eval_every,
+        "--moe-total-steps": train.steps if keep or train.eval_every else None,
+        "--disable-validation": bool(keep and not needs_fairseqs),  # it would score a save again
+    }
+
+
+def _corpus_settings(recipe: Recipe) -> dict[str, Any]:
+    settings = {"--moe-blend": ",".join(f"{x.name}={x.weight}" for x in recipe.corpora) or None}
+    if recipe.data.mask_documents:
+        from moe_fairseq.recipe import datasets
+
+        binarized = [_folder_of(part) for part in _parts(recipe) if part.data.binarized]
+        ends = datasets.document_ends(recipe, binarized)
+        settings["--document-ends"] = ",".join(map(str, ends))
+    return settings
 
 
 def _model_settings(recipe: Recipe) -> dict[str, Any]:

@@ -14,14 +14,13 @@ import torch.nn.functional as F
 from fairseq import utils
 from fairseq.dataclass.configs import GenerationConfig
 
+from moe_fairseq.data.held_out import SENTENCES
 from moe_fairseq.generation import multilingual
 from moe_fairseq.recipe.host import BEAM
 from moe_fairseq.recipe.trained import build_trained
 from moe_layers.options import ConfigError
 from moe_recipes.hosts import Scored, Translator, word_for, words
 from moe_recipes.run.launch import environment
-
-_BATCH = 32
 
 
 def open_translator(checkpoint: Path, data: Path) -> Translator:
@@ -86,7 +85,7 @@ def _held_out(task: Any, model: Any) -> Iterator[Any]:
     if "valid" not in task.datasets:
         task.load_dataset("valid")
     batches = task.get_batch_iterator(
-        task.dataset("valid"), max_sentences=_BATCH,
+        task.dataset("valid"), max_sentences=SENTENCES,
         max_positions=model.max_positions(), ignore_invalid_inputs=True,
     )  # fmt: skip
     return map(_on_device, batches.next_epoch_itr(shuffle=False))
@@ -120,7 +119,7 @@ def _score(task: Any, model: Any, checkpoint: Path, data: Path, folder: Path) ->
         "--max-len-b": model.max_positions()[1],
         "--max-target-positions": model.max_positions()[1],
         "--max-source-positions": model.max_positions()[0],
-        "--batch-size": _BATCH,
+        "--batch-size": SENTENCES,
         "--num-workers": 0,
         "--skip-invalid-size-inputs-valid-test": True,
         "--results-path": folder,

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,7 +14,9 @@ from fairseq.modules import LayerDropModuleList
 from omegaconf import OmegaConf
 from torch import nn
 
+from moe_fairseq.checkpoint import retention
 from moe_fairseq.config import branch_flags, flags
+from moe_fairseq.data import blend
 from moe_fairseq.model.architectures import MoEModel, moe_layers_of
 from moe_fairseq.training.criteria import WithGateLoss
 from moe_layers import Groups
@@ -33,6 +36,7 @@ _DRAWING_TASKS = (
     "denoising", "multilingual_denoising", "audio_pretraining", "audio_finetuning",
     "hubert_pretraining",
 )  # fmt: skip
+_COUNTS = ("moe_eval_every", "moe_keep_checkpoints", "moe_total_steps", "moe_flops_per_token")
 _OUT_OF_STEP = "ranks would run different layers, and wait for each other for ever"
 
 
@@ -76,6 +80,13 @@ def of_any_twin(cfg: Any, model: nn.Module) -> Iterator[str]:
                 f"{flags.flag(name)} cannot be used with --sparse-attention-dense-steps: the "
                 "frozen encoder's indexers would learn nothing in their dense stage. Drop one"
             )
+    for name in _COUNTS:
+        if not 0 <= (value := flags.read(cfg.model, name) or 0) < math.inf:
+            yield f"{flags.flag(name)} {value} is not allowed: use a number above 0"
+    if flags.read(cfg.model, "moe_wandb_dir") and not cfg.common.wandb_project:
+        yield "--moe-wandb-dir would have no effect: add --wandb-project"
+    yield from blend.refusals_of(cfg)
+    yield from retention.refusals_of(cfg)
     is_typed = flags.read(cfg.model, "_name") in MODEL_DATACLASS_REGISTRY
     if isinstance(model, MoEModel) and OmegaConf.is_dict(cfg.model) and not is_typed:
         yield from _of_keys(cfg.model)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
@@ -11,25 +12,29 @@ from typing import Any
 import torch.distributed as dist
 from fairseq import checkpoint_utils, metrics
 from fairseq.criterions import masked_lm, sentence_prediction, sentence_ranking
+from fairseq.logging import progress_bar
 from fairseq.trainer import Trainer
 from torch import nn
 
+from moe_fairseq.checkpoint import retention
 from moe_fairseq.checkpoint.failures import explaining_full_disk, refuse_damaged
 from moe_fairseq.checkpoint.flat_state import unflatten
 from moe_fairseq.checkpoint.shadows import drop_shadows
 from moe_fairseq.checkpoint.waiting import CheckpointRanks
 from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
+from moe_fairseq.data import blend
 from moe_fairseq.model.architectures import moe_layers_of
 from moe_fairseq.model.attention import indexer_losses
 from moe_fairseq.training import logs, refusals
 from moe_fairseq.training.criteria import WithGateLoss
+from moe_fairseq.training.validation import Validation
 from moe_layers import Groups
 from moe_layers.checkpoint.model_state import layout_of
 from moe_layers.convert.formats.fairseq import LAYOUT_KEY
 from moe_layers.monitoring.gradient_dump import Piece, save_pieces
 from moe_layers.monitoring.route_replay import RouteReplay
-from moe_layers.monitoring.step_log import StepLog, open_tensorboard
+from moe_layers.monitoring.step_log import StepLog, describe_speed, open_tensorboard, open_wandb
 from moe_layers.monitoring.stop_file import stop_requested
 from moe_layers.options import ConfigError
 from moe_layers.parallel.shard import shard_of, split_parameters
@@ -77,10 +82,22 @@ def _path(name: str | None) -> Path | None:
     return Path(name) if name else None
 
 
-def _step_log(cfg: Any) -> StepLog:
+def _wandb(cfg: Any) -> Any:
+    """What logs to the run that fairseq's progress bar starts, or that it finds under way."""
+    if folder := _path(flags.read(cfg.model, "moe_wandb_dir")):
+        run = open_wandb(cfg.common.wandb_project, folder)
+        cfg.common.wandb_project = run.project  # fairseq takes no entity
+        hooks.resumed_wandb_config(run.config)
+    return progress_bar.wandb if cfg.common.wandb_project else None
+
+
+def _step_log(cfg: Any, ranks: int) -> StepLog:
     folder = _path(cfg.common.tensorboard_logdir)
     tensorboard = open_tensorboard(folder / "moe") if folder else None
-    return StepLog(_path(flags.read(cfg.model, "moe_metrics_file")), tensorboard)
+    return StepLog(
+        _path(flags.read(cfg.model, "moe_metrics_file")), tensorboard, wandb=_wandb(cfg),
+        flops_per_token=flags.read(cfg.model, "moe_flops_per_token"), devices=ranks,
+    )  # fmt: skip
 
 
 class MoETrainer(Trainer):
@@ -101,7 +118,10 @@ class MoETrainer(Trainer):
         self.checkpoint_ranks = CheckpointRanks(ranks)
         # A user's layers may have no groups, and their balancing biases must still move alike.
         self._all_ranks = Groups(world=dist.group.WORLD if ranks > 1 else None)
-        self._step_log = _step_log(cfg) if cfg.distributed_training.distributed_rank == 0 else None
+        self._validation = Validation(self)
+        is_first = cfg.distributed_training.distributed_rank == 0
+        self._step_log = _step_log(cfg, ranks) if is_first else None
+        self._record: dict[str, Any] = {}  # of the step under way
         self._stop_file = _path(flags.read(cfg.model, "moe_stop_file"))
         dump = _path(flags.read(cfg.model, "moe_gradients_dir"))
         self._replay = RouteReplay(model, dump) if dump else None
@@ -145,10 +165,32 @@ class MoETrainer(Trainer):
             for parameter in self.trained_parameters()
         ]
 
-    def run_save(self, save: Callable[[], Any]) -> Any:
+    def run_save(self, save: functools.partial[Any]) -> Any:
         """Call fairseq's `save` on every rank, and return its result once rank 0 has finished."""
         explaining = explaining_full_disk(self.cfg.checkpoint.save_dir)
+        if flags.read(self.cfg.model, "moe_keep_checkpoints"):
+            save = functools.partial(self._save_and_prune, save)
         return self.checkpoint_ranks.run(explaining(save))
+
+    def _save_and_prune(self, save: functools.partial[Any]) -> Any:
+        saving, step, score = self.cfg.checkpoint, self.get_num_updates(), save.keywords["val_loss"]
+        if saving.best_checkpoint_metric == "loss":
+            nats = self._validation.loss_at(step)
+            score = nats and nats / math.log(2)  # in bits, as earlier saves have it
+        competes = self._validation.may_be_best(step) and score is not None and math.isfinite(score)
+        result = save(val_loss=score if competes else None)
+        if self.should_save_checkpoint_on_current_rank and not saving.no_save:
+            count = flags.read(self.cfg.model, "moe_keep_checkpoints")
+            retention.keep_last(count, self, save.keywords["epoch_itr"])
+        return result
+
+    def get_train_iterator(self, *arguments: Any, **options: Any) -> Any:
+        """fairseq's batches for its own arguments, or those of `--moe-blend`."""
+        if not blend.weights_of(self.cfg):
+            return super().get_train_iterator(*arguments, **options)
+        return blend.batches_of(
+            self.cfg, self.task, self.data_parallel_rank, self.data_parallel_world_size
+        )
 
     def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> Any:
         """Write the state and `extra_state` to `filename`, and return what fairseq's trainer does.
@@ -203,7 +245,7 @@ class MoETrainer(Trainer):
         return extra_state
 
     def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
-        """One optimizer step, and then the update of the balancing bias.
+        """One optimizer step, the update of the balancing bias, and any validation that is due.
 
         At an epoch's end a rank may get a dummy batch. If that is its last microbatch, fairseq
         forgets the sizes of the real ones but keeps their gradients. So dummies go first, and count
@@ -217,9 +259,12 @@ class MoETrainer(Trainer):
             fairseq's logged values, or None if the step was skipped.
         """
         self._step_lr = self.get_lr()
+        model, before = self.get_model(), self.get_num_updates()
+        if not before and (validated := self._validation.if_due(0)) and self._step_log:
+            self._step_log.write_start(validated)
+            self._log_progress(validated, {})
         if self._step_log:
             self._step_log.begin_step()
-        model, before = self.get_model(), self.get_num_updates()
         with contextlib.ExitStack() as stack:
             if self._is_dense_stage():
                 stack.enter_context(not_counting(model))
@@ -230,11 +275,28 @@ class MoETrainer(Trainer):
         update_balance(model, self._all_ranks)
         if self.get_num_updates() > before:
             advance_indexers(model)
+            self._end_step()
         if stop_requested(self._stop_file) and self.get_num_updates():
             self.cfg.optimization.max_update = self.get_num_updates()  # the loop reads it next
             # A beam search before the save could outlast the job's grace time.
-            self.cfg.dataset.disable_validation |= bool(flags.read(self.cfg.task, "eval_bleu"))
+            if not self._validation.may_be_best(self.get_num_updates()):
+                self.cfg.dataset.disable_validation |= bool(flags.read(self.cfg.task, "eval_bleu"))
         return logged
+
+    def _end_step(self) -> None:
+        """Validate the model as a checkpoint would hold it, and write the step's line."""
+        with self._step_log.paused() if self._step_log else contextlib.nullcontext():
+            validated = self._validation.if_due(self.get_num_updates())
+        record, self._record = self._record, {}
+        if self._step_log and record:
+            self._log_progress(validated, self._step_log.write(record | validated))
+
+    def _log_progress(self, validated: dict[str, Any], speed: dict[str, float]) -> None:
+        step, last = self.get_num_updates(), self.cfg.optimization.max_update
+        is_due = step % self.cfg.common.log_interval == 0 or step == last
+        if validated or (is_due and "tflops_per_device" in speed):
+            loss = f"valid_loss {validated['valid_loss']:.4f}" if validated else ""
+            logger.info(" | ".join(filter(None, [f"step {step}", loss, describe_speed(speed)])))
 
     def _is_dense_stage(self) -> bool:
         return any(indexer.is_dense for indexer in self._indexers)
@@ -281,7 +343,7 @@ class MoETrainer(Trainer):
         if self._step_log and grad_norm is not None:  # validation has no norm
             totals = logs.add_up(logging_outputs)
             if totals.get("ntokens") and "loss" in totals:  # a user's criterion may lack them
-                self._step_log.write(self._step_record(totals, grad_norm))
+                self._record = self._step_record(totals, grad_norm)
         return super()._reduce_and_log_stats(logging_outputs, sample_size, grad_norm)
 
     def _step_record(self, totals: dict[str, Any], grad_norm: Any) -> dict[str, Any]:

@@ -72,7 +72,7 @@ _OTHER_TWINS = (
 # What changes a model's output without changing a tensor's shape.
 _OF_THE_FUNCTION = (
     r"activation_fn|\w+_attention_heads|\w+_normalize_before|no_scale_embedding"
-    r"|share_\w+_embed(dings)?|cross_self_attention|layer_norm_first"
+    r"|share_\w+_embed(dings)?|cross_self_attention|layer_norm_first|document_ends"
 )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
 from moe_fairseq.model.attention import indexer_losses
+from moe_fairseq.model.attention.documents import documents_in
 from moe_layers import Index, Indexer, SparseAttention
 from moe_layers.kernels.plans.documents import once_per_batch
 from moe_layers.options import ConfigError
@@ -20,6 +21,7 @@ class SparseSelfAttention(MultiheadAttention):
     sparse: SparseAttention
     indexer: Indexer
     indexer_loss_weight: float | None = None  # None without an indexer
+    masks_documents = False
 
     def forward(
         self,
@@ -40,7 +42,8 @@ class SparseSelfAttention(MultiheadAttention):
             key_padding_mask: [batch, time], True on padding.
             incremental_state: fairseq's KV cache, during generation.
             need_weights: Must be False.
-            attn_mask: Any tensor asks for causal attention; its values are not read.
+            attn_mask: Any tensor asks for causal attention; its values are not read, unless they
+                are the tokens' documents.
 
         Returns:
             The output, [time, batch, width], and None in place of the weights.
@@ -62,7 +65,11 @@ class SparseSelfAttention(MultiheadAttention):
         if incremental_state is not None:
             k, v, padding, index = self._with_cache(incremental_state, k, v, padding, index)
         self.sparse.training = self.training or self.dropout_module.apply_during_inference
-        out = self.sparse(q, k, v, padding, document_ids=_started(padding, self), index=index)
+        if self.masks_documents:
+            documents: Tensor | None = documents_in(attn_mask, incremental_state)
+        else:
+            documents = _started(padding, self)
+        out = self.sparse(q, k, v, padding, document_ids=documents, index=index)
         if weight is not None:
             out = indexer_losses.attach(out, weight)
         return self.out_proj(out.permute(2, 0, 1, 3).flatten(2)), None
@@ -161,5 +168,5 @@ def make_sparse(stack: Any, name: str, args: Any) -> None:
     if settings.max_seq_length:  # so that fairseq's own limits on lengths protect the run
         limit = "max_target_positions" if causal else "max_source_positions"
         setattr(stack, limit, min(longest, settings.max_seq_length))
-    if causal and len({*chosen}) == len(stack.layers):
+    if causal and len({*chosen}) == len(stack.layers) and flags.read(args, "document_ends") is None:
         hooks.no_future_mask(stack)

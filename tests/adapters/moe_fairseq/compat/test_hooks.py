@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import wandb
 from fairseq import utils
 from fairseq.models.wav2vec import wav2vec2
 
@@ -95,3 +96,16 @@ def test_without_loaded_weights_a_pretrained_layer_goes_unnoticed(monkeypatch, s
     with hooks.loaded_weights(loaded.append):
         linear.load_state_dict(linear.state_dict())
     assert loaded == [linear] * count
+
+
+def test_without_resumed_wandb_config_a_changed_flag_is_refused(monkeypatch):
+    def resume():
+        (config := wandb.Config()).update({"max_update": 5})  # as the server returns it
+        hooks.resumed_wandb_config(config)
+        config.update({"max_update": 9})
+        return config["max_update"]
+
+    assert resume() == 9
+    monkeypatch.setenv("MOE_LAYERS_SKIP_PATCHES", "resumed_wandb_config")
+    with pytest.raises(wandb.Error, match="Attempted to change"):
+        resume()

@@ -50,6 +50,7 @@ IN_TEST_HOOKS = {
     "dummy_batches",
     "expert_gradients",
     "no_future_mask",
+    "resumed_wandb_config",
     "sharded_load",
     "traceable_decoder",
 }
