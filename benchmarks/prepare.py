@@ -17,7 +17,7 @@ from moe_recipes.data.prepared import describe
 
 GPT2 = "openai-community/gpt2"
 # The tokenizer, the file, and its megabytes.
-CASES = (("bytes", "text.txt", 200), (GPT2, "text.txt", 20), (GPT2, "documents.jsonl", 20))
+CASES = (("bytes", "text.txt", 500), (GPT2, "text.txt", 100), (GPT2, "documents.jsonl", 100))
 MEASURE = """
 import os, sys
 cores, out, text, *settings = sys.argv[1:]

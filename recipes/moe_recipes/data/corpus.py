@@ -310,7 +310,7 @@ class Corpus:
         """A text file is one document, and so is any other's record. Blank ones are left out."""
         if key not in self.files:
             yield [samples.text()]
-        for path in only or self.files.get(key, ()):
+        for path in only or self.files.get(key, []):
             if self.format_of(key, path) != "text":
                 yield from ([text] for text in self._lines(key, path) if text.strip())
                 continue

@@ -129,7 +129,7 @@ def keys_read(layout: Layout, heads: int, length: int, longest: int, causal: boo
     drawn = layout.areas(heads, -(-longest // block))
     assert drawn is not None  # only a subclass that draws its own grid has none
     areas, rows = drawn.numpy().astype(np.int64), -(-length // block)
-    head, _ = np.indices(areas.shape[:2])
+    head = np.indices(areas.shape[:2])[0]
     pairs = queries = 0.0
     for row in np.linspace(0, rows - 1, min(rows, _MOST_ROWS)).round().astype(int):
         here = (areas[..., 0] <= row) & (row < areas[..., 1])

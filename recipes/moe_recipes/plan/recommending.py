@@ -209,11 +209,11 @@ def _in_words(request: Request, hardware: Hardware, found: dict[str, Any]) -> st
     unit, scale = ("seconds", 1) if best >= 0.1 else ("milliseconds", 1000)
     digits = max(2 - math.floor(math.log10(best * scale)), 1)
     heads = ("data", "expert", "tensor", "expert_tensor", "context", "pipeline", "virtual")
-    table = [("", *heads, "MEMORY", "STEP", "compute", "bubble", "within", "between")]
+    table = [["", *heads, "MEMORY", "STEP", "compute", "bubble", "within", "between"]]
     for number, row in rows.items():
         sizes, seconds = (str(row[name]) for name in _SIZES), row["estimated_seconds"]
         times = (f"{seconds[name] * scale:.{digits}f}" for name in _PARTS)
-        table.append((str(number), *sizes, in_units(row["estimated_bytes"]["memory"]), *times))
+        table.append([str(number), *sizes, in_units(row["estimated_bytes"]["memory"]), *times])
     pasted = "\n".join(f"{number}  {shlex.join(row['overrides'])}" for number, row in rows.items())
     nodes = f"{hardware.nodes} nodes of {hardware.per_node}" if hardware.nodes > 1 else "one node"
     return (

@@ -116,8 +116,9 @@ class Search:
 
     def obstacle(self) -> str | None:
         """Return why the plainest split is refused, or None if the devices have no split."""
-        plainest = next(self._all_splits(), None)
-        return plainest and self._refusal(replace(self._recipe, parallel=plainest), rehearses=True)
+        if (plainest := next(self._all_splits(), None)) is None:
+            return None
+        return self._refusal(replace(self._recipe, parallel=plainest), rehearses=True)
 
     def _switch(self, key: str) -> list[bool]:
         own = value_at(self._recipe, key)
@@ -168,12 +169,9 @@ class Search:
                 yield Parallel(data, expert, tensor, named, pipeline, nodes, chunks, context)
 
     def _interleavings(self, parallel: Parallel) -> list[int]:
-        """For each depth of the deepest chunk, the fewest chunks, which are the most even."""
         layers, stages = self._built.outline.depth, parallel.pipeline
         can = stages > 1 and self._recipe.train.micro_batches % (stages * parallel.data_size) == 0
-        counts = range(layers // stages if can else 1, 0, -1)
-        by_depth = {-(-layers // (stages * chunks)): chunks for chunks in counts}
-        return self._sizes("virtual_pipeline", sorted(by_depth.values()))
+        return self._sizes("virtual_pipeline", range(1, (layers // stages if can else 1) + 1))
 
     def _routes(self, parallel: Parallel, train: Train) -> Iterator[Recipe]:
         """The recipe with an all-to-all of one hop; and of two, if that spans whole nodes."""

@@ -88,9 +88,7 @@ class Timer:
         hardware, parallel = self._hardware, recipe.parallel
         near_rate, far_rate = hardware.within_nodes * 1e9, hardware.between_nodes * 1e9
         sent = estimate.sent(stage)
-        if (
-            parallel.virtual_pipeline > 1
-        ):  # it sends while it computes, but for filling and draining
+        if parallel.virtual_pipeline > 1:  # it sends while it computes, except to fill and drain
             exposed = (parallel.chunks - 1) / (parallel.virtual_pipeline * estimate.microbatches)
             sent = sent._replace(pipeline=sent.pipeline * min(exposed, 1))
         near = [size * (1 - share) / near_rate for size, share in zip(sent, leaving, strict=True)]

@@ -141,7 +141,8 @@ def mask_documents(stacks: list[Stack], args: Any) -> None:
         else:
             raise ConfigError("--document-ends needs the plain MultiheadAttention: leave it out")
     decoder.document_ends = _ends(str(given), decoder)
-    decoder.__class__ = _masking(type(decoder))
+    stock: type = type(decoder)
+    decoder.__class__ = _masking(stock)
     if decoder.embed_positions is not None:
         decoder.embed_positions.register_forward_pre_hook(_one_document, with_kwargs=True)
         decoder.embed_positions.register_forward_hook(_restart)

@@ -128,5 +128,5 @@ def epochs(host: Host, recipe: Recipe) -> Iterator[str]:
         shown = f"{count:,.2f}" if count >= 0.1 else f"{count:.2g}"
         yield (
             f"{name} is {100 * share:.4g}% of the blend: {tokens:,} tokens, "
-            f"{shown} epochs in {train.steps:,} steps"
+            f"{shown} epochs in {train.steps:,} step{'s' * (train.steps != 1)}"
         )
