@@ -65,3 +65,20 @@ def test_a_plain_runs_names_stay_text_and_its_file_must_be_clear(tmp_path):
     assert "line 1 is damaged" in refusal("report", tmp_path / "b.jsonl")
     (tmp_path / "b.jsonl").write_text(json.dumps(step) + "\n")
     assert "several metrics files" in refusal("report", tmp_path)
+
+
+def test_validation_the_learning_rate_and_the_indexers_have_their_curves(tmp_path):
+    steps = [{"step": 0, "valid_loss": 5.0}]
+    for step in range(1, 1201):
+        steps += [{"step": step, "loss": 2, "lr": step, "indexer_loss": 1, "indexer_recall": 0.5}]
+    steps[700]["valid_loss"] = 3.0
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(one) + "\n" for one in steps))
+    command("report", tmp_path)
+    page = Page(tmp_path / "report.html")
+    assert [found["alt"].removesuffix(" by step") for tag, found in page.tags if tag == "img"] == [
+        "Loss", "Held-out loss", "Learning rate", "Indexers' loss", "Indexers' recall",
+    ]  # fmt: skip
+    assert "20.09 at step 700" in page.text
+    curves = read_history(str(tmp_path)).curves
+    assert curves["valid_loss"] == ([0, 700], [5, 3])
+    assert curves["lr"][1][:2] == [2, 5]  # the means of three steps

@@ -52,7 +52,7 @@ def test_transformers_alone_refuses_a_layout_and_each_patch_is_needed(tmp_path):
     model.model.layers[0].self_attn.indexer.set_step(3)
     model.save_pretrained(tmp_path)
     printed = run_python(SCRIPT, tmp_path, warm=True).stdout
-    page = (ROOT / "docs/transformers.md").read_text()
+    page = (ROOT / "docs/patches.md").read_text()
     assert len(PATCHES.patches) == 4
     for name in PATCHES.patches:
         assert f"the patch {name} is switched off" in printed
