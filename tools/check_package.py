@@ -72,7 +72,7 @@ def check(place: Installation, source: str) -> None:
     before = {*place.run(f"{place.install.replace('install', 'freeze')} -q").splitlines()}
     place.run(f"{place.install} {source}")
     added = {*place.run(f"{place.install.replace('install', 'freeze')} -q").splitlines()} - before
-    assert [line.split()[0] for line in added] == ["moe-layers"], added
+    assert {re.split("[ =]", line)[0] for line in added} == {"moe-layers", "safetensors"}, added
     place.run(f"python -c {shlex.quote(CORE)}")
     seconds = []
     for _ in range(3):
