@@ -39,6 +39,13 @@ def refuse(config: Any) -> None:
         )
 
 
+def _mark_embedding_copies(model_chunks: list[Any]) -> None:
+    """Megatron leaves MTP's copy on a later stage to Muon, while Adam updates the original."""
+    for weight in (one for chunk in model_chunks for one in chunk.parameters()):
+        if getattr(weight, "shared_embedding", False):
+            weight.is_embedding_or_output_parameter = True
+
+
 def _sort_parameters(
     stock: Callable[..., Any], model_chunks: list[Any], config: Any, *rest: Any, **options: Any
 ) -> Any:
@@ -46,6 +53,8 @@ def _sort_parameters(
     stacked = [one for chunk in model_chunks for one in chunk.parameters() if _is_stacked(one)]
     if stacked:
         refuse(config)
+    if "muon" in config.optimizer:
+        _mark_embedding_copies(model_chunks)
     for weight in stacked:
         if weight not in _hidden:
             _hidden[weight], weight.data = weight.data, weight.data[0]

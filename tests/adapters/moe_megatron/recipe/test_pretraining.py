@@ -145,6 +145,7 @@ def test_the_rate_follows_the_schedule(one_rank, tmp_path, keys, curve):
 def test_muon_resumes_on_other_parallel_layouts(megatron, tmp_path):
     words = [*TINY, "train.optimizer=muon", "train.adam_beta1=0.8", "train.adam_beta2=0.99"]
     words += ["model.activation=swiglu", "train.warmup_steps=0", "train.steps=5"]
+    words += ["model.mtp_layers=1", "model.rope_base=100"]  # the last stage has a second embedding
     alone, split = tmp_path / "alone", tmp_path / "split"
     (found,) = megatron.ranks(1).of(CASES).optimizers(prepared_command(*words, f"out={alone}"))
     assert found.keys() == {"TensorParallelMuon", "AdamW"}
