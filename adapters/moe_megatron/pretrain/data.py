@@ -5,11 +5,13 @@ import functools
 import math
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
@@ -50,6 +52,15 @@ def _for_this_rank(batch: Batch, args: argparse.Namespace) -> Batch:
         batch, whole = batch | {"position_ids": positions}, {"documents": documents}
     own = {name: _own_positions(tensor) for name, tensor in batch.items()}
     return {name: tensor.cuda() for name, tensor in (own | whole).items()}
+
+
+def _drop_cut_indices(cache: Path) -> None:
+    """Megatron writes them in place, and would take one that a kill cut short for whole."""
+    for file in cache.glob("*-GPTDataset-*_index.npy"):
+        try:
+            np.load(file, mmap_mode="r")
+        except (EOFError, ValueError):
+            file.unlink()
 
 
 class _Epochs:
@@ -106,6 +117,8 @@ class Batches:
                 f"--micro-batch-size x data-parallel ranks ({args.micro_batch_size * ranks})"
             )
         self._args, self._ranks = args, ranks
+        if args.data_cache_path and dist.get_rank() == 0:  # the others wait while it builds
+            _drop_cut_indices(Path(args.data_cache_path))
         self._blend = BlendOrder([one.weight for one in args.corpus]) if args.corpus else None
         self._corpora = [
             _Epochs(args, one.prefix, not one.held_out) for one in args.corpus or ()

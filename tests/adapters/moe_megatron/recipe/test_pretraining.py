@@ -64,6 +64,10 @@ def test_each_corpus_has_its_share_and_its_own_epochs(one_rank, blend, tmp_path)
     assert len({*web}) == len(web) and epoch < len(code)
     assert len({*code[:epoch]}) == epoch
     assert code[epoch:][:8] != code[: len(code) - epoch][:8]
+    first, second = tmp_path.glob("indices/*shuffle_index.npy")
+    first.write_bytes(b"")  # as a kill leaves them
+    second.write_bytes(second.read_bytes()[:-4])
+    assert one_rank.of(CASES).sequences(printed, 16) == [found]
 
 
 def test_validation_equals_eval_for_each_corpus(one_rank, whole):
