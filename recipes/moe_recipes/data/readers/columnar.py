@@ -79,6 +79,8 @@ def _arrow(path: Path, column: str, key: str) -> Batches:
         reader = open_reader(file, options=wanted)
         if is_stream:
             yield from ((batch, steps, file.tell() / file.size()) for batch in reader)
+            if file.tell() < file.size():  # as after `cat`: pyarrow ends with the first stream
+                raise pa.ArrowInvalid("more follows the end of its stream")
         else:
             for at in range(count := reader.num_record_batches):
                 yield reader.get_batch(at), steps, (at + 1) / count

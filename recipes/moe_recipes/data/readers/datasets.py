@@ -6,6 +6,7 @@ from pathlib import Path
 
 _STATE = "state.json"
 _BESIDE_PARQUET = re.compile(r"_(SUCCESS|metadata|common_metadata|(started|committed)_\d+)")
+_UNCOMMITTED = "_temporary"  # Spark's folder for attempts, which failed or repeat a finished part
 
 
 def _listed_in(state: Path) -> set[str] | None:
@@ -22,12 +23,12 @@ def bookkeeping(files: list[Path]) -> list[Path]:
     that `map` caches there.
     """
     listed = {file.parent: _listed_in(file) for file in files if file.name == _STATE}
-    has_parquet = any(file.suffix == ".parquet" for file in files)
+    has_parquet = any(one.suffix == ".parquet" and _UNCOMMITTED not in one.parts for one in files)
     return [
         file
         for file in files
         if ((names := listed.get(file.parent)) is not None and file.name not in names)
-        or (has_parquet and _BESIDE_PARQUET.fullmatch(file.name))
+        or (has_parquet and (_BESIDE_PARQUET.fullmatch(file.name) or _UNCOMMITTED in file.parts))
     ]
 
 

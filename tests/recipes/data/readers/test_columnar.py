@@ -71,6 +71,13 @@ def test_a_row_that_is_not_utf_8_is_named(tmp_path):
         documents(save(tmp_path / "a.arrow", pa.table({"text": rows}), "stream"))
 
 
+def test_streams_joined_into_one_file_are_refused(tmp_path):
+    path = save(tmp_path / "a.arrow", pa.table({"text": TEXTS}), "stream")
+    path.write_bytes(2 * path.read_bytes())
+    with pytest.raises(ConfigError, match="more follows"):
+        documents(path)
+
+
 def test_only_the_shards_of_a_saved_data_set_are_read(tmp_path):
     names = [f"data-0000{at}-of-00002.arrow" for at in range(2)]
     for name, texts in zip([*names, "cache-1f.arrow"], [TEXTS[:9], TEXTS[9:], ["x"]], strict=True):
@@ -88,6 +95,8 @@ def test_sparks_own_files_are_left_out(tmp_path):
     save(tmp_path / "part-0.snappy.parquet", table := pa.table({"text": TEXTS}), "parquet")
     parquet.write_metadata(table.schema, tmp_path / "_common_metadata")
     (tmp_path / "_SUCCESS").write_text('{"committer": "magic"}\n')
+    (attempt := tmp_path / "_temporary/0").mkdir(parents=True)
+    save(attempt / "part-0.snappy.parquet", table, "parquet")
     assert documents(tmp_path) == TEXTS
 
 
