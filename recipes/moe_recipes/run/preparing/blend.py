@@ -95,7 +95,7 @@ def write(
     return with_checksums(made, draft.data), folders
 
 
-def refuse_other_tokens(blend: BlendCorpus, recipe: Recipe, made: Prepared) -> None:
+def check_change(blend: BlendCorpus, recipe: Recipe, made: Prepared) -> None:
     """A model that has begun may be allowed another blend, `made`, but not another tokenizer."""
     earlier = describe(recipe.prepared)
     if earlier.fingerprint in ("", made.fingerprint) or not any(recipe.checkpoints.glob("*")):
@@ -111,6 +111,12 @@ def refuse_other_tokens(blend: BlendCorpus, recipe: Recipe, made: Prepared) -> N
             f"{recipe.out} was trained with another tokenizer, which a change of {BLEND} does not "
             "allow: set data.tokenizer as it was, or use another `out`"
         )
+    print(
+        "data: the blend has changed. It goes on as if it had been this one from step 1, so a "
+        "corpus repeats or skips sequences. Earlier checkpoints keep their held-out losses, and "
+        "still compete for the best. To avoid both, start another `out` with train.init_from",
+        file=sys.stderr,
+    )
 
 
 def epochs(host: Host, recipe: Recipe) -> Iterator[str]:

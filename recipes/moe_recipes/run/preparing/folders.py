@@ -66,7 +66,7 @@ def _prepare_blend(
     (draft.data / BLEND_FOLDER).mkdir()
     with draft.discarded_if_refused():
         approve(made.fingerprint)
-        blend.refuse_other_tokens(corpus, recipe, made)
+        blend.check_change(corpus, recipe, made)
         _refuse_foreign(host, recipe, draft.data)
     writing.mark(draft.data, made)
     draft.gather(folders)

@@ -70,7 +70,7 @@ def test_each_corpus_is_prepared_once_and_its_epochs_are_printed(tmp_path, capsy
     require_whole_data(recipe)
 
 
-def test_a_run_keeps_its_blend_unless_a_change_is_allowed(tmp_path, monkeypatch):
+def test_a_run_keeps_its_blend_unless_a_change_is_allowed(tmp_path, monkeypatch, capsys):
     command("prepare", *RUN, BLEND, trained := "data.train_tokenizer=400")
     (run := tmp_path / "run").joinpath("checkpoints/any").mkdir(parents=True)
     model, before = (run / "data/sentencepiece.model").read_bytes(), inodes(run)
@@ -88,8 +88,10 @@ def test_a_run_keeps_its_blend_unless_a_change_is_allowed(tmp_path, monkeypatch)
         assert not (run / ".data-draft").exists()
     (tmp_path / "books.txt").rename("moved.txt")
     command("prepare", *RUN, "data.blend={web.txt: 0.75, moved.txt: 0.25}", trained)
+    assert "has changed" not in capsys.readouterr().err
     monkeypatch.setenv("MOE_LAYERS_ALLOW_CHANGES", "data.blend")
     command("prepare", *RUN, "data.blend={web.txt: 3, code.txt: 1}", trained)
+    assert "repeats or skips" in capsys.readouterr().err
     assert (run / "data/blend/code/sentencepiece.model").read_bytes() == model
     monkeypatch.setenv("MOE_LAYERS_ALLOW_CHANGES", "data.blend,data.train_tokenizer")
     assert "another tokenizer" in refusal("prepare", *RUN, "data.blend={web.txt: 1}")
