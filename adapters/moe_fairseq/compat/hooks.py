@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 from fairseq import checkpoint_utils, options, utils
+from fairseq.logging import progress_bar
 from fairseq.models import transformer_lm
 from fairseq.models.hubert import hubert
 from fairseq.models.wav2vec import wav2vec2
@@ -180,14 +181,26 @@ def literals_only() -> Iterator[None]:
         yield
 
 
+_start_wandb_run = progress_bar.WandBProgressBarWrapper.__init__
+
+
+def _join_wandb_run(wrapper: Any, bar: Any, *arguments: Any, **options: Any) -> None:
+    wrapper.wrapped_bar = bar
+    if progress_bar.wandb.run is None:
+        _start_wandb_run(wrapper, bar, *arguments, **options)
+
+
 @PATCHES.permanent(once=False)
 def resumed_wandb_config(config: Any) -> None:
     """fairseq logs its flags at each start, and a resumed W&B run refuses any that has changed.
+
+    It also asks for the run anew in each epoch, and each time W&B makes an empty one in `./wandb`.
 
     Args:
         config: The run's. It takes new values from now on.
     """
     vars(config)["update"] = functools.partial(config.update, allow_val_change=True)
+    progress_bar.WandBProgressBarWrapper.__init__ = _join_wandb_run
 
 
 def _empty_mask(x: Tensor) -> Tensor:

@@ -146,6 +146,7 @@ def test_a_stopped_run_resumes_to_the_same_file_and_wandb_run(blend, tmp_path, o
     assert (out / "metrics.jsonl").read_bytes() == (blend.out / "metrics.jsonl").read_bytes()
     assert kept(out) == [9, 10]
     assert [run[:2] for run in wandb_files.runs(out / "wandb")] == [("team", "tiny")]
+    assert not (tmp_path / "wandb").exists()
     history = wandb_files.history(out / "wandb")
     assert {step: history[step]["moe/valid_loss"] for step in losses(out)} == losses(out)
     assert {"train_inner/loss", "busiest_expert/layer_1", "valid_loss/web"} <= history[10].keys()
