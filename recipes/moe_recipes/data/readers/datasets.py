@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 _STATE = "state.json"
+_FIRST_SHARD = "data-00000-of-"  # `FOLDER/*.arrow` finds this, and not the state
 _BESIDE_PARQUET = re.compile(r"_(SUCCESS|metadata|common_metadata|(started|committed)_\d+)")
 _UNCOMMITTED = "_temporary"  # Spark's folder for attempts, which failed or repeat a finished part
 
@@ -22,7 +23,8 @@ def bookkeeping(files: list[Path]) -> list[Path]:
     In a folder of `save_to_disk` that is all that its state does not list, such as the results
     that `map` caches there.
     """
-    listed = {file.parent: _listed_in(file) for file in files if file.name == _STATE}
+    marks = (file for file in files if file.name.startswith((_STATE, _FIRST_SHARD)))
+    listed = {file.parent: _listed_in(file.parent / _STATE) for file in marks}
     has_parquet = any(one.suffix == ".parquet" and _UNCOMMITTED not in one.parts for one in files)
     return [
         file

@@ -86,6 +86,7 @@ def test_only_the_shards_of_a_saved_data_set_are_read(tmp_path):
     (tmp_path / "state.json").write_text(json.dumps(state, indent=2))
     (tmp_path / "dataset_info.json").write_text(json.dumps({"features": {}}, indent=2))
     assert documents(tmp_path) == documents(tmp_path / "*", "data.format=arrow") == TEXTS
+    assert documents(tmp_path / "*.arrow") == TEXTS
     (tmp_path / names[1]).unlink()
     with pytest.raises(ConfigError, match=r"00001-of-00002\.arrow, which is missing"):
         documents(tmp_path)
