@@ -71,6 +71,7 @@ def write_mixtral(folder, layers, width):
 def write_dense_fairseq(path, layers, width):
     tensors = {}
     for layer in (f"decoder.layers.{index}." for index in range(layers)):
+        tensors[f"{layer}self_attn.out_proj.weight"] = ones(width, width)
         tensors[f"{layer}fc1.weight"] = ones(3 * width, width)
         tensors[f"{layer}fc2.weight"] = ones(width, 3 * width)
     FairseqFormat().write(Weights("fairseq", tensors, {"arch": "transformer_lm"}), path)

@@ -18,7 +18,7 @@ GROUPS = ("Routing", "Noise", "Losses", "Capacity", "Shared")
 CHANGED_DEFAULTS = {}
 # The attention's stamp holds `block` and `causal`, and its attention layout is saved whole. Of its
 # other arguments, these change the output: a checkpoint of format 1 assumes the values here.
-ATTENTION_ASSUMES = {"scale": None}
+ATTENTION_ASSUMES = {"scale": None, "softcap": None}
 ATTENTION_SAVES = {"layout", "num_heads", "max_seq_length", "causal"}
 ATTENTION_IGNORES = {"dropout", "backend", "groups", "device"}
 

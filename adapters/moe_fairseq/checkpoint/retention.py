@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 def refusals_of(cfg: Any) -> Iterator[str]:
     """What `--moe-keep-checkpoints` cannot honour, in fairseq's whole config."""
+    if not flags.read(cfg.model, "moe_keep_checkpoints"):
+        return
     saving = cfg.checkpoint
     refused = {
         "--keep-interval-updates": saving.keep_interval_updates > 0,
@@ -25,8 +27,7 @@ def refusals_of(cfg: Any) -> Iterator[str]:
         "--write-checkpoints-asynchronously": saving.write_checkpoints_asynchronously,
     }
     for flag in filter(refused.get, refused):
-        if flags.read(cfg.model, "moe_keep_checkpoints"):
-            yield f"{flag} cannot be used with --moe-keep-checkpoints: drop one"
+        yield f"{flag} cannot be used with --moe-keep-checkpoints: drop one"
 
 
 def keep_last(count: int, trainer: Any, batches: Any) -> None:

@@ -39,12 +39,14 @@ def weights_of(cfg: Any) -> dict[str, float]:
 
 def refusals_of(cfg: Any) -> Iterator[str]:
     """What a blend cannot honour, in fairseq's whole config."""
+    if not weights_of(cfg):
+        return
     reasons = {
         "--max-tokens": (cfg.dataset.max_tokens, "a batch is so many sequences: use --batch-size"),
         "--max-epoch": (cfg.optimization.max_epoch, "a blend has no epochs: use --max-update"),
         "--curriculum": (cfg.dataset.curriculum, "the blend fixes the order: leave it out"),
     }
-    for flag, (refused, reason) in reasons.items() if weights_of(cfg) else ():
+    for flag, (refused, reason) in reasons.items():
         if refused:
             yield f"{flag} cannot be used with --moe-blend: {reason}"
 

@@ -30,7 +30,7 @@ SYMPTOMS = {
     "own_experts_with_biases": "is a view and is being modified inplace",
     "torch_norm_under_sequence_parallelism": "sequence parallel not supported",
     "distributed_optimizer_steps": r"assert len\(steps\) == 1",
-    "muon_package": "use_nesterov|Muon lacks a package",
+    "muon_package": "argument: 'nesterov'|Muon lacks a package",
     "typing_override": "cannot import name 'override'",
     "warning_prefixes": "skip_file_prefixes. is an invalid keyword",
     "pretended_cluster": "is_te_min_version",

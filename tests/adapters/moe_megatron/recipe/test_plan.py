@@ -39,6 +39,7 @@ def recommended(one_rank, *words):
 
 def test_the_first_layout_for_mixtral_is_the_one_that_nvidia_publishes(one_rank):
     words = ("megatron_mixtral_8x7b", "train.micro_batches=256", "--devices=64", "--memory=80GB")
+    words += ("--per-node=8",)
     assert recommended(one_rank, *words)[0]["overrides"][1:] == [
         "parallel.data=16", "parallel.expert=8", "parallel.pipeline=4", "parallel.nodes=8",
         "parallel.virtual_pipeline=8", "train.recompute=false", "train.shard_optimizer=true",

@@ -152,7 +152,11 @@ def test_a_model_with_experts_keeps_them(words, tmp_path):
 
 
 def test_one_key_changes_the_checkpoints_attention_and_a_mode_replaces_it(words, tmp_path):
-    save_model(tmp_path / "dense", "llama", moe_layers_attention={"mode": "window", "size": 23})
+    save_model(tmp_path / "dense", "llama")
+    config, attention = tmp_path / "dense/config.json", {"mode": "window", "size": 23}
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"moe_layers_attention": attention})
+    )
     changed = command("recipes", *words, "attention.first_tokens=5")
     assert "size: 23" in changed
     assert "first_tokens: 5" in changed
