@@ -22,7 +22,7 @@ MOST_MIB = 55
 HOSTS = {"fairseq": "fairseq", "megatron-core": "megatron"}
 # The machine's own builds of these suit its driver and each other. No wheel may replace them.
 MACHINES_OWN = {"numpy", "torch", "triton"}
-_NOT_USED = {"matplotlib", "moe-layers", "sentencepiece", "tensorboard"}
+_NOT_USED = {"matplotlib", "moe-layers", "pyarrow", "sentencepiece", "tensorboard"}
 _FOR_THE_CHECK = ["packaging>=24.2", "pytest>=8", "pytest-timeout", "transformers>=5"]
 
 

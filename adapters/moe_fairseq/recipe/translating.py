@@ -16,7 +16,7 @@ from fairseq.dataclass.configs import GenerationConfig
 
 from moe_fairseq.data.held_out import SENTENCES
 from moe_fairseq.generation import multilingual
-from moe_fairseq.recipe.host import BEAM
+from moe_fairseq.recipe.train_command import BEAM
 from moe_fairseq.recipe.trained import build_trained
 from moe_layers.options import ConfigError
 from moe_recipes.hosts import Scored, Translator, word_for, words
