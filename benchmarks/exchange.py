@@ -21,27 +21,11 @@ import torch
 import torch.distributed as dist
 
 from moe_layers import Exchange, Groups, MoE, MoEConfig
-from moe_layers.compat.imports import overlay
 from moe_recipes.bench import race, timing
 from moe_recipes.hosts import find_host
 
 TOKENS, SIZES = 2048, (512, 128, 64, 8)
 MEGATRON = "Megatron, alltoall"
-
-
-def megatrons_own(layer):
-    """With the weights of `layer`. Without CUDA, it leaves its all-to-all's sizes as tensors."""
-    twin = find_host("megatron").own_layer(layer)
-    from megatron.core.tensor_parallel import mappings
-
-    def all_to_all(*tensors, group, **splits):
-        sizes = {name: None if one is None else one.tolist() for name, one in splits.items()}
-        dist.all_to_all_single(*tensors, group=group, **sizes)
-
-    if not torch.cuda.is_available():
-        with_lists = overlay(dist, all_to_all_single=all_to_all)
-        mappings.torch = overlay(mappings.torch, distributed=with_lists)
-    return twin
 
 
 def contenders(device):
@@ -58,7 +42,7 @@ def contenders(device):
         "ours, no all-to-all": layer_of(None),
     }
     layers = {name: (one, lambda x, one=one: one(x).hidden) for name, one in ours.items()}
-    layers[MEGATRON] = megatrons_own(ours[race.OURS])
+    layers[MEGATRON] = find_host("megatron").own_layer(ours[race.OURS])
     torch.manual_seed(1 + dist.get_rank())
     x, grad = torch.randn(2, TOKENS, 1, SIZES[0], device=device)
     x.requires_grad_()

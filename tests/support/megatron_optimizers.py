@@ -9,7 +9,6 @@ import torch
 from megatron.core import distributed, optimizer
 from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
 from megatron.core.optimizer import layer_wise_optimizer, muon
-from megatron.core.tensor_parallel import mappings
 
 from moe_layers.compat.imports import overlay
 from moe_megatron.pretrain import setup
@@ -25,14 +24,6 @@ def _gather_unequal_sizes(parts, own, group, async_op=False):
         torch.distributed.broadcast(part, group=group, group_src=rank)
 
 
-def _all_to_all(*tensors, group, **splits):
-    """Without CUDA, 0.21's own layer gives the sizes as tensors."""
-    splits = {
-        name: sizes if sizes is None else [*map(int, sizes)] for name, sizes in splits.items()
-    }
-    torch.distributed.all_to_all_single(*tensors, group=group, **splits)
-
-
 def _show(module, **collectives):
     module.torch = overlay(module.torch, distributed=overlay(torch.distributed, **collectives))
 
@@ -40,7 +31,6 @@ def _show(module, **collectives):
 _show(
     layer_wise_optimizer if IS_OLD else distributed.param_gather, all_gather=_gather_unequal_sizes
 )
-_show(mappings, all_to_all_single=_all_to_all)
 
 
 def _start(flags, name, **settings):

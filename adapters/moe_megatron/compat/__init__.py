@@ -41,6 +41,7 @@ def install(for_script: bool = False) -> None:
         workarounds.random_state_tracker()
         workarounds.rotary_device()
         workarounds.pipeline_sends()
+        workarounds.all_to_all_sizes()
         writers.checkpoint_writer()
     if sys.version_info < (3, 12):
         workarounds.warning_prefixes()

@@ -119,6 +119,16 @@ def pipeline_sends() -> None:
 
 
 @PATCHES.permanent()
+def all_to_all_sizes() -> None:
+    """Its dispatcher makes arrays of CUDA tensors alone, and torch takes no tensor as sizes."""
+
+    def on_the_host(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+        return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+    _module("core.transformer.moe.token_dispatcher").maybe_move_tensor_to_cpu = on_the_host
+
+
+@PATCHES.permanent()
 def router_without_transformer_engine() -> None:
     """0.16's own router uses a name that is defined only when Transformer Engine is there."""
     vars(_module("core.transformer.moe.moe_utils")).setdefault("te_general_gemm", None)

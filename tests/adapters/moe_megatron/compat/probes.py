@@ -125,6 +125,18 @@ def pipeline_sends():
     assert send.call_args.kwargs["tensor"].numel() == 8, "an output was freed before it was sent"
 
 
+def all_to_all_sizes():
+    """On one rank Megatron sends nothing, so this passes on the sizes that it would have used."""
+    run = cases.start(f"{STOCK} --moe-token-dispatcher-type alltoall")
+    dispatcher = run.model.module.decoder.layers[0].mlp.token_dispatcher
+    dispatcher.input_splits, dispatcher.output_splits = torch.tensor([[3], [3]])
+    dispatcher.output_splits_tp = dispatcher.num_out_tokens = None
+    dispatcher.num_global_tokens_per_local_expert = None
+    dispatcher._maybe_dtoh_and_synchronize(dispatcher.cuda_dtoh_point, torch.tensor([3]))
+    sizes = dispatcher.output_splits, dispatcher.input_splits
+    torch.distributed.all_to_all_single(torch.empty(3), torch.ones(3), *sizes)
+
+
 def router_without_transformer_engine():
     cases.train(STOCK, 1)
 

@@ -26,9 +26,9 @@ def test_forced_load_balancing(megatron, tiny, flags):
     assert_trained_alike(*both)
 
 
-def test_each_expert_parallel_rank_draws_what_megatrons_does(two_ranks, tiny):
+def test_each_expert_parallel_rank_draws_what_megatrons_does(megatron, tiny):
     flags = f"{tiny} {SHORT} {FORCED} --expert-model-parallel-size 2"
-    for both in two_ranks.of(CASES).trained(flags, 2):
+    for both in megatron.ranks(2).of(CASES).trained(flags, 2):
         assert_trained_alike(*both)
 
 
