@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from moe_fairseq.recipe.commands import ChecksCommands
+from moe_fairseq.recipe.checking.commands import ChecksCommands
 from moe_fairseq.recipe.train_command import data_word, folder_of, parts_of, train_command
 from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Corpus, Pair, Tokens
@@ -187,7 +187,7 @@ class FairseqHost(ChecksCommands, Host):
         return best, _step_of(best)
 
     def rehearse(self, recipe: Recipe, command: list[str], vocab_size: int) -> None:
-        from moe_fairseq.recipe import dry_run
+        from moe_fairseq.recipe.checking import dry_run
 
         dry_run.rehearse(command[1:], recipe.parallel.ranks)
 

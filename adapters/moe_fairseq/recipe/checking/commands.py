@@ -28,7 +28,7 @@ class ChecksCommands:
                 "give the same settings as flags of fairseq-train"
             )
         from moe_fairseq.config.branch_flags import IGNORED, reasons_in
-        from moe_fairseq.recipe import rehearsal
+        from moe_fairseq.recipe.checking import rehearsal
 
         verdict = Verdict()
         groups = [

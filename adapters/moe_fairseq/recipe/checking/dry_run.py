@@ -18,7 +18,7 @@ from moe_fairseq.compat import hooks
 from moe_fairseq.config import flags
 from moe_fairseq.generation import token_numbers
 from moe_fairseq.generation.multilingual import json_flag
-from moe_fairseq.recipe import rehearsal
+from moe_fairseq.recipe.checking import rehearsal
 from moe_layers.options import ConfigError
 from moe_layers.parallel.sizes import check_layout
 from moe_recipes.hosts import Verdict
