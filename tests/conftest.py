@@ -107,3 +107,13 @@ def pytest_runtest_protocol(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_process_group_left():
+    """A command that runs Megatron in this process starts one, which the next file would find."""
+    yield
+    if torch.distributed.is_initialized():
+        if megatron := sys.modules.get("megatron.core.parallel_state"):
+            megatron.destroy_model_parallel()
+        torch.distributed.destroy_process_group()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from moe_fairseq.recipe.checking.commands import ChecksCommands
+from moe_fairseq.recipe.commands import ChecksCommands
 from moe_fairseq.recipe.train_command import data_word, folder_of, parts_of, train_command
 from moe_layers.options import ConfigError
 from moe_recipes.data.corpus import Corpus, Pair, Tokens

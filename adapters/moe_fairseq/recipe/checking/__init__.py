@@ -1,1 +1,1 @@
-"""Judges a command without running it, for `moe-layers check` and `--dry-run`."""
+"""The start of a run without its data, for `moe-layers check` and `--dry-run`."""
